@@ -1,0 +1,1 @@
+"""Every private torch and Triton name that fxfuse uses, one module for each area."""

@@ -1,0 +1,1 @@
+"""Triton source for each launch, and one flat Python function for each program."""

@@ -1,0 +1,1 @@
+"""What users read: plans from `explain`, and timings from `compare`."""

@@ -1,0 +1,1 @@
+"""Compile, launch or interpret generated kernels."""
