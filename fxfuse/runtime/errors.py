@@ -1,0 +1,13 @@
+"""What can go wrong between a kernel's source and its result."""
+
+
+class ToolchainError(RuntimeError):
+    """No kernel can be built here: Triton or a C compiler is missing, or the GPU is unsupported."""
+
+
+class BuildError(RuntimeError):
+    """One kernel failed to compile."""
+
+
+class KernelCheckError(RuntimeError):
+    """An interpreted kernel did something that would be undefined on a GPU."""
