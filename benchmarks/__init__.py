@@ -1,0 +1,1 @@
+"""Workloads, models and the commands that plan and time them: see docs/performance.md."""

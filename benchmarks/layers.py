@@ -1,0 +1,175 @@
+"""The functions that the workloads run, written as their users write them."""
+
+from __future__ import annotations
+
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+Tensors = list[Tensor]
+
+
+def bias_gelu(x: Tensor, b: Tensor) -> Tensor:
+    return F.gelu(x + b)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def swiglu_packed(x: Tensor) -> Tensor:
+    return swiglu(*x.chunk(2, -1))
+
+
+def rmsnorm(x: Tensor, w: Tensor) -> Tensor:
+    h = x.float()
+    return w * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def residual_rmsnorm(x: Tensor, residual: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    h = x + residual
+    return rmsnorm(h, w), h
+
+
+def layernorm(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
+    return F.layer_norm(x, w.shape, w, b)
+
+
+def softmax(x: Tensor) -> Tensor:
+    return x.softmax(-1)
+
+
+def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), target)
+
+
+def rotate_half(x: Tensor) -> Tensor:
+    half = x.shape[-1] // 2
+    return torch.cat((-x[..., half:], x[..., :half]), -1)
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes [batch, seq, heads, dim] and returns [batch, heads, seq, dim]."""
+    q, k = q.transpose(1, 2), k.transpose(1, 2)
+    return q * cos + rotate_half(q) * sin, k * cos + rotate_half(k) * sin
+
+
+def lstm_cell(from_x: Tensor, from_h: Tensor, bias: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+    """The cell after its two matmuls."""
+    i, f, z, o = (from_x + from_h + bias).chunk(4, 1)
+    c = f.sigmoid() * c + i.sigmoid() * z.tanh()
+    return o.sigmoid() * c.tanh(), c
+
+
+def adamw_loop(ps: Tensors, gs: Tensors, ms: Tensors, vs: Tensors, step: Tensor) -> None:
+    c1, c2 = 1 - 0.9**step, (1 - 0.999**step).sqrt()
+    for p, grad, m, v in zip(ps, gs, ms, vs):
+        m.lerp_(grad, 0.1)
+        v.mul_(0.999).addcmul_(grad, grad, value=0.001)
+        p.mul_(1 - 1e-5).sub_(m / (v.sqrt() / c2 + 1e-8) * (1e-3 / c1))
+
+
+def adamw_foreach(ps: Tensors, gs: Tensors, ms: Tensors, vs: Tensors, steps: Tensors) -> None:
+    """The implementation torch.optim.AdamW(foreach=True) runs under torch.compile."""
+    step = lambda: adamw(ps, gs, ms, vs, [], steps, foreach=True, capturable=True, amsgrad=False, beta1=0.9,
+                         beta2=0.999, lr=1e-3, weight_decay=1e-2, eps=1e-8, maximize=False)  # fmt: skip
+    if torch.compiler.is_compiling() or ps[0].is_cuda:
+        step()
+    elif ps[0].is_cpu:  # eager has this form for accelerators only, and the other rounds differently
+        with mock.patch("torch.optim.adam._get_capturable_supported_devices", return_value=["cpu"]):
+            step()
+
+
+def groupnorm_silu(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
+    return F.silu(F.group_norm(x, 32, w, b))
+
+
+def batchnorm_relu(x: Tensor, w: Tensor, b: Tensor, mean: Tensor, var: Tensor) -> Tensor:
+    return F.relu(F.batch_norm(x, mean, var, w, b, training=True))
+
+
+def cat_matmul(a: Tensor, b: Tensor, c: Tensor, w: Tensor) -> Tensor:
+    return torch.cat([a, b, c], 1) @ w
+
+
+def box_iou(a: Tensor, b: Tensor) -> Tensor:
+    area_a = (a[:, 2] - a[:, 0]) * (a[:, 3] - a[:, 1])
+    area_b = (b[:, 2] - b[:, 0]) * (b[:, 3] - b[:, 1])
+    wh = (torch.min(a[:, None, 2:], b[:, 2:]) - torch.max(a[:, None, :2], b[:, :2])).clamp(min=0)
+    inter = wh[..., 0] * wh[..., 1]
+    return inter / (area_a[:, None] + area_b - inter)
+
+
+def transposed_add(a: Tensor, b: Tensor) -> Tensor:
+    return a + b.t()
+
+
+def column_sum(x: Tensor) -> Tensor:
+    return x.sum(0)
+
+
+def einsum3(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """Left to right builds an [i, k] matrix. torch reorders only if opt_einsum is installed."""
+    return torch.einsum("ij,jk,kl->il", a, b, c)
+
+
+def llama_layer(
+    x: Tensor,
+    w: dict[str, Tensor],
+    cos: Tensor,
+    sin: Tensor,
+    cache: tuple[Tensor, Tensor, Tensor] | None = None,
+) -> Tensor:
+    batch, seq, _ = x.shape
+    h = rmsnorm(x, w["norm1"])
+    q, k, v = (F.linear(h, w[name]).view(batch, seq, -1, cos.shape[-1]) for name in "qkv")
+    (q, k), v = rope(q, k, cos, sin), v.transpose(1, 2)
+    if cache is not None:
+        keys, values, position = cache
+        keys[:, :, position], values[:, :, position] = k, v
+        k, v = keys, values
+    h = F.scaled_dot_product_attention(q, k, v, is_causal=cache is None, enable_gqa=True)
+    x = x + F.linear(h.transpose(1, 2).reshape(batch, seq, -1), w["o"])
+    h = rmsnorm(x, w["norm2"])
+    return x + F.linear(swiglu(F.linear(h, w["gate"]), F.linear(h, w["up"])), w["down"])
+
+
+def bert_layer(x: Tensor, w: dict[str, tuple[Tensor, Tensor]], p: float = 0.0) -> Tensor:
+    batch, seq, _ = x.shape
+    q, k, v = (F.linear(x, *w[name]).view(batch, seq, -1, 64).transpose(1, 2) for name in "qkv")
+    h = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(batch, seq, -1)
+    x = layernorm(x + F.dropout(F.linear(h, *w["o"]), p, p > 0), *w["norm1"])
+    h = F.linear(F.gelu(F.linear(x, *w["up"])), *w["down"])
+    return layernorm(x + F.dropout(h, p, p > 0), *w["norm2"])
+
+
+def cat_activations(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return torch.cat([F.silu(a), F.relu(b), c * 0.5], -1)
+
+
+def window_softmax(scores: Tensor, table: Tensor, index: Tensor, mask: Tensor) -> Tensor:
+    """Shifted-window attention between its matmuls. `scores` is [images * windows, heads, n, n]."""
+    _, heads, n, _ = scores.shape
+    scores = scores + table[index.view(-1)].view(n, n, heads).permute(2, 0, 1)
+    scores = scores.view(-1, mask.shape[0], heads, n, n) + mask[:, None]
+    return scores.view(-1, heads, n, n).softmax(-1)
+
+
+def maxpool_batchnorm(x: Tensor, w: Tensor, b: Tensor, mean: Tensor, var: Tensor) -> Tensor:
+    """A ResNet's stem. Its backward runs through the pooling and then through the norm."""
+    return F.max_pool2d(batchnorm_relu(x, w, b, mean, var), 3, 2, 1)
+
+
+def small_chain(x: Tensor, layers: list[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
+    """Small kernels that each wait for the one before."""
+    for matrix, w, b in layers:
+        x = layernorm(x + F.gelu(F.linear(x, matrix)), w, b)
+    return x
+
+
+def small_towers(features: Tensors, scales: Tensors) -> Tensors:
+    """Small kernels that do not depend on each other, as in a recommender's feature towers."""
+    return [torch.tanh(x * scale + 1) for x, scale in zip(features, scales)]
