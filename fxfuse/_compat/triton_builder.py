@@ -14,6 +14,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
 
+from fxfuse._compat.cuda import unobserved
 from fxfuse.runtime import rounding
 from fxfuse.runtime.errors import KernelCheckError
 from fxfuse.runtime.memory import Memory, Span, poison
@@ -81,7 +82,7 @@ def _op(function: Callable[..., np.ndarray], unsigned: bool = False, dtype: Any 
 
 
 def _in_torch(function: Callable[..., torch.Tensor], *arrays: np.ndarray) -> np.ndarray:
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # unseen by the caller's modes
+    with unobserved():
         return function(*(torch.from_numpy(a.copy()) for a in np.broadcast_arrays(*arrays))).numpy()
 
 

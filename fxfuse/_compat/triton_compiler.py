@@ -1,0 +1,117 @@
+"""Triton's compiler stages, run in memory.
+
+`triton.compile` is not used. It can't work without writing to its own cache, takes a truncated file there for
+a whole one, and hashes Triton's whole library in each new process.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton._C import libtriton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+
+from fxfuse._compat.triton_source import jit_function
+from fxfuse.codegen.source import KernelSource
+from fxfuse.runtime.errors import ToolchainError
+
+# The front end is Python, so threads gain nothing there, and Python 3.11's `ast.parse` is not thread-safe.
+_front_end = threading.Lock()
+
+
+def options(source: KernelSource) -> dict[str, Any]:
+    return {
+        "num_warps": source.warps,
+        "enable_fp_fusion": source.fast,
+        "enable_reflect_ftz": source.fast,
+        "debug": source.asserts,
+        "sanitize_overflow": False,
+    }
+
+
+def description(source: KernelSource) -> dict[str, Any]:
+    """The arguments of `ASTSource` that follow the function."""
+    constants = dict(source.constants)
+    return {
+        "signature": {param.name: param.type for param in source.params}
+        | dict.fromkeys(constants, "constexpr"),
+        "constexprs": constants,
+        "attrs": {(i,): [["tt.divisibility", 16]] for i, p in enumerate(source.params) if p.multiple_of_16},
+    }
+
+
+def toolchain(capability: int) -> str:
+    """Everything but the source that decides a binary."""
+    if triton.knobs.runtime.interpret:
+        raise ToolchainError("kernels can't be compiled while TRITON_INTERPRET is set")
+    try:
+        backend = _backend(capability)
+        tools = backend.hash(), backend.parse_options({}).hash()
+    except (RuntimeError, OSError) as error:
+        raise ToolchainError(f"Triton's CUDA tools are not usable: {error}") from error
+    return repr((_installation(), tools, sorted(libtriton.get_cache_invalidating_env_vars().items())))
+
+
+@functools.cache
+def _installation() -> tuple[Any, ...]:
+    library = os.stat(libtriton.__file__)
+    return triton.__version__, library.st_size, library.st_mtime_ns, Path(__file__).read_text("utf-8")
+
+
+def _backend(capability: int) -> Any:
+    return make_backend(GPUTarget("cuda", capability, 32))
+
+
+def compile_kernel(source: KernelSource, capability: int) -> tuple[bytes, str, int]:
+    """The cubin, the PTX and the bytes of shared memory."""
+    backend = _backend(capability)
+    chosen = backend.parse_options(options(source))
+    context = libtriton.ir.context()
+    libtriton.ir.load_dialects(context)
+    backend.load_dialects(context)
+    with _front_end:
+        tree = ASTSource(jit_function(source), **description(source))
+        hooks = backend.get_codegen_implementation(chosen), backend.get_module_map()
+        code = tree.make_ir(backend.target, chosen, *hooks, context)
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, chosen, tree.language)
+    metadata, results = {"target": backend.target, **vars(chosen)}, {}
+    for name, stage in stages.items():
+        code = results[name] = stage(code, metadata)
+    if (
+        metadata["global_scratch_size"]
+        or metadata["profile_scratch_size"]
+        or metadata["num_warps"] != source.warps
+    ):
+        raise NotImplementedError("the kernel needs scratch memory or extra warps, which launches don't give")
+    return results["cubin"], results["ptx"], metadata["shared"]
+
+
+def dump(cubin: bytes, flag: str) -> str:
+    """What NVIDIA's cuobjdump prints."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        helper = {"NVDISASM_PATH": os.path.dirname(triton.knobs.nvidia.nvdisasm.path)}
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.check_output(command, text=True, env=os.environ | helper)
+
+
+def reproducer(source: KernelSource, capability: int) -> str:
+    """A script that compiles the kernel with Triton alone."""
+    return f"""{source.text}
+
+if __name__ == "__main__":
+    from triton.backends.compiler import GPUTarget
+
+    source = triton.compiler.ASTSource({source.name}, **{description(source)!r})
+    triton.compile(source, GPUTarget("cuda", {capability}, 32), {options(source)!r})
+"""

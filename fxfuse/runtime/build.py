@@ -1,0 +1,112 @@
+"""Compiles kernels, in parallel and once each. No GPU is needed."""
+
+from __future__ import annotations
+
+import functools
+import marshal
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from fxfuse._compat.triton_source import require_triton
+from fxfuse.codegen.source import KernelSource
+from fxfuse.runtime import cache
+from fxfuse.runtime.errors import BuildError, ToolchainError
+
+OLDEST_CAPABILITY = 80  # Triton's README: "NVIDIA GPUs (Compute Capability 8.0+)"
+KEPT_BINARIES = 1024  # at some 50 kB each; a large model has a few hundred kernels
+MOST_THREADS = 16  # Triton's Python front end is serial, which bounds what more threads could gain
+
+
+@dataclass(frozen=True)
+class Binary:
+    source: KernelSource = field(repr=False)
+    capability: int
+    cubin: bytes = field(repr=False)
+    ptx: str = field(repr=False)
+    shared: int  # bytes of shared memory for each program
+
+    @property
+    def registers(self) -> int:
+        """For each thread."""
+        return self._usage["REG"]
+
+    @property
+    def spills(self) -> int:
+        """32-bit words of each thread's stack, as Triton's `n_spills`: libdevice's local arrays count too."""
+        return self._usage["STACK"] // 4
+
+    @functools.cached_property
+    def sass(self) -> str:
+        return _compiler().dump(self.cubin, "-sass")
+
+    @functools.cached_property
+    def _usage(self) -> dict[str, int]:
+        usage = _compiler().dump(self.cubin, "-res-usage").partition(f"Function {self.source.name}:")[2]
+        return {name: int(count) for name, count in reversed(re.findall(r"(\w+):(\d+)", usage))}
+
+
+def build(sources: Sequence[KernelSource], capability: int) -> list[Binary | Exception]:
+    """For each source its binary, or a BuildError, or one ToolchainError for all if none can be built."""
+    distinct = list(dict.fromkeys(sources))
+    if not distinct:
+        return []
+    try:
+        tools = toolchain(capability)
+    except ToolchainError as error:
+        return [error] * len(sources)
+
+    def attempt(source: KernelSource) -> Binary | Exception:
+        try:
+            return _binary(source, capability, tools, cache.folder())
+        except Exception as error:
+            return _failure(source, capability, error)
+
+    # Triton's passes release the GIL and ptxas is a process, so threads do: they need no __main__ guard.
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS), "fxfuse-build")
+    try:
+        built = dict(zip(distinct, pool.map(attempt, distinct)))
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C doesn't wait for the whole queue
+    return [built[source] for source in sources]
+
+
+def toolchain(capability: int) -> str:
+    """A key for the compiler and its settings. Raises ToolchainError if they can't serve this GPU."""
+    if torch.version.hip:
+        raise ToolchainError("generated kernels run on NVIDIA GPUs only, and this torch is built for ROCm")
+    if capability < OLDEST_CAPABILITY:
+        raise ToolchainError(f"generated kernels need compute capability 8.0 or more, not {capability / 10}")
+    return _compiler().toolchain(capability)
+
+
+@functools.lru_cache(KEPT_BINARIES)
+def _binary(source: KernelSource, capability: int, tools: str, folder: Path) -> Binary:
+    """`folder` is only part of the key: with a new cache folder, a build is a cold one."""
+    key = repr((source, capability, tools, marshal.version))
+    if (entry := cache.read("kernels", key)) is None:
+        entry = marshal.dumps(_compiler().compile_kernel(source, capability))
+        cache.write("kernels", key, entry)
+    return Binary(source, capability, *marshal.loads(entry))
+
+
+def _failure(source: KernelSource, capability: int, cause: Exception) -> BuildError:
+    script = _compiler().reproducer(source, capability)
+    path = cache.save("failures", f"{source.name[:100]}_{cache.digest(script)[:8]}.py", script.encode())
+    where = f"To reproduce it, run: python {path}" if path else f"This script reproduces it:\n{script}"
+    error = BuildError(f"kernel {source.name} did not compile for sm_{capability}: {cause}\n{where}")
+    error.__cause__ = cause
+    return error
+
+
+def _compiler() -> ModuleType:
+    require_triton()
+    from fxfuse._compat import triton_compiler
+
+    return triton_compiler
