@@ -13,13 +13,15 @@ class Primitive:
     """All operands have one dtype (but for the condition of `where`), and by default so has the result.
 
     `text` is a format string over the operands, or a function from their dtype to one. Operands are
-    substituted as atoms, and the result needs no parentheses of its own.
+    substituted as atoms, and the result needs no parentheses of its own. Only `where`, `add`, `sub` and
+    `mul` take 16-bit floats. Kernels are built without contraction and without flushing denormals.
     """
 
     text: str | Callable[[torch.dtype], str]
     result: torch.dtype | None = None
     cost: int = 1  # roughly, machine instructions for one float32 element
     fast: str | None = None  # the float32 text under numerics="fast"
+    literals: bool = True  # whether an operand may be written as a plain Python number
 
     def template(self, dtype: torch.dtype, fast: bool) -> str:
         if fast and self.fast and dtype == torch.float32:
@@ -27,27 +29,43 @@ class Primitive:
         return self.text if isinstance(self.text, str) else self.text(dtype)
 
 
-def _extremum(name: str) -> Callable[[torch.dtype], str]:
-    nan = ", propagate_nan=tl.PropagateNan.ALL"
-    return lambda dtype: f"tl.{name}({{0}}, {{1}}{nan if dtype.is_floating_point else ''})"
+def _by_kind(floats: str, integers: str) -> Callable[[torch.dtype], str]:
+    return lambda dtype: floats if dtype.is_floating_point else integers
+
+
+def _by_width(single: str, double: str) -> Callable[[torch.dtype], str]:
+    return lambda dtype: single if dtype == torch.float32 else double
+
+
+def _extremum(name: str) -> Primitive:
+    call = f"tl.{name}({{0}}, {{1}}"
+    return Primitive(_by_kind(f"{call}, propagate_nan=tl.PropagateNan.ALL)", f"{call})"))
+
+
+def _libdevice(name: str, cost: int, operands: str = "{0}", fast: str | None = None) -> dict[str, Primitive]:
+    """The function of CUDA's math library that ATen's kernels call too."""
+    return {name: Primitive(f"libdevice.{name}({operands})", cost=cost, fast=fast)}
 
 
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive("{0} + {1}"),
     "sub": Primitive("{0} - {1}"),
     "mul": Primitive("{0} * {1}"),
-    "div": Primitive(
-        lambda dtype: "tl.div_rn({0}, {1})" if dtype == torch.float32 else "{0} / {1}",
-        cost=10,
-        fast="{0} / {1}",
-    ),
+    "fma": Primitive("tl.fma({0}, {1}, {2})"),
+    # Triton's / and tl.sqrt are approximate for float32.
+    "div": Primitive(_by_width("tl.div_rn({0}, {1})", "{0} / {1}"), cost=10, fast="{0} / {1}"),
+    "sqrt": Primitive(_by_width("tl.sqrt_rn({0})", "tl.sqrt({0})"), cost=10, fast="tl.sqrt({0})"),
+    # As in C, the integer quotient truncates, and the remainder has the dividend's sign.
+    "quotient": Primitive("{0} // {1}", cost=20),
+    "fmod": Primitive(_by_kind("libdevice.fmod({0}, {1})", "{0} % {1}"), cost=30),
     # Triton 3.6 computes -x as 0 - x, which loses the sign of zero.
-    "neg": Primitive(lambda dtype: "{0} * -1.0" if dtype.is_floating_point else "-{0}"),
+    "neg": Primitive(_by_kind("{0} * -1.0", "-{0}")),
     "abs": Primitive("tl.abs({0})"),
-    "maximum": Primitive(_extremum("maximum")),
-    "minimum": Primitive(_extremum("minimum")),
-    "exp": Primitive("libdevice.exp({0})", cost=10, fast="tl.exp({0})"),
-    "log": Primitive("libdevice.log({0})", cost=20),
+    # These order -0.0 below 0.0. NaN wins in the first two, and loses in the others.
+    "maximum": _extremum("maximum"),
+    "minimum": _extremum("minimum"),
+    "fmax": Primitive("tl.maximum({0}, {1})"),
+    "fmin": Primitive("tl.minimum({0}, {1})"),
     "eq": Primitive("{0} == {1}", torch.bool),
     "ne": Primitive("{0} != {1}", torch.bool),
     "lt": Primitive("{0} < {1}", torch.bool),
@@ -56,7 +74,44 @@ PRIMITIVES: dict[str, Primitive] = {
     "or": Primitive("{0} | {1}"),
     "xor": Primitive("{0} ^ {1}"),
     "not": Primitive("~{0}"),
+    # A count must be less than the width.
     "shl": Primitive("{0} << {1}"),
     "shr": Primitive("{0} >> {1}"),
     "where": Primitive("tl.where({0}, {1}, {2})"),
+    # Good to about 20 bits of a float32, which is plenty for a 16-bit result.
+    "rough_div": Primitive("{0} / {1}", cost=6),
+    "rough_exp": Primitive("tl.exp({0})", cost=5),
+    **_libdevice("floor", 1),
+    **_libdevice("ceil", 1),
+    **_libdevice("trunc", 1),
+    **_libdevice("rint", 1),
+    **_libdevice("copysign", 1, "{0}, {1}"),
+    **_libdevice("rsqrt", 4),
+    **_libdevice("exp", 10, fast="tl.exp({0})"),
+    **_libdevice("exp2", 4),
+    **_libdevice("expm1", 25),
+    **_libdevice("log", 20, fast="libdevice.fast_logf({0})"),
+    **_libdevice("log2", 25, fast="libdevice.fast_log2f({0})"),
+    **_libdevice("log10", 25, fast="libdevice.fast_log10f({0})"),
+    **_libdevice("log1p", 25),
+    **_libdevice("pow", 70, "{0}, {1}"),
+    **_libdevice("hypot", 25, "{0}, {1}"),
+    **_libdevice("sin", 30),
+    **_libdevice("cos", 30),
+    **_libdevice("tan", 30),
+    **_libdevice("asin", 25),
+    **_libdevice("acos", 25),
+    **_libdevice("atan", 20),
+    **_libdevice("atan2", 45, "{0}, {1}"),
+    **_libdevice("sinh", 25),
+    **_libdevice("cosh", 15),
+    **_libdevice("tanh", 16),
+    **_libdevice("asinh", 45),
+    **_libdevice("acosh", 45),
+    **_libdevice("atanh", 35),
+    **_libdevice("erf", 25),
+    **_libdevice("erfc", 45),
+    **_libdevice("erfcx", 45),
+    **_libdevice("erfinv", 25),
+    **_libdevice("lgamma", 100),
 }

@@ -1,0 +1,209 @@
+"""Activations and their gradients."""
+
+from __future__ import annotations
+
+import math
+
+from fxfuse.ir.expr import Expr, Operand, apply, const, where
+from fxfuse.lower.elementwise import devices
+from fxfuse.lower.elementwise.devices import fma
+from fxfuse.lower.elementwise.logic import clamp
+from fxfuse.lower.elementwise.table import FLOATS, NUMBERS, Argument, Context, Unsupported, known, lowers
+
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _activation(names: str, weight: int = 2):  # type: ignore[no-untyped-def]
+    return lowers(names, FLOATS, weight, promotes=False)
+
+
+def _exp(ctx: Context, x: Expr) -> Expr:
+    return apply("rough_exp" if ctx.half else "exp", x)
+
+
+def _divide(ctx: Context, a: Operand, b: Expr) -> Expr:
+    return apply("rough_div" if ctx.half else "div", a, b)
+
+
+def _sigmoid(ctx: Context, x: Expr) -> Expr:
+    return _divide(ctx, 1, 1 + _exp(ctx, -x))
+
+
+lowers("relu", NUMBERS, promotes=False)(lambda ctx, x: clamp(ctx, x, min=0))
+lowers("sigmoid", FLOATS)(lambda ctx, x: _sigmoid(ctx, ctx.operand(x)))
+_activation("silu")(lambda ctx, x: _divide(ctx, x, 1 + _exp(ctx, -x)))
+
+
+@_activation("sigmoid_backward")
+def _sigmoid_backward(ctx: Context, grad: Expr, y: Expr) -> Expr:
+    step = ctx.operand if devices.ROUNDS_GRADIENT_STEPS[ctx] else lambda x: x
+    return step(grad * step(1 - y)) * y
+
+
+@_activation("tanh_backward")
+def _tanh_backward(ctx: Context, grad: Expr, y: Expr) -> Expr:
+    if ctx.half and devices.ROUNDS_GRADIENT_STEPS[ctx]:
+        return grad * ctx.operand(1 - ctx.operand(y * y))
+    return grad * fma(-y, y, 1)
+
+
+@_activation("silu_backward")
+def _silu_backward(ctx: Context, grad: Expr, x: Expr) -> Expr:
+    sigmoid = _sigmoid(ctx, x)
+    return grad * sigmoid * fma(x, 1 - sigmoid, 1)
+
+
+def _gelu_curve(ctx: Context, x: Expr, approximate: str) -> Expr:
+    """Runs from -1 to 1."""
+    if approximate == "tanh":
+        return apply("tanh", _GELU_SCALE * fma(_GELU_CUBIC, x * x * x, x))
+    if approximate != "none":
+        raise Unsupported(f"approximate={approximate!r} is an error")
+    return apply("erf", x * math.sqrt(0.5))
+
+
+@_activation("gelu", weight=3)
+def _gelu(ctx: Context, x: Expr, *, approximate: str = "none") -> Expr:
+    return x * 0.5 * (1 + _gelu_curve(ctx, x, approximate))
+
+
+@_activation("gelu_backward", weight=3)
+def _gelu_backward(ctx: Context, grad: Expr, x: Expr, *, approximate: str = "none") -> Expr:
+    curve = _gelu_curve(ctx, x, approximate)
+    if approximate == "tanh":
+        slope = _GELU_SCALE * fma(3 * _GELU_CUBIC, x * x, 1)
+        return grad * fma(x * 0.5 * fma(-curve, curve, 1), slope, 0.5 * (1 + curve))
+    density = _exp(ctx, x * -0.5 * x) * (1 / math.sqrt(2 * math.pi))
+    return grad * fma(x, density, 0.5 * (1 + curve))
+
+
+def _softplus(ctx: Context, x: Expr) -> Expr:
+    return apply("log1p", _exp(ctx, x))
+
+
+_activation("mish", weight=3)(lambda ctx, x: x * apply("tanh", _softplus(ctx, x)))
+
+
+@_activation("mish_backward", weight=3)
+def _mish_backward(ctx: Context, grad: Expr, x: Expr) -> Expr:
+    tanh = apply("tanh", _softplus(ctx, x))
+    return grad * fma(x * _sigmoid(ctx, x), fma(-tanh, tanh, 1), tanh)
+
+
+def _times(x: Expr, factor: Expr) -> Expr:
+    return x if factor.op == "const" and factor.attr == 1 else x * factor
+
+
+@_activation("softplus")
+def _scaled_softplus(ctx: Context, x: Expr, beta: Argument = 1, threshold: Argument = 20) -> Expr:
+    scaled = _times(x, ctx.scalar(beta))
+    curve = _softplus(ctx, scaled) if beta == 1 else _divide(ctx, _softplus(ctx, scaled), ctx.scalar(beta))
+    return where(scaled > ctx.scalar(threshold), x, curve)
+
+
+@_activation("softplus_backward")
+def _softplus_backward(ctx: Context, grad: Expr, x: Expr, beta: Argument, threshold: Argument) -> Expr:
+    scaled = _times(x, ctx.scalar(beta))
+    return where(
+        scaled > ctx.scalar(threshold), grad, _divide(ctx, grad * _exp(ctx, scaled), _exp(ctx, scaled) + 1)
+    )
+
+
+@_activation("log_sigmoid_backward")
+def _log_sigmoid_backward(ctx: Context, grad: Expr, x: Expr, buffer: Expr | None) -> Expr:
+    z = _exp(ctx, -apply("abs", x))
+    share = _divide(ctx, z, 1 + z)
+    return grad * where(x < 0, 1 - share, share)
+
+
+@_activation("elu")
+def _elu(ctx: Context, x: Expr, alpha: Argument = 1, scale: Argument = 1, input_scale: Argument = 1) -> Expr:
+    outer = ctx.scalar(scale)
+    curve = apply("expm1", _times(x, ctx.scalar(input_scale)))
+    return where(x > 0, _times(x, outer), _times(curve, _times(ctx.scalar(alpha), outer)))
+
+
+@_activation("celu")
+def _celu(ctx: Context, x: Expr, alpha: float = 1.0) -> Expr:
+    if known(alpha, "alpha") == 0:
+        raise Unsupported("alpha=0 is an error")
+    return _elu(ctx, x, alpha, 1, 1 / alpha)
+
+
+@_activation("elu_backward")
+def _elu_backward(
+    ctx: Context, grad: Expr, alpha: float, scale: Argument, input_scale: Argument, is_result: bool, x: Expr
+) -> Expr:
+    if is_result and known(alpha, "alpha") < 0:
+        raise Unsupported("a negative alpha is an error in place")
+    outer, inner = ctx.scalar(scale), ctx.scalar(input_scale)
+    depth, scaled = _times(ctx.scalar(alpha), outer), _times(grad, inner)
+    curve = scaled * (x + depth) if is_result else _times(scaled, depth) * _exp(ctx, _times(x, inner))
+    return where(x <= 0, curve, _times(grad, outer))
+
+
+@_activation("leaky_relu", weight=1)
+def _leaky_relu(ctx: Context, x: Expr, negative_slope: Argument = 0.01) -> Expr:
+    return where(x > 0, x, x * ctx.scalar(negative_slope))
+
+
+@_activation("leaky_relu_backward", weight=1)
+def _leaky_relu_backward(ctx: Context, grad: Expr, x: Expr, slope: Argument, is_result: bool) -> Expr:
+    if is_result and known(slope, "slope") < 0:
+        raise Unsupported("a negative slope is an error in place")
+    return where(x > 0, grad, grad * ctx.scalar(slope))
+
+
+_activation("_prelu_kernel", weight=1)(lambda ctx, x, weight: where(x > 0, x, weight * x))
+
+
+@lowers("threshold", NUMBERS, promotes=False)
+def _threshold(
+    ctx: Context, x: Expr, threshold: Argument, value: Argument, other: Expr | None = None
+) -> Expr:
+    below = x <= ctx.scalar(threshold, devices.ROUNDS_THRESHOLD[ctx])
+    return where(below, ctx.scalar(value, rounded=True).to(ctx.dtype), (other or x).to(ctx.dtype))
+
+
+lowers("threshold_backward", NUMBERS, promotes=False)(
+    lambda ctx, grad, x, at: _threshold(ctx, x, at, 0, grad)
+)
+
+
+@lowers("hardtanh", NUMBERS, promotes=False)
+def _hardtanh(ctx: Context, x: Expr, min_val: Argument = -1, max_val: Argument = 1) -> Expr:
+    return clamp(ctx, x, min_val, max_val)
+
+
+@_activation("hardtanh_backward", weight=1)
+def _hardtanh_backward(ctx: Context, grad: Expr, x: Expr, low: Argument, high: Argument) -> Expr:
+    return where((x <= ctx.scalar(low)) | (x >= ctx.scalar(high)), 0, grad.to(ctx.dtype))
+
+
+def _ramp(x: Expr) -> Expr:
+    return apply("minimum", apply("maximum", x + 3, 0), 6)
+
+
+_activation("hardsigmoid")(lambda ctx, x: devices.SIXTH[ctx](_ramp(x)))
+_activation("hardsigmoid_backward")(lambda ctx, grad, x: where((x > -3) & (x < 3), grad * (1 / 6), 0))
+_activation("hardswish")(lambda ctx, x: devices.SIXTH[ctx](x * _ramp(x)))
+_activation("hardswish_backward")(
+    lambda ctx, grad, x: where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))
+)
+
+
+@_activation("hardshrink_backward softshrink_backward", weight=1)
+def _shrink_backward(ctx: Context, grad: Expr, x: Expr, lambd: Argument) -> Expr:
+    return where(apply("abs", x) <= ctx.scalar(lambd, rounded=True), 0, grad.to(ctx.dtype))
+
+
+_activation("hardshrink", weight=1)(lambda ctx, x, lambd=0.5: _shrink_backward(ctx, x, x, lambd))
+
+
+@_activation("softshrink")
+def _softshrink(ctx: Context, x: Expr, lambd: float = 0.5) -> Expr:
+    if not 0 <= known(lambd, "lambd") < math.inf:
+        raise Unsupported(f"lambd={lambd} is an error")
+    ctx.scalar(lambd, rounded=True)  # it must fit the dtype on either device
+    by = ctx.scalar(lambd, devices.ROUNDS_SHRINKAGE[ctx])
+    return where(apply("abs", x) <= by, const(0, x.dtype), x - apply("copysign", by, x))

@@ -1,0 +1,91 @@
+"""The one table of where CPU eager and CUDA eager give different bits.
+
+The CUDA column is from ATen's source, checked against the machine code in the wheels of torch 2.11 and
+2.14. The CPU column is measured on x86-64. Where the CPU's vector loop and the loop for its last few
+elements disagree, it follows the vector loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+
+from fxfuse.ir.expr import Expr, Operand, apply, const, where
+from fxfuse.lower.elementwise.table import Context
+
+_T = TypeVar("_T")
+_Formula = Callable[..., Expr]
+_HOST = ("number", "host")
+
+
+@dataclass(frozen=True)
+class Difference(Generic[_T]):
+    cpu: _T
+    cuda: _T
+
+    def __getitem__(self, ctx: Context) -> _T:
+        return self.cuda if ctx.target.like_cuda else self.cpu
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Expr:
+    """nvcc and the CPU's compiler contract a * b + c inside one op. Our kernels are told where."""
+    return apply("fma", a, b, c)
+
+
+def _is_one(x: Expr) -> bool:
+    return x.op == "const" and x.attr == 1
+
+
+def _cuda_addcmul(x: Expr, value: Expr, a: Expr, b: Expr) -> Expr:
+    plain, scaled = fma(a, b, x), fma(value, a * b, x)
+    if value.op == "const":
+        return plain if _is_one(value) else scaled
+    return where(value.eq(1), plain, scaled)
+
+
+# The kinds of argument that reach a 16-bit kernel as float32, without being rounded to its dtype.
+UNROUNDED_ADDEND = Difference[tuple[str, ...]](cpu=(), cuda=_HOST)
+UNROUNDED_LEFT_FACTOR = Difference[tuple[str, ...]](cpu=(), cuda=_HOST)
+UNROUNDED_RIGHT_FACTOR = Difference[tuple[str, ...]](cpu=("number", "0-d"), cuda=_HOST)  # or divisor
+# The kinds of divisor whose reciprocal is taken first: in float64 for true division, else in opmath.
+INVERTED_DIVISOR = Difference[tuple[str, ...]](cpu=(), cuda=_HOST)
+
+# Whether a parameter is rounded to a 16-bit dtype.
+ROUNDS_ALPHA = Difference(cpu=True, cuda=False)
+ROUNDS_BOUNDS = Difference(cpu=True, cuda=False)  # of clamp: it shows only in which ones overflow
+ROUNDS_THRESHOLD = Difference(cpu=False, cuda=True)
+ROUNDS_SHRINKAGE = Difference(cpu=False, cuda=True)  # of softshrink
+
+# Whether each step of the formula is rounded to a 16-bit dtype.
+ROUNDS_GRADIENT_STEPS = Difference(cpu=False, cuda=True)  # of sigmoid and tanh
+ROUNDS_FLOOR_DIVISION_STEPS = Difference(cpu=True, cuda=False)
+ROUNDS_DECIMAL_STEPS = Difference(cpu=False, cuda=True)
+
+# The dtypes whose powers, such as 3 and 0.5, are products and roots.
+PLAIN_POWERS = Difference[tuple[torch.dtype, ...]](
+    cpu=(torch.bfloat16, torch.float32, torch.float64),
+    cuda=(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+)
+
+# Whether -0.0 counts as less than 0.0. If not, maximum gives its second operand, and clamp its input.
+EXTREMUM_ORDERS_ZEROS = Difference(cpu=False, cuda=True)
+CLAMP_ORDERS_ZEROS = Difference(cpu=False, cuda=torch.__version__ < "2.14")
+
+INTEGER_DIVISION_RAISES = Difference(cpu=True, cuda=False)  # on a divisor of zero
+
+ADDCMUL = Difference[_Formula](cpu=lambda x, value, a, b: fma(value * a, b, x), cuda=_cuda_addcmul)
+ADDCDIV = Difference[_Formula](
+    cpu=lambda x, value, a, b: x + value * a / b,
+    cuda=lambda x, value, a, b: x + a / b if _is_one(value) else fma(value, a / b, x),
+)
+# The factor of end - start, for a weight from 0.5. They differ in the sign of zero.
+LERP_FROM_END = Difference[_Formula](cpu=lambda weight: weight - 1, cuda=lambda weight: -(1 - weight))
+# In hardsigmoid and hardswish. CUDA's factor is a float32 even for float64.
+SIXTH = Difference[_Formula](cpu=lambda x: x / 6, cuda=lambda x: x * const(1 / 6, torch.float32).attr)
+DROPOUT_GRADIENT = Difference[_Formula](
+    cpu=lambda ctx, grad, mask, scale: ctx.operand(grad * mask) * scale,
+    cuda=lambda ctx, grad, mask, scale: mask * grad * scale,
+)
