@@ -111,7 +111,10 @@ class Builder(InterpreterBuilder):
         self.memory = memory
         self.callee = ""  # the name of the builtin being run
 
-    get_bf16 = _constant(tl.bfloat16)
+    def get_bf16(self, value: float) -> TensorHandle:
+        # Triton's compiler reads this constant from a string with six decimals, so 1e-8 is 0 on a GPU.
+        return _handle(np.array([float(f"{np.float32(value):f}")]), tl.bfloat16, (1,))
+
     get_uint8, get_uint16 = _constant(tl.int8), _constant(tl.int16)
     get_uint32, get_uint64 = _constant(tl.int32), _constant(tl.int64)
 

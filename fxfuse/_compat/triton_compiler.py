@@ -17,6 +17,7 @@ from typing import Any
 import triton
 from triton._C import libtriton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
 
 from fxfuse._compat.triton_source import jit_function
@@ -55,8 +56,11 @@ def toolchain(capability: int) -> str:
     try:
         backend = _backend(capability)
         tools = backend.hash(), backend.parse_options({}).hash()
-    except (RuntimeError, OSError) as error:
+        known = f"'sm_{capability}'" in _help(get_ptxas(capability).path)
+    except (RuntimeError, OSError, subprocess.SubprocessError) as error:
         raise ToolchainError(f"Triton's CUDA tools are not usable: {error}") from error
+    if not known:  # LLVM would abort the process
+        raise ToolchainError(f"Triton {triton.__version__} does not support this GPU (sm_{capability})")
     return repr((_installation(), tools, sorted(libtriton.get_cache_invalidating_env_vars().items())))
 
 
@@ -64,6 +68,11 @@ def toolchain(capability: int) -> str:
 def _installation() -> tuple[Any, ...]:
     library = os.stat(libtriton.__file__)
     return triton.__version__, library.st_size, library.st_mtime_ns, Path(__file__).read_text("utf-8")
+
+
+@functools.cache
+def _help(tool: str) -> str:
+    return subprocess.check_output([tool, "--help"], text=True)
 
 
 def _backend(capability: int) -> Any:

@@ -4,7 +4,7 @@
     set_device(index)                    # always: a fresh thread has no CUDA context until this call
     try:
         stream = current_stream(index)
-        out = empty_strided(size, stride, dtype)        # on the current device; size and stride are tuples
+        out = empty_strided(size, stride, dtype)        # on the current device; tuples, not torch.Size
         half = view(out, size, stride, extra_offset)    # shares storage, unknown to autograd
         launch(grid, stream, x.data_ptr(), half.data_ptr(), n)
     finally:

@@ -129,6 +129,8 @@ def test_a_failure_is_saved_as_a_script_and_spares_the_rest(tmp_path):
 def test_a_missing_toolchain_is_one_named_error(monkeypatch):
     old, same = build([scale("a"), scale("b")], 75)
     assert isinstance(old, ToolchainError) and old is same and "not 7.5" in str(old)
+    (unknown,) = build([scale()], 990)
+    assert isinstance(unknown, ToolchainError) and "sm_990" in str(unknown)
     monkeypatch.setitem(sys.modules, "triton", None)
     (missing,) = build([scale()], 90)
     assert isinstance(missing, ToolchainError) and "pip install triton" in str(missing)

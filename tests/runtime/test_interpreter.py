@@ -51,6 +51,12 @@ def test_float32_rounds_to_the_nearest_even_bfloat16():
     assert_same_bits(evaluate("a.to(tl.bfloat16)", x, dtype=torch.bfloat16), x.bfloat16())
 
 
+def test_literals_lose_what_the_compiler_loses():
+    one = torch.ones(1).bfloat16()
+    assert evaluate("a * 1e-8", one) == 0 and evaluate("a * tl.cast(1e-8, tl.bfloat16)", one) == one * 1e-8
+    assert not evaluate("a * -0.0", one).signbit()
+
+
 def test_wide_types_round_to_bfloat16_once():
     x = torch.tensor(
         [1 + 2**-8 + 2**-40, 1 + 2**-8, 1 + 3 * 2**-8 - 2**-40, 1e300, -1e-300], dtype=torch.float64

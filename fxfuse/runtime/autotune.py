@@ -1,0 +1,107 @@
+"""The `autotune` option: time a few ways to launch one kernel, and remember the fastest."""
+
+from __future__ import annotations
+
+import logging
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fxfuse._compat.cuda import is_capturing, unobserved
+from fxfuse.codegen.source import KernelSource
+from fxfuse.runtime import cache, cuda
+from fxfuse.runtime.build import Binary, build, toolchain
+from fxfuse.runtime.errors import BuildError
+from fxfuse.runtime.table import Table
+
+log = logging.getLogger(__name__)
+
+# Both are judgement, not yet measured on a GPU.
+ROUNDS = 9
+MARGIN = 0.98  # a candidate must beat the first by this much, so that noise doesn't choose
+
+
+def fastest(candidates: Sequence[tuple[KernelSource, int]], args: Sequence[Any], device: torch.device) -> int:
+    """The index of the fastest (source, grid). The first is the default, and wins when none can be timed.
+
+    `args` are as for the interpreter, but on `device`: tensors, numbers and `Table`s. Kernels run on copies.
+    """
+    with cuda.on_device(device.index), unobserved():
+        if len(candidates) == 1:
+            return 0
+        gpu = torch.cuda.get_device_properties(device)
+        capability = gpu.major * 10 + gpu.minor
+        key = repr(
+            (gpu.name, gpu.multi_processor_count, toolchain(capability), list(candidates), _form(args))
+        )
+        if (remembered := cache.read("tuning", key)) is not None:
+            return int(remembered)
+        if is_capturing():
+            return 0
+        launches = {}
+        for index, binary in enumerate(build([source for source, _ in candidates], capability)):
+            try:
+                if isinstance(binary, Binary):
+                    launches[index] = cuda.launcher(binary, device.index), candidates[index][1]
+            except BuildError as error:
+                log.info("not timed: %s", error)
+        try:
+            times = _time(launches, args, device, gpu.L2_cache_size)
+        except torch.OutOfMemoryError:
+            log.info("%s was not tuned: no memory for copies of its arguments", candidates[0][0].name)
+            return 0
+    winner = min(times, key=lambda index: times[index] * (1 if index else MARGIN), default=0)
+    log.debug("%s: candidate %d of %s ms", candidates[0][0].name, winner, times)
+    cache.write("tuning", key, b"%d" % winner)
+    return winner
+
+
+def _form(arg: Any) -> Any:
+    """What the time depends on, of a value or a list of them."""
+    if isinstance(arg, torch.Tensor):
+        return tuple(arg.shape), arg.stride()
+    if isinstance(arg, Table | Sequence):
+        return [_form(entry) for entry in (arg.entries if isinstance(arg, Table) else arg)]
+    return None if isinstance(arg, float) else arg
+
+
+def _time(
+    launches: dict[int, tuple[cuda.Launcher, int]],
+    args: Sequence[Any],
+    device: torch.device,
+    l2_bytes: int,
+) -> dict[int, float]:
+    """Median milliseconds, taken in turn so that a drifting clock speed favours none."""
+    copies: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+    tables: list[torch.Tensor] = []
+
+    def moved(arg: Any) -> Any:
+        if isinstance(arg, Table):
+            tables.append(
+                torch.tensor([moved(entry) for entry in arg.entries], dtype=torch.int64, device=device)
+            )
+            return tables[-1].data_ptr()
+        if not isinstance(arg, torch.Tensor):
+            return arg
+        storage = arg.untyped_storage()  # whole, which keeps aliases and offsets
+        if storage.data_ptr() not in copies:
+            copies[storage.data_ptr()] = storage.clone(), storage
+        return copies[storage.data_ptr()][0].data_ptr() + arg.storage_offset() * arg.element_size()
+
+    values, stream = [moved(arg) for arg in args], cuda.current_stream(device.index)
+    flush = torch.empty(2 * l2_bytes, dtype=torch.uint8, device=device)
+    events: dict[int, list[Any]] = {index: [] for index in launches}
+    for _ in range(ROUNDS):
+        for index, (launch, grid) in launches.items():
+            for copy, original in copies.values():  # a kernel may overwrite what it reads, even its indices
+                copy.copy_(original)
+            flush.zero_()  # empties the cache, and keeps the GPU busy while the host launches
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            launch(grid, stream, *values)
+            end.record()
+            events[index].append((start, end))
+    torch.cuda.current_stream(device).synchronize()
+    return {index: statistics.median(a.elapsed_time(b) for a, b in pairs) for index, pairs in events.items()}

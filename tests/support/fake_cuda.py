@@ -1,0 +1,243 @@
+"""Makes the stand-in driver compute, so that code for `device="cuda"` can be checked for values.
+
+    python -m tests.support.fake_cuda PYTEST_ARGUMENTS
+
+A generated kernel is decoded from the bytes that reach the driver and run in the interpreter. An ATen op runs
+its CPU kernel on the same memory. Both are deferred under graph capture. All streams run at once and in
+order, so a missing wait between streams does not show.
+"""
+
+import ctypes
+import functools
+import re
+import struct
+import sys
+import traceback
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tests.support import driver
+
+library = driver.install()
+
+import numpy as np  # noqa: E402
+import torch  # noqa: E402
+from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
+
+from fxfuse._compat.triton_interpreter import Run  # noqa: E402
+from fxfuse._compat.triton_source import jit_function  # noqa: E402
+from fxfuse.runtime.build import Binary  # noqa: E402
+from fxfuse.runtime.memory import Memory, Span, raw  # noqa: E402
+
+FORMATS = {"i1": "?", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "fp64": "d"}
+
+
+@dataclass
+class Launch:
+    binary: Binary
+    device: int
+    grid: tuple
+    block: tuple
+    shared: int
+    stream: int
+    args: list  # with Triton's scratch pointers last
+
+
+class Gpu:
+    """The Python half of the driver, and its log."""
+
+    def __init__(self):
+        self.launches, self.copies, self.replays = [], 0, 0
+        self.milliseconds = lambda launch: 0.0  # how far a launch moves the clock that events read
+        self.binaries, self.modules, self.kernels = {}, {}, {}
+        self.shared_limit = defaultdict(lambda: 48 << 10)
+        self.graphs = defaultdict(list)
+
+    def enqueue(self, stream, work):
+        if capturing(stream):
+            self.graphs[word("capture")].append(work)
+        else:
+            work()
+
+    def cudaGraphLaunch(self, graph, *_):
+        self.replays += 1
+        for work in self.graphs[graph]:
+            work()
+
+    def cudaMemcpyAsync(self, target, source, size, kind, stream, *_):
+        self.copies += 1
+        self.enqueue(stream, lambda: ctypes.memmove(target, source, size))
+
+    def cudaMemsetAsync(self, target, byte, size, stream, *_):
+        self.enqueue(stream, lambda: ctypes.memset(target, byte & 0xFF, size))
+
+    def cuModuleLoadData(self, out, image, *_):
+        self.modules[read(out)] = self.binaries[image], library.current_context() - 1
+
+    def cuModuleGetFunction(self, out, module, name, *_):
+        binary, _ = self.modules[read(out)] = self.modules[module]
+        assert f".entry {ctypes.string_at(name).decode()}(" in binary.ptx
+
+    def cuFuncSetAttribute(self, function, attribute, value, *_):
+        assert attribute & 0xFFFFFFFF == 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.shared_limit[function] = value & 0xFFFFFFFF
+
+    def cuLaunchKernel(self, function, *words):
+        *sizes, shared = (size & 0xFFFFFFFF for size in words[:7])
+        stream, pointers = words[7:9]
+        binary, device = self.modules[function]
+        assert device == library.current_context() - 1, "the kernel was loaded on another device"
+        assert binary.shared <= shared <= self.shared_limit[function]
+        assert sizes[3:] == [int(re.search(r"\.reqntid (\d+)", binary.ptx)[1]), 1, 1]
+        widths = re.findall(rf"\.param \.[a-z](\d+) .*{binary.source.name}_param_\d+", binary.ptx)
+        formats = [FORMATS.get(param.type, "Q") for param in binary.source.params] + ["Q"] * len(widths)
+        data = [ctypes.string_at(read(pointers + 8 * n), int(bits) // 8) for n, bits in enumerate(widths)]
+        args = [struct.unpack(format, bytes)[0] for format, bytes in zip(formats, data)]
+        launch = Launch(binary, device, tuple(sizes[:3]), tuple(sizes[3:]), shared, stream, args)
+        self.launches.append(launch)
+        self.enqueue(stream, lambda: self.interpret(launch))
+
+    def interpret(self, launch):
+        source = launch.binary.source
+        segments = np.ctypeslib.as_array((ctypes.c_uint64 * 2 * 4096).in_dll(library, "segments"))
+        memory = Memory([Span("device memory", *ends) for ends in segments[segments[:, 1] > 0].tolist()])
+        if source not in self.kernels:
+            self.kernels[source] = jit_function(source), {}
+        kernel, functions = self.kernels[source]
+        run, args = Run(memory, launch.grid[0], source.asserts, functions), []
+        for param, value in zip(source.params, launch.args):
+            assert not (param.multiple_of_16 and value % 16), f"{param.name} is not a multiple of 16"
+            if param.type.startswith("*"):  # known only by its address, so it may reach any segment
+                dtype = run.argument(param.type, Span("", 0, 0)).dtype
+                args.append(run.semantic.cast(run.argument("i64", value), dtype))
+            else:
+                args.append(run.argument(param.type, value))
+        with np.errstate(all="ignore"):
+            for program in range(launch.grid[0]):
+                run.program(program, kernel, args, dict(source.constants))
+        memory.check_races()
+        ctypes.c_double.in_dll(library, "now").value += self.milliseconds(launch)
+
+
+gpu = Gpu()
+
+
+def word(name):
+    return ctypes.c_uint64.in_dll(library, name).value
+
+
+def read(address):
+    return ctypes.c_uint64.from_address(address).value
+
+
+def capturing(stream):
+    return word("capture") and stream == word("captured_stream")
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
+def hook(name, words):
+    try:
+        getattr(gpu, name.decode())(*words[:11])
+    except Exception:  # which includes an ATen kernel that has no CPU twin
+        traceback.print_exc()
+        return 999  # CUDA_ERROR_UNKNOWN
+    return 0
+
+
+def on_host(x):
+    """A CPU tensor on the same memory. Like a queued kernel, it doesn't keep that memory allocated."""
+    if not x.is_cuda:
+        return x
+    if not x.numel():
+        return torch.empty_like(x, device="cpu")
+    storage = x.untyped_storage()
+    flat = torch.frombuffer(raw(storage.data_ptr(), storage.data_ptr() + storage.nbytes()), dtype=torch.uint8)
+    alias = torch.empty(0, dtype=x.dtype, device="cpu")
+    return alias.set_(flat.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+
+def run_on_host(op, *args, **kwargs):
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    device = next(x.device for x in tensors if x.is_cuda)
+    stream = torch.cuda.current_stream(device).cuda_stream
+
+    def call(stand_ins, template=tree_map_only(torch.Tensor, lambda x: torch.empty(0), (args, kwargs))):  # noqa: B008
+        remaining = iter(stand_ins)
+        args, kwargs = tree_map_only(torch.Tensor, lambda _: next(remaining), template)
+        return op(*args, **kwargs)
+
+    def on_device(result):
+        for real, stand_in in zip(tensors, stand_ins):
+            if result is stand_in:  # written in place, and an empty out= argument has grown
+                return real if real.numel() else real.resize_(result.shape)
+        return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=device)
+
+    def finish(results):
+        for target, result in zip(targets, tree_leaves(results)):
+            if target is not None and target.data_ptr() != result.data_ptr():
+                target.copy_(result)
+
+    aliases = [on_host(x) for x in tensors]
+    deferred = capturing(stream)
+    stand_ins = (
+        [torch.empty_like(x, device="meta") if x.is_cuda else x for x in tensors] if deferred else aliases
+    )
+    results = call(stand_ins)
+    outputs = tree_map_only(torch.Tensor, on_device, results)
+    targets = [on_host(x) if isinstance(x, torch.Tensor) else None for x in tree_leaves(outputs)]
+    if deferred:
+        gpu.enqueue(stream, torch.inference_mode()(lambda: finish(call(aliases))))
+    else:
+        finish(results)
+    return outputs
+
+
+def override_aten():
+    aten, has = torch.library.Library("aten", "IMPL"), torch._C._dispatch_has_kernel_for_dispatch_key
+    real = r"empty|resize|set_$|is_set_to|record_stream|_local_scalar_dense|_efficientzero"
+    names = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    for name in names:
+        on_both = has(f"aten::{name}", "CUDA") and any(
+            has(f"aten::{name}", key) for key in ("CPU", "CompositeExplicitAutograd")
+        )
+        base, _, overload = name.partition(".")
+        if (on_both and not re.match(real, base)) or name in ("convolution", "convolution_backward"):
+            op = getattr(getattr(torch.ops.aten, base), overload or "default")
+            if not op.is_view:
+                aten.impl(name, functools.partial(run_on_host, op), "CUDA")
+    memcpy = torch.library.get_kernel("aten::copy_", "CUDA")
+
+    def copy(keys, target, source, non_blocking=False):
+        if target.is_cuda and source.is_cuda:
+            return run_on_host(torch.ops.aten.copy_.default, target, source)
+        if source.is_cuda:  # torch would convert on the device first, with a kernel
+            source = torch.empty_like(target, device=source.device).copy_(source)
+        elif not (target.is_contiguous() and source.dtype == target.dtype):
+            return target.copy_(source.to(target.dtype).contiguous().to(target.device))
+        return memcpy.call_boxed(keys, target, source, non_blocking)
+
+    aten.impl("copy_", copy, "CUDA", with_keyset=True)
+    return aten
+
+
+def remember_binaries(init=Binary.__init__):
+    """The driver sees only a cubin's address, and the interpreter needs its source."""
+
+    def spy(binary, *args, **kwargs):
+        init(binary, *args, **kwargs)
+        gpu.binaries[ctypes.cast(binary.cubin, ctypes.c_void_p).value] = binary
+
+    Binary.__init__ = spy
+
+
+ctypes.c_void_p.in_dll(library, "hook").value = ctypes.cast(hook, ctypes.c_void_p).value
+remember_binaries()
+with warnings.catch_warnings(action="ignore"):  # of overriding kernels
+    overrides = override_aten()
+
+if __name__ == "__main__":
+    import pytest
+
+    sys.modules["tests.support.fake_cuda"] = sys.modules[__name__]
+    sys.exit(pytest.main(sys.argv[1:]))
