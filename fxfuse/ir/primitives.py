@@ -7,17 +7,25 @@ from dataclasses import dataclass
 
 import torch
 
+_WIDE = frozenset([torch.float32, torch.float64])
+_HALVES = frozenset([torch.float16, torch.bfloat16])
+_INTEGERS = frozenset([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
+_NUMBERS = _WIDE | _INTEGERS
+_BITS = _INTEGERS | {torch.bool}
+_SINGLE = frozenset([torch.float32])
+
 
 @dataclass(frozen=True)
 class Primitive:
     """All operands have one dtype (but for the condition of `where`), and by default so has the result.
 
     `text` is a format string over the operands, or a function from their dtype to one. Operands are
-    substituted as atoms, and the result needs no parentheses of its own. Only `where`, `add`, `sub` and
-    `mul` take 16-bit floats. Kernels are built without contraction and without flushing denormals.
+    substituted as atoms, and the result needs no parentheses of its own. Kernels are built without
+    contraction, and without flushing denormals.
     """
 
     text: str | Callable[[torch.dtype], str]
+    takes: frozenset[torch.dtype] = _WIDE
     result: torch.dtype | None = None
     cost: int = 1  # roughly, machine instructions for one float32 element
     fast: str | None = None  # the float32 text under numerics="fast"
@@ -39,7 +47,7 @@ def _by_width(single: str, double: str) -> Callable[[torch.dtype], str]:
 
 def _extremum(name: str) -> Primitive:
     call = f"tl.{name}({{0}}, {{1}}"
-    return Primitive(_by_kind(f"{call}, propagate_nan=tl.PropagateNan.ALL)", f"{call})"))
+    return Primitive(_by_kind(f"{call}, propagate_nan=tl.PropagateNan.ALL)", f"{call})"), _NUMBERS | _BITS)
 
 
 def _libdevice(name: str, cost: int, operands: str = "{0}", fast: str | None = None) -> dict[str, Primitive]:
@@ -48,39 +56,39 @@ def _libdevice(name: str, cost: int, operands: str = "{0}", fast: str | None = N
 
 
 PRIMITIVES: dict[str, Primitive] = {
-    "add": Primitive("{0} + {1}"),
-    "sub": Primitive("{0} - {1}"),
-    "mul": Primitive("{0} * {1}"),
+    "add": Primitive("{0} + {1}", _NUMBERS | _HALVES),
+    "sub": Primitive("{0} - {1}", _NUMBERS | _HALVES),
+    "mul": Primitive("{0} * {1}", _NUMBERS | _HALVES),
     "fma": Primitive("tl.fma({0}, {1}, {2})"),
     # Triton's / and tl.sqrt are approximate for float32.
     "div": Primitive(_by_width("tl.div_rn({0}, {1})", "{0} / {1}"), cost=10, fast="{0} / {1}"),
     "sqrt": Primitive(_by_width("tl.sqrt_rn({0})", "tl.sqrt({0})"), cost=10, fast="tl.sqrt({0})"),
     # As in C, the integer quotient truncates, and the remainder has the dividend's sign.
-    "quotient": Primitive("{0} // {1}", cost=20),
-    "fmod": Primitive(_by_kind("libdevice.fmod({0}, {1})", "{0} % {1}"), cost=30),
+    "quotient": Primitive("{0} // {1}", _INTEGERS, cost=20),
+    "fmod": Primitive(_by_kind("libdevice.fmod({0}, {1})", "{0} % {1}"), _NUMBERS, cost=30),
     # Triton 3.6 computes -x as 0 - x, which loses the sign of zero.
-    "neg": Primitive(_by_kind("{0} * -1.0", "-{0}")),
-    "abs": Primitive("tl.abs({0})"),
+    "neg": Primitive(_by_kind("{0} * -1.0", "-{0}"), _NUMBERS),
+    "abs": Primitive("tl.abs({0})", _NUMBERS),
     # These order -0.0 below 0.0. NaN wins in the first two, and loses in the others.
     "maximum": _extremum("maximum"),
     "minimum": _extremum("minimum"),
     "fmax": Primitive("tl.maximum({0}, {1})"),
     "fmin": Primitive("tl.minimum({0}, {1})"),
-    "eq": Primitive("{0} == {1}", torch.bool),
-    "ne": Primitive("{0} != {1}", torch.bool),
-    "lt": Primitive("{0} < {1}", torch.bool),
-    "le": Primitive("{0} <= {1}", torch.bool),
-    "and": Primitive("{0} & {1}"),
-    "or": Primitive("{0} | {1}"),
-    "xor": Primitive("{0} ^ {1}"),
-    "not": Primitive("~{0}"),
+    "eq": Primitive("{0} == {1}", _NUMBERS | _BITS, torch.bool),
+    "ne": Primitive("{0} != {1}", _NUMBERS | _BITS, torch.bool),
+    "lt": Primitive("{0} < {1}", _NUMBERS | _BITS, torch.bool),
+    "le": Primitive("{0} <= {1}", _NUMBERS | _BITS, torch.bool),
+    "and": Primitive("{0} & {1}", _BITS),
+    "or": Primitive("{0} | {1}", _BITS),
+    "xor": Primitive("{0} ^ {1}", _BITS),
+    "not": Primitive("~{0}", _BITS),
     # A count must be less than the width.
-    "shl": Primitive("{0} << {1}"),
-    "shr": Primitive("{0} >> {1}"),
-    "where": Primitive("tl.where({0}, {1}, {2})"),
+    "shl": Primitive("{0} << {1}", _INTEGERS),
+    "shr": Primitive("{0} >> {1}", _INTEGERS),
+    "where": Primitive("tl.where({0}, {1}, {2})", _NUMBERS | _HALVES | _BITS),
     # Good to about 20 bits of a float32, which is plenty for a 16-bit result.
-    "rough_div": Primitive("{0} / {1}", cost=6),
-    "rough_exp": Primitive("tl.exp({0})", cost=5),
+    "rough_div": Primitive("{0} / {1}", _SINGLE, cost=8),
+    "rough_exp": Primitive("tl.exp({0})", _SINGLE, cost=5),
     **_libdevice("floor", 1),
     **_libdevice("ceil", 1),
     **_libdevice("trunc", 1),
@@ -105,11 +113,11 @@ PRIMITIVES: dict[str, Primitive] = {
     **_libdevice("atan2", 45, "{0}, {1}"),
     **_libdevice("sinh", 25),
     **_libdevice("cosh", 15),
-    **_libdevice("tanh", 16),
+    **_libdevice("tanh", 20),
     **_libdevice("asinh", 45),
     **_libdevice("acosh", 45),
     **_libdevice("atanh", 35),
-    **_libdevice("erf", 25),
+    **_libdevice("erf", 28),
     **_libdevice("erfc", 45),
     **_libdevice("erfcx", 45),
     **_libdevice("erfinv", 25),

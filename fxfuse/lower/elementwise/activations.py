@@ -2,18 +2,43 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 
-from fxfuse.ir.expr import Expr, Operand, apply, const, where
+import torch
+
+from fxfuse.ir.expr import Expr, Operand, apply, where
 from fxfuse.lower.elementwise import devices
-from fxfuse.lower.elementwise.devices import fma
+from fxfuse.lower.elementwise.devices import below, fma
 from fxfuse.lower.elementwise.logic import clamp
-from fxfuse.lower.elementwise.table import FLOATS, NUMBERS, Argument, Context, Unsupported, known, lowers
+from fxfuse.lower.elementwise.table import (
+    FLOATS,
+    NUMBERS,
+    Argument,
+    Context,
+    Formula,
+    Unsupported,
+    known,
+    lowers,
+)
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+# log2(erfc(x / sqrt(2))) / x, highest power first. A minimax fit on [0, 6], where it gives erfc to within
+# 5e-7 of its value plus 3e-10. Beyond 6 it keeps falling.
+_TAIL = (
+    -8.86454e-7,
+    1.4044241e-5,
+    -5.427191e-5,
+    -4.892535e-4,
+    7.575741e-3,
+    -0.05289112,
+    -0.4590651,
+    -1.1511226,
+)
 
 
-def _activation(names: str, weight: int = 2):  # type: ignore[no-untyped-def]
+def _activation(names: str, weight: int = 2) -> Callable[[Formula], Formula]:
     return lowers(names, FLOATS, weight, promotes=False)
 
 
@@ -36,13 +61,13 @@ _activation("silu")(lambda ctx, x: _divide(ctx, x, 1 + _exp(ctx, -x)))
 
 @_activation("sigmoid_backward")
 def _sigmoid_backward(ctx: Context, grad: Expr, y: Expr) -> Expr:
-    step = ctx.operand if devices.ROUNDS_GRADIENT_STEPS[ctx] else lambda x: x
+    step = devices.SIGMOID_GRADIENT_STEPS.rounding(ctx)
     return step(grad * step(1 - y)) * y
 
 
 @_activation("tanh_backward")
 def _tanh_backward(ctx: Context, grad: Expr, y: Expr) -> Expr:
-    if ctx.half and devices.ROUNDS_GRADIENT_STEPS[ctx]:
+    if ctx.dtype in devices.TANH_GRADIENT_STEPS[ctx]:
         return grad * ctx.operand(1 - ctx.operand(y * y))
     return grad * fma(-y, y, 1)
 
@@ -54,12 +79,25 @@ def _silu_backward(ctx: Context, grad: Expr, x: Expr) -> Expr:
 
 
 def _gelu_curve(ctx: Context, x: Expr, approximate: str) -> Expr:
-    """Runs from -1 to 1."""
+    """Runs from -1 to 1. As 1 is added to it, it needs no relative accuracy near 0.
+
+    So a 16-bit result can do without the math library's second branch, and a half or a third of its cost.
+    """
     if approximate == "tanh":
-        return apply("tanh", _GELU_SCALE * fma(_GELU_CUBIC, x * x * x, x))
+        inner = _GELU_SCALE * fma(_GELU_CUBIC, x * x * x, x)
+        if not ctx.half:
+            return apply("tanh", inner)
+        root = apply("rsqrt", 1 + apply("exp2", apply("abs", inner) * (2 / math.log(2))))
+        return apply("copysign", fma(root * -2, root, 1), x)  # a squared rsqrt is the cheapest reciprocal
     if approximate != "none":
         raise Unsupported(f"approximate={approximate!r} is an error")
-    return apply("erf", x * math.sqrt(0.5))
+    if not ctx.half:
+        return apply("erf", x * math.sqrt(0.5))
+    size = apply("abs", x)
+    slope = functools.reduce(
+        lambda total, term: fma(total, size, term), _TAIL[2:], fma(_TAIL[0], size, _TAIL[1])
+    )
+    return apply("copysign", 1 - apply("exp2", slope * size), x)
 
 
 @_activation("gelu", weight=3)
@@ -91,7 +129,7 @@ def _mish_backward(ctx: Context, grad: Expr, x: Expr) -> Expr:
 
 
 def _times(x: Expr, factor: Expr) -> Expr:
-    return x if factor.op == "const" and factor.attr == 1 else x * factor
+    return x if devices.is_one(factor) else x * factor
 
 
 @_activation("softplus")
@@ -134,12 +172,12 @@ def _celu(ctx: Context, x: Expr, alpha: float = 1.0) -> Expr:
 def _elu_backward(
     ctx: Context, grad: Expr, alpha: float, scale: Argument, input_scale: Argument, is_result: bool, x: Expr
 ) -> Expr:
-    if is_result and known(alpha, "alpha") < 0:
+    if is_result and not known(alpha, "alpha") >= 0:
         raise Unsupported("a negative alpha is an error in place")
     outer, inner = ctx.scalar(scale), ctx.scalar(input_scale)
     depth, scaled = _times(ctx.scalar(alpha), outer), _times(grad, inner)
     curve = scaled * (x + depth) if is_result else _times(scaled, depth) * _exp(ctx, _times(x, inner))
-    return where(x <= 0, curve, _times(grad, outer))
+    return where(below(ctx, x, x <= 0), curve, _times(grad, outer))
 
 
 @_activation("leaky_relu", weight=1)
@@ -149,7 +187,7 @@ def _leaky_relu(ctx: Context, x: Expr, negative_slope: Argument = 0.01) -> Expr:
 
 @_activation("leaky_relu_backward", weight=1)
 def _leaky_relu_backward(ctx: Context, grad: Expr, x: Expr, slope: Argument, is_result: bool) -> Expr:
-    if is_result and known(slope, "slope") < 0:
+    if is_result and not known(slope, "slope") >= 0:
         raise Unsupported("a negative slope is an error in place")
     return where(x > 0, grad, grad * ctx.scalar(slope))
 
@@ -177,7 +215,7 @@ def _hardtanh(ctx: Context, x: Expr, min_val: Argument = -1, max_val: Argument =
 
 @_activation("hardtanh_backward", weight=1)
 def _hardtanh_backward(ctx: Context, grad: Expr, x: Expr, low: Argument, high: Argument) -> Expr:
-    return where((x <= ctx.scalar(low)) | (x >= ctx.scalar(high)), 0, grad.to(ctx.dtype))
+    return where(below(ctx, x, x <= ctx.scalar(low)) | (x >= ctx.scalar(high)), 0, grad.to(ctx.dtype))
 
 
 def _ramp(x: Expr) -> Expr:
@@ -185,25 +223,30 @@ def _ramp(x: Expr) -> Expr:
 
 
 _activation("hardsigmoid")(lambda ctx, x: devices.SIXTH[ctx](_ramp(x)))
-_activation("hardsigmoid_backward")(lambda ctx, grad, x: where((x > -3) & (x < 3), grad * (1 / 6), 0))
+_activation("hardsigmoid_backward")(
+    lambda ctx, grad, x: where((x > -3) & (x < 3), grad * devices.ONE_SIXTH, 0)
+)
 _activation("hardswish")(lambda ctx, x: devices.SIXTH[ctx](x * _ramp(x)))
 _activation("hardswish_backward")(
-    lambda ctx, grad, x: where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))
+    lambda ctx, grad, x: where(x <= -3, 0, where(below(ctx, x, x < 3), grad * (x / 3 + 0.5), grad))
 )
 
 
-@_activation("hardshrink_backward softshrink_backward", weight=1)
-def _shrink_backward(ctx: Context, grad: Expr, x: Expr, lambd: Argument) -> Expr:
-    return where(apply("abs", x) <= ctx.scalar(lambd, rounded=True), 0, grad.to(ctx.dtype))
+def _shrunk(ctx: Context, x: Expr, lambd: Argument) -> Expr:
+    return apply("abs", x) <= ctx.scalar(lambd, rounded=True)
 
 
-_activation("hardshrink", weight=1)(lambda ctx, x, lambd=0.5: _shrink_backward(ctx, x, x, lambd))
+_activation("hardshrink", weight=1)(
+    lambda ctx, x, lambd=0.5: where(_shrunk(ctx, x, lambd), 0, x.to(ctx.dtype))
+)
+_activation("hardshrink_backward softshrink_backward", weight=1)(
+    lambda ctx, grad, x, lambd: where(below(ctx, x, _shrunk(ctx, x, lambd)), 0, grad.to(ctx.dtype))
+)
 
 
 @_activation("softshrink")
 def _softshrink(ctx: Context, x: Expr, lambd: float = 0.5) -> Expr:
-    if not 0 <= known(lambd, "lambd") < math.inf:
+    if not 0 <= known(lambd, "lambd") <= torch.finfo(ctx.dtype).max:
         raise Unsupported(f"lambd={lambd} is an error")
-    ctx.scalar(lambd, rounded=True)  # it must fit the dtype on either device
     by = ctx.scalar(lambd, devices.ROUNDS_SHRINKAGE[ctx])
-    return where(apply("abs", x) <= by, const(0, x.dtype), x - apply("copysign", by, x))
+    return where(apply("abs", x) <= by, 0, x - apply("copysign", by, x))

@@ -12,6 +12,7 @@ from fxfuse.lower.elementwise.devices import fma
 from fxfuse.lower.elementwise.table import (
     FLOATS,
     NUMBERS,
+    WIDE_FLOATS,
     Argument,
     Context,
     Element,
@@ -43,7 +44,9 @@ def _add_scaled(ctx: Context, left: Argument, right: Argument, alpha: Argument, 
         return a - b if negate else a + b
     if negate:
         alpha = Element(-alpha.value, alpha.kind) if isinstance(alpha, Element) else -alpha
-    scale = ctx.scalar(alpha, devices.ROUNDS_ALPHA[ctx])
+    if ctx.half and not devices.ALPHA_ROUNDS_ONCE[ctx] and alpha != -1:
+        raise Unsupported("CPU eager rounds it differently from element to element")
+    scale = ctx.scalar(alpha)
     return fma(b, scale, a) if ctx.dtype in FLOATS else a + b * scale
 
 
@@ -116,7 +119,7 @@ def _signbit(ctx: Context, element: Element) -> Expr:
     return (bitcast(x, _SAME_WIDTH[x.dtype.itemsize]) if x.dtype in FLOATS else x) < 0
 
 
-@lowers("angle", FLOATS)
+@lowers("angle", WIDE_FLOATS)
 def _angle(ctx: Context, element: Element) -> Expr:
     x = ctx.operand(element)
     return where(x.ne(x), x, where(x < 0, const(math.pi, x.dtype), 0))
@@ -148,7 +151,7 @@ lowers("frac", FLOATS, promotes=False)(lambda ctx, x: x - apply("trunc", x))
 def _round_decimals(ctx: Context, x: Expr, *, decimals: int) -> Expr:
     if abs(known(decimals, "decimals")) > 308:
         raise Unsupported("its power of ten is not a float64")
-    step = ctx.operand if devices.ROUNDS_DECIMAL_STEPS[ctx] else lambda x: x
+    step = devices.DECIMAL_ROUNDING_STEPS.rounding(ctx)
     power = step(const(10.0 ** abs(decimals), ctx.opmath))
     if decimals < 0:
         return apply("rint", step(x / power)) * power

@@ -13,12 +13,13 @@ from typing import Generic, TypeVar
 
 import torch
 
-from fxfuse.ir.expr import Expr, Operand, apply, const, where
+from fxfuse.ir.expr import HALVES, Expr, Operand, apply, const, where
 from fxfuse.lower.elementwise.table import Context
 
 _T = TypeVar("_T")
 _Formula = Callable[..., Expr]
 _HOST = ("number", "host")
+ONE_SIXTH = const(1 / 6, torch.float32).attr  # ATen's is a float32 even in float64 kernels
 
 
 @dataclass(frozen=True)
@@ -30,19 +31,28 @@ class Difference(Generic[_T]):
         return self.cuda if ctx.target.like_cuda else self.cpu
 
 
+class Steps(Difference[tuple[torch.dtype, ...]]):
+    def rounding(self, ctx: Context) -> Callable[[Expr], Expr]:
+        return ctx.operand if ctx.dtype in self[ctx] else lambda x: x
+
+
 def fma(a: Operand, b: Operand, c: Operand) -> Expr:
     """nvcc and the CPU's compiler contract a * b + c inside one op. Our kernels are told where."""
     return apply("fma", a, b, c)
 
 
-def _is_one(x: Expr) -> bool:
+def below(ctx: Context, x: Expr, test: Expr) -> Expr:
+    return test | x.ne(x) if NAN_IS_BELOW[ctx] else test
+
+
+def is_one(x: Expr) -> bool:
     return x.op == "const" and x.attr == 1
 
 
 def _cuda_addcmul(x: Expr, value: Expr, a: Expr, b: Expr) -> Expr:
     plain, scaled = fma(a, b, x), fma(value, a * b, x)
     if value.op == "const":
-        return plain if _is_one(value) else scaled
+        return plain if is_one(value) else scaled
     return where(value.eq(1), plain, scaled)
 
 
@@ -54,15 +64,19 @@ UNROUNDED_RIGHT_FACTOR = Difference[tuple[str, ...]](cpu=("number", "0-d"), cuda
 INVERTED_DIVISOR = Difference[tuple[str, ...]](cpu=(), cuda=_HOST)
 
 # Whether a parameter is rounded to a 16-bit dtype.
-ROUNDS_ALPHA = Difference(cpu=True, cuda=False)
 ROUNDS_BOUNDS = Difference(cpu=True, cuda=False)  # of clamp: it shows only in which ones overflow
 ROUNDS_THRESHOLD = Difference(cpu=False, cuda=True)
-ROUNDS_SHRINKAGE = Difference(cpu=False, cuda=True)  # of softshrink
+ROUNDS_SHRINKAGE = Difference(cpu=torch.__version__ >= "2.14", cuda=True)  # of softshrink
 
-# Whether each step of the formula is rounded to a 16-bit dtype.
-ROUNDS_GRADIENT_STEPS = Difference(cpu=False, cuda=True)  # of sigmoid and tanh
-ROUNDS_FLOOR_DIVISION_STEPS = Difference(cpu=True, cuda=False)
-ROUNDS_DECIMAL_STEPS = Difference(cpu=False, cuda=True)
+# Whether a 16-bit a + alpha * b is rounded once in every element. The CPU rounds its last few twice.
+ALPHA_ROUNDS_ONCE = Difference(cpu=False, cuda=True)
+
+# The dtypes in which each step of the formula is rounded, and not only its result.
+SIGMOID_GRADIENT_STEPS = Steps(cpu=(torch.float16,), cuda=HALVES)
+TANH_GRADIENT_STEPS = Steps(cpu=(), cuda=HALVES)
+FLOOR_DIVISION_STEPS = Steps(cpu=HALVES, cuda=())
+DECIMAL_ROUNDING_STEPS = Steps(cpu=(), cuda=HALVES)
+LOGIT_STEPS = Steps(cpu=HALVES, cuda=())
 
 # The dtypes whose powers, such as 3 and 0.5, are products and roots.
 PLAIN_POWERS = Difference[tuple[torch.dtype, ...]](
@@ -70,21 +84,23 @@ PLAIN_POWERS = Difference[tuple[torch.dtype, ...]](
     cuda=(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 )
 
-# Whether -0.0 counts as less than 0.0. If not, maximum gives its second operand, and clamp its input.
+# Whether -0.0 counts as less than 0.0. If not, a bound that is a tensor wins a tie, and a number loses it.
 EXTREMUM_ORDERS_ZEROS = Difference(cpu=False, cuda=True)
 CLAMP_ORDERS_ZEROS = Difference(cpu=False, cuda=torch.__version__ < "2.14")
+
+# Whether a NaN input counts as below the bound that a piecewise gradient tests it against.
+NAN_IS_BELOW = Difference(cpu=True, cuda=False)
 
 INTEGER_DIVISION_RAISES = Difference(cpu=True, cuda=False)  # on a divisor of zero
 
 ADDCMUL = Difference[_Formula](cpu=lambda x, value, a, b: fma(value * a, b, x), cuda=_cuda_addcmul)
 ADDCDIV = Difference[_Formula](
     cpu=lambda x, value, a, b: x + value * a / b,
-    cuda=lambda x, value, a, b: x + a / b if _is_one(value) else fma(value, a / b, x),
+    cuda=lambda x, value, a, b: x + a / b if is_one(value) else fma(value, a / b, x),
 )
 # The factor of end - start, for a weight from 0.5. They differ in the sign of zero.
 LERP_FROM_END = Difference[_Formula](cpu=lambda weight: weight - 1, cuda=lambda weight: -(1 - weight))
-# In hardsigmoid and hardswish. CUDA's factor is a float32 even for float64.
-SIXTH = Difference[_Formula](cpu=lambda x: x / 6, cuda=lambda x: x * const(1 / 6, torch.float32).attr)
+SIXTH = Difference[_Formula](cpu=lambda x: x / 6, cuda=lambda x: x * ONE_SIXTH)  # in hardsigmoid, hardswish
 DROPOUT_GRADIENT = Difference[_Formula](
     cpu=lambda ctx, grad, mask, scale: ctx.operand(grad * mask) * scale,
     cuda=lambda ctx, grad, mask, scale: mask * grad * scale,

@@ -7,6 +7,7 @@ import math
 import torch
 
 from fxfuse.ir.expr import Expr, apply, const, where
+from fxfuse.ir.index import after, asserted
 from fxfuse.lower.elementwise import devices
 from fxfuse.lower.elementwise.arithmetic import operand
 from fxfuse.lower.elementwise.table import (
@@ -38,6 +39,8 @@ def _integer_divisor(ctx: Context, divisor: Argument) -> Expr:
     b = ctx.operand(divisor)
     if b.op == "const" and b.attr == 0:
         raise Unsupported("it divides an integer by zero")
+    if b.op != "const" and devices.INTEGER_DIVISION_RAISES[ctx]:
+        return after(b, asserted(b.ne(0), "ZeroDivisionError"))
     return b
 
 
@@ -61,12 +64,13 @@ def _divide(ctx: Context, dividend: Argument, divisor: Argument, *, rounding_mod
     if rounding_mode == "trunc":
         return apply("trunc", over_b(a) if unrounded else ctx.operand(over_b(a)))
     # As in Python, the remainder goes first: floor(a / b) could round up to the next whole number.
-    stepwise = devices.ROUNDS_FLOOR_DIVISION_STEPS[ctx]
-    step = ctx.operand if stepwise and not unrounded else lambda x: x
+    step = (lambda x: x) if unrounded else devices.FLOOR_DIVISION_STEPS.rounding(ctx)
     remainder = apply("fmod", a, b)
     near = step(over_b(step(a - remainder)))
     near = where(_differ_in_sign(remainder, b), step(near - 1), near)
-    whole = apply("floor", near) if stepwise else ctx.operand(apply("floor", near))
+    whole = apply("floor", near)
+    if ctx.dtype not in devices.FLOOR_DIVISION_STEPS[ctx]:
+        whole = ctx.operand(whole)  # CUDA rounds this step alone
     whole = where(near - whole > 0.5, whole + 1, whole)
     return where(b.eq(0), over_b(a), where(near.eq(0), apply("copysign", 0.0, over_b(a)), whole))
 

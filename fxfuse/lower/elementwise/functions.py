@@ -10,6 +10,7 @@ from fxfuse.lower.elementwise.logic import shift_left
 from fxfuse.lower.elementwise.table import (
     FLOATS,
     NUMBERS,
+    WIDE_FLOATS,
     Argument,
     Context,
     Element,
@@ -19,16 +20,15 @@ from fxfuse.lower.elementwise.table import (
     lowers,
 )
 
-_PRIMITIVES = """sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh
-    asinh acosh atanh erf erfc special_erfcx erfinv lgamma"""
+
+def _primitives(names: str) -> None:
+    for name in names.split():
+        lowers(name, FLOATS)(lambda ctx, *args, name=name: apply(name, *map(ctx.operand, args)))
 
 
-def _primitive(name: str) -> None:
-    lowers(name, FLOATS)(lambda ctx, *args: apply(name.removeprefix("special_"), *map(ctx.operand, args)))
-
-
-for _name in _PRIMITIVES.split():
-    _primitive(_name)
+_primitives("sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf erfc erfinv lgamma")
+_primitives("sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh")
+lowers("special_erfcx", WIDE_FLOATS)(lambda ctx, x: apply("erfcx", ctx.operand(x)))
 
 
 @lowers("hypot", FLOATS)
@@ -116,20 +116,22 @@ def _sinc(ctx: Context, element: Element) -> Expr:
 def _logit_bounds(ctx: Context, eps: Number | None) -> tuple[Expr, Expr] | None:
     if eps is None or known(eps, "eps") < 0:
         return None
-    low = ctx.scalar(eps)
-    return low, const(1 - low.attr, low.dtype)
+    step = devices.LOGIT_STEPS.rounding(ctx)
+    low = step(ctx.scalar(eps))
+    return low, step(const(1 - low.attr, low.dtype))
 
 
 @lowers("logit", FLOATS, weight=2)
 def _logit(ctx: Context, element: Element, eps: float | None = None) -> Expr:
-    x = ctx.operand(element)
+    x, step = ctx.operand(element), devices.LOGIT_STEPS.rounding(ctx)
     if bounds := _logit_bounds(ctx, eps):
         x = where(x < bounds[0], bounds[0], where(x > bounds[1], bounds[1], x))
-    return apply("log", x / (1 - x))
+    return apply("log", step(x / step(1 - x)))
 
 
 @lowers("logit_backward", FLOATS, weight=2, promotes=False)
 def _logit_backward(ctx: Context, grad: Expr, x: Expr, eps: float | None = None) -> Expr:
-    bounds = _logit_bounds(ctx, eps)
+    bounds, step = _logit_bounds(ctx, eps), devices.LOGIT_STEPS.rounding(ctx)
     low, high = bounds or (0, 1)
-    return where((x < low) | (x > high), 0 if bounds else math.nan, grad / (x * (1 - x)))
+    outside = devices.below(ctx, x, x < low) | (x > high)
+    return where(outside, 0 if bounds else math.nan, grad / step(x * step(1 - x)))

@@ -150,10 +150,10 @@ lowers("fmax")(lambda ctx, a, b: _ignoring_nan(ctx, "fmax", "maximum", a, b))
 lowers("fmin")(lambda ctx, a, b: _ignoring_nan(ctx, "fmin", "minimum", a, b))
 
 
-def _between(ctx: Context, x: Expr, low: Expr | None, high: Expr | None) -> Expr:
+def _between(x: Expr, low: Expr | None, high: Expr | None, ordered: bool, bound_wins: bool) -> Expr:
     for name, bound in ("maximum", low), ("minimum", high):
         if bound is not None:
-            x = _extremum(name, x, bound, None if devices.CLAMP_ORDERS_ZEROS[ctx] else x)
+            x = _extremum(name, x, bound, None if ordered else bound if bound_wins else x)
     return x
 
 
@@ -163,7 +163,7 @@ def clamp(ctx: Context, x: Element | Expr, min: Argument | None = None, max: Arg
         raise Unsupported("it has no bound")
     rounded = devices.ROUNDS_BOUNDS[ctx]
     low, high = (None if bound is None else ctx.scalar(bound, rounded) for bound in (min, max))
-    return _between(ctx, ctx.operand(x), low, high)
+    return _between(ctx.operand(x), low, high, devices.CLAMP_ORDERS_ZEROS[ctx], bound_wins=False)
 
 
 lowers("clamp_min", NUMBERS)(lambda ctx, x, min: clamp(ctx, x, min=min))
@@ -173,7 +173,8 @@ lowers("clamp_max", NUMBERS)(lambda ctx, x, max: clamp(ctx, x, max=max))
 @lowers("clamp.Tensor", NUMBERS)
 def _clamp_tensor(ctx: Context, x: Element, min: Element | None = None, max: Element | None = None) -> Expr:
     if min is not None and max is not None:
-        return _between(ctx, ctx.operand(x), ctx.operand(min), ctx.operand(max))
+        ordered, bound_wins = devices.CLAMP_ORDERS_ZEROS[ctx], not devices.EXTREMUM_ORDERS_ZEROS[ctx]
+        return _between(ctx.operand(x), ctx.operand(min), ctx.operand(max), ordered, bound_wins)
     if (bound := min or max) is None:
         raise Unsupported("it has no bound")
     return _binary_extremum(ctx, "maximum" if min else "minimum", x, bound)

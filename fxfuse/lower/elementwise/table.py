@@ -15,6 +15,7 @@ from fxfuse.ir.expr import DTYPES, HALVES, Expr, Number, const
 from fxfuse.target import Target
 
 FLOATS = frozenset(dtype for dtype in DTYPES if dtype.is_floating_point)
+WIDE_FLOATS = FLOATS.difference(HALVES)
 INTEGERS = frozenset(expr.INTEGERS)
 NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {torch.bool}
@@ -125,19 +126,19 @@ class Elementwise:
 
 
 ELEMENTWISE: dict[Any, Elementwise] = {}
-_Formula = TypeVar("_Formula", bound=Callable[..., Expr])
+Formula = TypeVar("Formula", bound=Callable[..., Expr])
 
 
 def lowers(
     names: str, dtypes: frozenset[torch.dtype] = DTYPES, weight: int = 1, promotes: bool = True
-) -> Callable[[_Formula], _Formula]:
+) -> Callable[[Formula], Formula]:
     """Enters a formula under each of the ATen overloads named. Its value is rounded to the result's dtype.
 
     Fake tensors accept dtypes that eager rejects, so an entry lists the result's `dtypes`. Unless it
     `promotes`, its tensors must have the result's dtype, and they arrive as operands.
     """
 
-    def enter(formula: _Formula) -> _Formula:
+    def enter(formula: Formula) -> Formula:
         def lower(ctx: Context, *args: Any, **kwargs: Any) -> Expr:
             if ctx.dtype not in dtypes:
                 raise Unsupported(f"it has no kernel for {ctx.dtype}")
