@@ -68,9 +68,9 @@ class _Replayed:
                 args.clear()
                 return results
             with self.lock:
-                repeated = key in self.seen
+                repeated = self.open and key in self.seen
                 self.seen.append(key)
-            if not (self.open and repeated):
+            if not repeated:
                 return self.run(args)
             # The call comes first. It loads kernels and makes this thread's library handles, which a capture
             # may not do. The capture then runs nothing, so its failure changes no result.

@@ -1,5 +1,6 @@
 """The runtime on CUDA. With no GPU, tests/runtime/test_stand_in.py runs these against the stand-in driver."""
 
+import gc
 import logging
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -252,6 +253,16 @@ def test_what_cannot_be_captured_runs_normally(function, reason, caplog):
     test_replays_draw_eagers_random_stream()
 
 
+@pytest.mark.parametrize("spoil", [synchronises, lambda x: x + x.sum().item()])
+def test_a_failed_capture_spares_the_recordings_that_share_its_pool(spoil):
+    call = wrap(lambda x: (scaled(x if len(x) == 4 else spoil(x)),))
+    for size in [4, 4, 5, 5]:
+        call(randn(size))
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert torch.equal(call(x := randn(4))[0], x * 2 + 1) and call.runs == 6
+
+
 def test_a_cpu_argument_runs_normally(caplog):
     call, x = wrap(lambda x, s: (scaled(x, s.item()),)), randn(4)
     for factor in range(4):
@@ -281,6 +292,20 @@ def test_many_shapes_share_bounded_memory(monkeypatch, caplog):
     assert call.runs == 4 * 3 + 2 * 3 and "it has 4 already" in caplog.text
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() - before <= 3 * x.nbytes  # one argument, one temporary, one result
+
+
+def test_dropping_the_function_frees_its_recordings():
+    x = randn(3 << 20)
+    torch.cuda.empty_cache()
+    before, call = torch.cuda.memory_reserved(), wrap(lambda x: (x + 1,))
+    for _ in range(3):
+        call(x)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() >= before + 2 * x.nbytes
+    del call
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= before
 
 
 def test_threads_share_a_recording():
