@@ -9,7 +9,12 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "fxfuse.report.compare": ["compare"],
     "fxfuse.report.explain": ["explain"],
+    "fxfuse.rewrite.definitions": ["Pass", "rule"],
+    "fxfuse.rewrite.guards": ["Bool", "Const", "Dim", "Float", "Half", "Int", "require"],
+    "fxfuse.rewrite.ops": ["barrier"],
+    "fxfuse.rules.chains": ["analyze_sequence", "should_fuse"],
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_HOME_OF)

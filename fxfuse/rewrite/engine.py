@@ -1,0 +1,191 @@
+"""Running rules and passes over one graph, by priority, to a fixed point."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from fxfuse._compat.rewriting import checkpointed_body, is_real
+from fxfuse.errors import RuleWarning
+from fxfuse.options import Options
+from fxfuse.rewrite.definitions import Pass, Rule
+from fxfuse.rewrite.facts import Facts, Region
+from fxfuse.rewrite.guards import Miss
+from fxfuse.rewrite.match import Match, Matcher
+from fxfuse.rewrite.passes import BuiltinPass, run_pass, snapshot
+from fxfuse.rewrite.patch import Patch
+from fxfuse.rewrite.site import Site
+from fxfuse.rewrite.verify import Verifier
+from fxfuse.target import Target
+
+log = logging.getLogger(__name__)
+
+# Rewrites that may descend from one node before its rules count as runaway. The built-in rules need under 10.
+MAX_DESCENDANTS = 100
+MATCHED = 1_000_000  # the progress of an attempt whose whole pattern matched
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try of a rule at a node. `reason` is None if it fired."""
+
+    node: fx.Node | None
+    progress: int
+    reason: str | None
+
+
+@dataclass
+class _Family:
+    """The firings that descend from one node of the original graph."""
+
+    firings: list[tuple[str, str]] = field(default_factory=list)
+    stopped: bool = False
+
+
+class Engine:
+    def __init__(self, steps: Sequence[Rule | Pass], options: Options, target: Target | None) -> None:
+        # A level runs only once those above it have settled. At equal priority, the user's go first.
+        rank = lambda step: (-step.priority, step not in options.rules and type(step) not in options.rules)
+        self.levels = [list(level) for _, level in itertools.groupby(sorted(steps, key=rank), rank)]
+        self.options, self.target = options, target
+        self.fired: list[str] = []
+        self.costs = True
+        self.watched: Rule | Pass | None = None  # `why` wants this one's attempts
+        self.attempts: list[Attempt] = []
+        self._warned: set[str] = set()
+        self._families: dict[fx.Node, _Family] = {}
+        self._makers: dict[fx.Node, tuple[Rule, int, str]] = {}
+
+    def run(self, gm: fx.GraphModule, region: Region, inputs: Sequence[Any] | None = None) -> None:
+        site = Site(Facts(gm.graph, region), self.target, self.options.fast, costs=self.costs)
+        if cause := site.facts.untracked:
+            self._note(self.watched, Attempt(cause, MATCHED, f"no graph that calls {cause} is rewritten"))
+            return
+        verifier = Verifier(gm, inputs) if inputs is not None and all(map(is_real, inputs)) else None
+        start, level = len(self.fired), 0
+        seen: dict[int, int] = {}  # each state that a pass left the graph in, and when
+        stopped: set[str] = set()
+        limit = MAX_DESCENDANTS + len(gm.graph.nodes)
+        while level < len(self.levels):
+            count = len(self.fired)
+            for step in self.levels[level]:
+                if step.name in stopped or self._spent():
+                    continue
+                if isinstance(step, Rule):
+                    self._sweep(step, site, verifier)
+                elif self._pass(step, site, verifier) and not isinstance(step, BuiltinPass):
+                    since = seen.setdefault(snapshot(gm.graph), len(self.fired))
+                    if since < len(self.fired) or len(seen) > limit:
+                        stopped.update(self.fired[min(since, len(self.fired) - 1) :])
+                        self._stop(self.fired[min(since, len(self.fired) - 1) :])
+            level = 0 if len(self.fired) > count else level + 1
+        if len(self.fired) > start:
+            gm.recompile()
+        for node in gm.graph.nodes:
+            if body := checkpointed_body(gm, node):
+                values = verifier.arguments(node, site.facts)[1:] if verifier else None
+                self.run(body, replace(site.facts.info[node].region, opener=None), values)
+
+    def _spent(self) -> bool:
+        return self.options.max_rewrites is not None and len(self.fired) >= self.options.max_rewrites
+
+    def _pass(self, step: Pass, site: Site, verifier: Verifier | None) -> bool:
+        with site.entered():
+            if not step.is_applicable(site.facts.graph):
+                self._note(step, Attempt(None, 0, "is_applicable(graph) returned False"))
+                return False
+            before = verifier.outputs(site.facts) if verifier else []
+            if not run_pass(step, site.facts):
+                self._note(step, Attempt(None, 1, "apply(graph) returned False"))
+                return False
+        if verifier:
+            verifier.check_pass(step, before, site.facts)
+        self._fire(step, None)
+        return True
+
+    def _sweep(self, rule: Rule, site: Site, verifier: Verifier | None) -> None:
+        facts = site.facts
+        roots = [node for op in {pattern.op for pattern in rule.patterns} for node in facts.by_op.get(op, ())]
+        on_miss = lambda progress, node, reason: self._note(rule, Attempt(node, progress, reason))
+        matchers = [Matcher(each, facts, on_miss if rule is self.watched else None) for each in rule.patterns]
+        for root in sorted(roots):
+            if self._spent():
+                return
+            if root in facts.info and root.users:
+                op = facts.op(root)
+                matches = (match for each in matchers if each.pattern.op == op for match in each.at(root))
+                any(self._try(rule, match, site, verifier) for match in matches)
+
+    def _try(self, rule: Rule, match: Match, site: Site, verifier: Verifier | None) -> bool:
+        root = match.root
+        try:
+            rule.check_annotations(match.values())
+            constants = self._check_progress(rule, match)
+            patch = Patch(rule, match, site.facts)
+            with replace(site, match=match).entered():
+                patch.build()
+            if patch.launches and self.target is None and not patch.old.is_cuda:
+                patch.discard()
+                raise Miss('it launches a Triton kernel: that needs CUDA tensors, or {"interpret": True}')
+        except (Miss, GuardOnDataDependentSymNode) as miss:
+            self._note(rule, Attempt(root, MATCHED, str(miss).splitlines()[0]))
+            return False
+        except Exception as error:
+            reason = f"its replacement raised {type(error).__name__}: {error}"
+            self._note(rule, Attempt(root, MATCHED, reason))
+            self._warn(rule.name, f"rule {rule.name!r} was skipped, as {reason}")
+            return False
+        if verifier:
+            verifier.check_rule(patch, site.facts)
+        family = self._families.get(root) or _Family()
+        family.firings.append((rule.name, repr(match.bound)))
+        self._fire(rule, root)
+        for node in patch.commit():
+            self._families[node], self._makers[node] = family, (rule, len(self.fired), constants)
+        return True
+
+    def _check_progress(self, rule: Rule, match: Match) -> str:
+        """Raise Miss if firing here would go round in a circle. Returns the match's constants."""
+        constants = repr(fx.map_arg(list(match.bound.values()), lambda node: None))
+        family = self._families.get(match.root)
+        if family is None:
+            return constants
+        # Such as relu(x) -> barrier(relu(x)).
+        makers = {self._makers.get(node) for node in match.nodes}
+        if len(makers) == 1 and self._makers[match.root][::2] == (rule, constants):
+            raise Miss("this is its own replacement")
+        firing = (rule.name, repr(match.bound))
+        if not family.stopped and (firing in family.firings or len(family.firings) >= MAX_DESCENDANTS):
+            family.stopped = True
+            first = family.firings.index(firing) if firing in family.firings else 0
+            self._stop([name for name, _ in family.firings[first:]])
+        if family.stopped:
+            raise Miss("the rules that apply here undo each other, and were stopped")
+        return constants
+
+    def _fire(self, step: Rule | Pass, node: fx.Node | None) -> None:
+        self.fired.append(step.name)
+        log.debug("rewrite %d: %s at %s", len(self.fired), step.name, node or "the graph")
+        self._note(step, Attempt(node, MATCHED, None))
+
+    def _note(self, step: Rule | Pass | None, attempt: Attempt) -> None:
+        if step is self.watched and step is not None:
+            self.attempts.append(attempt)
+
+    def _stop(self, names: list[str]) -> None:
+        listed = ", ".join(map(repr, sorted(set(names))))
+        self._warn(
+            listed, f"rewriting by {listed} never settles, so it was stopped: do they undo each other?"
+        )
+
+    def _warn(self, key: str, message: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            warnings.warn(message, RuleWarning, stacklevel=2)

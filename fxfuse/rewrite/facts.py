@@ -1,0 +1,309 @@
+"""What one walk over Dynamo's graph tells: each node's op, effects, storage, and grad and autocast mode."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxfuse._compat import rewriting as compat
+from fxfuse.rewrite.spelling import Call, has_tag, kind_of, spell
+
+SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+_KEPT = "fxfuse_kept"  # in the meta of a node that was replaced, and stays only for its gradient
+_DEVICES = ("cpu", "cuda")
+# Ops that write to a tensor, or draw random numbers, although no schema or tag of theirs says so.
+_HIDDEN_WRITES = ("batch_norm", "instance_norm", "embedding")
+_HIDDEN_DRAWS = ("dropout", "gumbel", "fractional_max_pool", "multi_head_attention", "lowrank", "lobpcg")
+_RAW = ("as_strided", "as_strided_copy", "as_strided_scatter", "storage_offset")
+_RELABELS = ("requires_grad", "detach", "swapaxes", "transpose")
+# In place, these keep their operand's dtype, so they are not their out-of-place forms.
+_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor", "logical_not")
+_ACCUMULATORS = ("addmm", "baddbmm", "masked_fill", "leaky_relu", "hardswish", "cumsum", "tril", "triu")
+
+
+class Kind(Enum):
+    PURE = "has no effect"
+    RANDOM = "draws random numbers"
+    OVERWRITE = "overwrites a tensor that nothing reads afterwards"
+    EFFECT = "writes to a tensor that something else can see, or has another effect"
+    OPAQUE = "is not an op on plain tensors"
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A stretch of the graph with no visible write and no change of mode. A match stays inside one."""
+
+    grad: bool
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    opener: fx.Node | None = None
+
+    @staticmethod
+    def current() -> Region:
+        casting = [device for device in _DEVICES if torch.is_autocast_enabled(device)]
+        return Region(
+            torch.is_grad_enabled(), tuple((each, torch.get_autocast_dtype(each)) for each in casting)
+        )
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        # `torch.autocast` would turn itself off where there is no GPU, although the tensors are fake.
+        before = [
+            (each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in _DEVICES
+        ]
+        dtypes = dict(self.autocast)
+        try:
+            _set_autocast([(each, each in dtypes, dtypes.get(each, dtype)) for each, _, dtype in before])
+            with torch.set_grad_enabled(self.grad):
+                yield
+        finally:
+            _set_autocast(before)
+            if dtypes:
+                torch.clear_autocast_cache()
+
+
+def _set_autocast(states: list[tuple[str, bool, torch.dtype]]) -> None:
+    for device, enabled, dtype in states:
+        torch.set_autocast_enabled(device, enabled)
+        torch.set_autocast_dtype(device, dtype)
+
+
+@dataclass(slots=True, eq=False)
+class Storage:
+    external: bool = False  # it belongs to the caller
+    escapes: bool = False  # the caller, or code that can't be read, gets to see it
+    viewed: bool = False
+    stale: bool = False  # a shape was changed in place, so example values show only the last one
+    last_write: fx.Node | None = None
+    merged: Storage | None = None
+
+    def written_after(self, node: fx.Node) -> bool:
+        return self.last_write is not None and self.last_write > node
+
+
+@dataclass(slots=True)
+class Info:
+    call: Call | None
+    kind: Kind
+    region: Region
+    forms: list[dict[Any, Any]] | None = field(default=None, repr=False)
+
+
+def value_of(arg: Any) -> Any:
+    return arg.meta.get("example_value") if isinstance(arg, fx.Node) else arg
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [each for item in value for each in tensors_in(item)] if isinstance(value, list | tuple) else []
+
+
+class Facts:
+    def __init__(self, graph: fx.Graph, region: Region) -> None:
+        self.graph, self.start = graph, region
+        self.walk()
+
+    def walk(self) -> None:
+        graph, region = self.graph, self.start
+        self.info: dict[fx.Node, Info] = {}
+        self.by_op: dict[str, dict[fx.Node, None]] = defaultdict(dict)
+        self.untracked: fx.Node | None = None  # if set, nothing in this graph may be rewritten
+        self._storages: dict[int, Storage] = {}
+        self._alive: list[Any] = []  # storages are known by their address, which must not be reused
+        latest: dict[fx.Node, fx.Node] = {}
+        for node in graph.nodes:
+            if latest:
+                # An in-place op returns its operand. Naming the result makes the order of reads explicit.
+                for old in [each for each in node.all_input_nodes if each in latest]:
+                    node.replace_input_with(old, _last(latest, old))
+            info = self._visit(node, region)
+            if info.kind is Kind.OVERWRITE:
+                assert info.call is not None
+                latest[info.call.args[0]] = node
+            elif info.kind is Kind.EFFECT:
+                region = self.region_after(node, region)
+
+    def storage(self, tensor: Tensor) -> Storage:
+        key = compat.storage_id(tensor)
+        found = self._storages.get(key)
+        if found is None:
+            found = self._storages[key] = Storage()
+            self._alive.append(tensor)
+        while found.merged is not None:
+            found = self._storages[key] = found.merged
+        return found
+
+    def storages(self, node: fx.Node) -> list[Storage]:
+        return [self.storage(each) for each in tensors_in(value_of(node)) if compat.is_plain(each)]
+
+    def forms(self, node: fx.Node) -> list[dict[Any, Any]]:
+        info = self.info[node]
+        if info.forms is None:
+            info.forms = info.call.forms(lambda arg: kind_of(value_of(arg))) if info.call else []
+        return info.forms
+
+    def op(self, node: Any) -> str:
+        call = self.info[node].call if isinstance(node, fx.Node) else None
+        return call.op if call else ""
+
+    def adopt(self, nodes: list[fx.Node], region: Region) -> None:
+        """Take in the nodes of a replacement. One that works in place is not rewritten further."""
+        kinds = {self._visit(node, region).kind for node in nodes}
+        if kinds & {Kind.EFFECT, Kind.OVERWRITE}:
+            for node in nodes:
+                self.info[node].kind = Kind.OPAQUE
+
+    def replace(self, old: fx.Node, new: fx.Node, keep: fx.Node | None = None) -> None:
+        """Give `old`'s users, except `keep`, the value `new`."""
+        for user in old.replace_all_uses_with(new, lambda user: user is not keep):
+            info = self.info[user]
+            if info.call is not None:
+                call = spell(user.op, user.target, user.args, user.kwargs)
+                assert call is not None
+                info.call.args, info.call.kwargs, info.forms = call.args, call.kwargs, None
+        # Views of the old value keep its storage in their example values.
+        source, sink = self.storage(value_of(old)), self.storage(value_of(new))
+        if source is not sink:
+            source.merged = sink
+            sink.external |= source.external
+            sink.escapes |= source.escapes
+            sink.last_write = max(filter(None, (source.last_write, sink.last_write)), default=None)
+
+    def retire(self, node: fx.Node) -> None:
+        """Keep a replaced node from being matched again."""
+        node.meta[_KEPT] = True
+        self.by_op[self.op(node)].pop(node, None)
+
+    def erase(self, node: fx.Node) -> None:
+        self.by_op[self.op(node)].pop(node, None)
+        del self.info[node]
+        self.graph.erase_node(node)
+
+    def _visit(self, node: fx.Node, region: Region) -> Info:
+        call = spell(node.op, node.target, node.args, node.kwargs)
+        value = value_of(node)
+        info = self.info[node] = Info(call, Kind.OPAQUE, region)
+        if node.op in ("placeholder", "get_attr"):
+            for storage in self.storages(node):
+                storage.external = True
+            return info
+        if getattr(node.target, "__name__", node.target) in compat.UNTRACKED:
+            self.untracked = node
+        results = tensors_in(value)
+        plain = bool(results) and all(map(compat.is_plain, results))
+        if call is None or not (plain or isinstance(value, SCALARS) or call.inplace):
+            if node.op == "output" or not isinstance(value, SCALARS) or self._operands(node):
+                info.kind = Kind.EFFECT
+                for storage in self._operands(node):
+                    storage.escapes = storage.viewed = True
+                    storage.last_write = storage.last_write if node.op == "output" else node
+            return info
+        if call.op in _RAW:
+            for storage in self._operands(node):
+                storage.escapes = True
+        if call.inplace and call.args and isinstance(value_of(call.args[0]), SCALARS):
+            call.inplace = False  # `total += x`, where total is still the number 0
+        if call.rank and call.op == "transpose" and plain and value.dim() != 2:
+            call.op, call.args, call.rank = "T", call.args[:1], None
+        if written := self.writes(node, call):
+            info.kind = Kind.OVERWRITE if plain and self._is_private(node, call, region) else Kind.EFFECT
+            for storage in (storage for each in written for storage in self.storages(each)):
+                storage.last_write = node
+                storage.stale |= call.op in _RELABELS or has_tag(call.op + "_", "inplace_view")
+        elif plain:
+            for each in results:
+                known = compat.storage_id(each) in self._storages
+                self.storage(each).viewed |= known
+            if "unbacked_bindings" not in node.meta:
+                info.kind = Kind.RANDOM if self._draws(node, call) else Kind.PURE
+        if plain and _KEPT not in node.meta:
+            self.by_op[call.op][node] = None
+        return info
+
+    def _operands(self, node: fx.Node) -> list[Storage]:
+        return [storage for each in node.all_input_nodes for storage in self.storages(each)]
+
+    def writes(self, node: fx.Node, call: Call) -> list[fx.Node]:
+        """The nodes whose tensors a call may write to."""
+        found: list[fx.Node] = []
+        if _may_mutate(call.op):
+            form = self.forms(node)[0]
+            if "embedding" in call.op:
+                return node.all_input_nodes if form.get("max_norm") is not None else []
+            if "_norm" not in call.op or "::" in call.op:
+                return node.all_input_nodes
+            if form.get("train", form.get("use_input_stats", True)) is not False:
+                stats = [form.get(name, node.args) for name in ("running_mean", "running_var")]
+                fx.map_arg(stats, found.append)
+        elif "out" in call.kwargs:
+            fx.map_arg(call.kwargs["out"], found.append)
+        elif call.inplace:
+            fx.map_arg(call.args[:1] or call.kwargs, found.append)
+        return found
+
+    def _is_private(self, node: fx.Node, call: Call, region: Region) -> bool:
+        """Whether nothing can tell an in-place op from its out-of-place form."""
+        result = value_of(node)
+        elementwise = has_tag(call.op, "pointwise") and call.op not in _TESTS
+        if not call.inplace or not call.args or not (elementwise or call.op in _ACCUMULATORS):
+            return False
+        operands = tensors_in([value_of(each) for each in node.all_input_nodes])
+        storage = self.storage(result)
+        return (
+            not (storage.external or storage.viewed or storage.stale)
+            and all(compat.is_plain(each) and each.dtype in (result.dtype, torch.bool) for each in operands)
+            and (region.grad or not result.requires_grad)
+            and not self._draws(node, call)
+        )
+
+    def _draws(self, node: fx.Node, call: Call) -> bool:
+        if not _may_draw(call.op):
+            return False
+        form = self.forms(node)[0]
+        chance = form.get("dropout_p", form.get("p") if "dropout" in call.op else None)
+        return chance != 0 and form.get("train") is not False
+
+    def region_after(self, node: fx.Node, region: Region) -> Region:
+        region = replace(region, opener=node)
+        args: Any = node.args
+        if node.target is compat.SET_GRAD:
+            return replace(region, grad=args[0])
+        if node.target is compat.ENTER_INFERENCE:
+            return replace(region, grad=not args[0])
+        if node.target is compat.ENTER_AUTOCAST:
+            device, dtype, enabled = (*args, *(None, True)[len(args) - 1 :])[:3]
+            dtypes = dict(region.autocast)
+            inherited = dtypes.pop(device, None) or torch.get_autocast_dtype(device)
+            return replace(region, autocast=(*dtypes.items(), *[(device, dtype or inherited)] * enabled))
+        if node.target is compat.EXIT_INFERENCE:
+            return replace(region, grad=self.info[args[0]].region.grad)
+        if node.target is compat.EXIT_AUTOCAST:
+            return replace(region, autocast=self.info[args[0]].region.autocast)
+        return region
+
+
+def _last(latest: dict[fx.Node, fx.Node], start: fx.Node) -> fx.Node:
+    node = start
+    while node in latest:
+        node = latest[node]
+    latest[start] = node
+    return node
+
+
+@functools.cache
+def _may_mutate(op: str) -> bool:
+    hidden = "::" not in op and any(name in op for name in _HIDDEN_WRITES)
+    return hidden or any(schema.is_mutable for schema, _ in compat.overloads(op))
+
+
+@functools.cache
+def _may_draw(op: str) -> bool:
+    return has_tag(op, "nondeterministic_seeded") or any(name in op for name in _HIDDEN_DRAWS)

@@ -1,0 +1,71 @@
+"""The ops that rewriting adds to a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse._compat.rewriting import interpreted, triton_launches
+
+_library = torch.library.Library("fxfuse", "FRAGMENT")
+
+
+def barrier(x: Tensor) -> Tensor:
+    """A copy of `x` that is written to memory: no kernel is fused across it."""
+    return torch.ops.fxfuse.barrier.default(x)
+
+
+_library.define("barrier(Tensor x) -> Tensor")
+_library.impl("barrier", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_fake("fxfuse::barrier", torch.empty_like, lib=_library)
+torch.library.register_autograd("fxfuse::barrier", lambda ctx, grad: grad, lib=_library)
+
+
+class _WithGradientOf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, source: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        return None, grads[0]
+
+
+# AOTAutograd traces through this, and then drops whatever of `source` the backward doesn't read.
+_library.define("with_gradient_of(Tensor(a) value, Tensor source) -> Tensor(a)")
+_library.impl("with_gradient_of", _WithGradientOf.apply, "CompositeImplicitAutograd")
+
+# Replacements that launch Triton kernels can't be traced, so the graph calls them by name.
+_launchers: dict[str, Callable[[list[Tensor], list[int]], Tensor]] = {}
+_names: dict[Any, str] = {}
+
+
+def register_launcher(key: Any, label: str, launcher: Callable[[list[Tensor], list[int]], Tensor]) -> str:
+    name = _names.setdefault(key, f"{label} #{len(_names)}")
+    _launchers.setdefault(name, launcher)
+    return name
+
+
+def run_with_kernels(function: Callable[[], Tensor], on_gpu: bool) -> Tensor:
+    """Call a function that may launch Triton kernels. Without a GPU, they run in Triton's interpreter."""
+    if on_gpu:
+        return function()
+    with triton_launches(lambda kernel, launch: launch(interpreted(kernel))):
+        return function()
+
+
+def _launch(name: str, tensors: list[Tensor], sizes: list[int]) -> Tensor:
+    return run_with_kernels(lambda: _launchers[name](tensors, sizes), any(each.is_cuda for each in tensors))
+
+
+def _pretend_to_launch(name: str, tensors: list[Tensor], sizes: list[int]) -> Tensor:
+    with triton_launches(lambda kernel, launch: None):
+        return _launchers[name](tensors, sizes)
+
+
+_library.define("triton_replacement(str name, Tensor[] tensors, SymInt[] sizes) -> Tensor")
+_library.impl("triton_replacement", _launch, "CompositeExplicitAutograd")
+torch.library.register_fake("fxfuse::triton_replacement", _pretend_to_launch, lib=_library)

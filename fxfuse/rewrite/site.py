@@ -1,0 +1,53 @@
+"""What a replacement can ask about the place where it is being tried, to judge whether it pays."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, fx
+
+from fxfuse.rewrite.facts import Facts, value_of
+from fxfuse.rewrite.guards import Miss
+from fxfuse.rewrite.match import Match
+from fxfuse.target import Target
+
+
+@dataclass(frozen=True)
+class Site:
+    facts: Facts
+    target: Target | None  # None where no kernel will be generated
+    fast: bool
+    match: Match | None = None  # None in a pass
+    costs: bool = True  # `check_rule` asks whether a rule is right, not whether it pays
+
+    def node(self, tensor: Tensor) -> fx.Node:
+        """The node of one of the rule's arguments."""
+        assert self.match is not None
+        return next(node for node in self.match.inputs() if value_of(node) is tensor)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+_current: ContextVar[Site | None] = ContextVar("site", default=None)
+
+
+def current_site() -> Site | None:
+    """None when a replacement is run on real tensors, to be checked."""
+    return _current.get()
+
+
+def worthwhile(pays: Any, reason: str) -> None:
+    """Like `require(pays(site))`, for a condition that is about speed and not about being right."""
+    site = current_site()
+    if site is not None and site.costs and not pays(site):
+        raise Miss(f"it would not pay: {reason}")
