@@ -42,12 +42,17 @@ def _activation(names: str, weight: int = 2) -> Callable[[Formula], Formula]:
     return lowers(names, FLOATS, weight, promotes=False)
 
 
+def _is_rough(ctx: Context) -> bool:
+    """Whether 20 bits will do. Eager's formulas would make a 16-bit kernel wait on arithmetic."""
+    return ctx.half or (ctx.target.fast and ctx.dtype == torch.float32)
+
+
 def _exp(ctx: Context, x: Expr) -> Expr:
-    return apply("rough_exp" if ctx.half else "exp", x)
+    return apply("rough_exp" if _is_rough(ctx) else "exp", x)
 
 
 def _divide(ctx: Context, a: Operand, b: Expr) -> Expr:
-    return apply("rough_div" if ctx.half else "div", a, b)
+    return apply("rough_div" if _is_rough(ctx) else "div", a, b)
 
 
 def _sigmoid(ctx: Context, x: Expr) -> Expr:
@@ -81,17 +86,17 @@ def _silu_backward(ctx: Context, grad: Expr, x: Expr) -> Expr:
 def _gelu_curve(ctx: Context, x: Expr, approximate: str) -> Expr:
     """Runs from -1 to 1. As 1 is added to it, it needs no relative accuracy near 0.
 
-    So a 16-bit result can do without the math library's second branch, and a half or a third of its cost.
+    So a rough one can do without the math library's second branch, and a half or a third of its cost.
     """
     if approximate == "tanh":
         inner = _GELU_SCALE * fma(_GELU_CUBIC, x * x * x, x)
-        if not ctx.half:
+        if not _is_rough(ctx):
             return apply("tanh", inner)
         root = apply("rsqrt", 1 + apply("exp2", apply("abs", inner) * (2 / math.log(2))))
         return apply("copysign", fma(root * -2, root, 1), x)  # a squared rsqrt is the cheapest reciprocal
     if approximate != "none":
         raise Unsupported(f"approximate={approximate!r} is an error")
-    if not ctx.half:
+    if not _is_rough(ctx):
         return apply("erf", x * math.sqrt(0.5))
     size = apply("abs", x)
     slope = functools.reduce(
@@ -119,13 +124,21 @@ def _softplus(ctx: Context, x: Expr) -> Expr:
     return apply("log1p", _exp(ctx, x))
 
 
-_activation("mish", weight=3)(lambda ctx, x: x * apply("tanh", _softplus(ctx, x)))
+def _mish_gate(ctx: Context, x: Expr) -> Expr:
+    if not _is_rough(ctx):
+        return apply("tanh", _softplus(ctx, x))
+    growth = _exp(ctx, apply("minimum", x, 20))  # by 20 the gate is 1, and later the square would overflow
+    square = growth * (growth + 2)
+    return _divide(ctx, square, square + 2)
+
+
+_activation("mish", weight=3)(lambda ctx, x: x * _mish_gate(ctx, x))
 
 
 @_activation("mish_backward", weight=3)
 def _mish_backward(ctx: Context, grad: Expr, x: Expr) -> Expr:
-    tanh = apply("tanh", _softplus(ctx, x))
-    return grad * fma(x * _sigmoid(ctx, x), fma(-tanh, tanh, 1), tanh)
+    gate = _mish_gate(ctx, x)
+    return grad * fma(x * _sigmoid(ctx, x), fma(-gate, gate, 1), gate)
 
 
 def _times(x: Expr, factor: Expr) -> Expr:

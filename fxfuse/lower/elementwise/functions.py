@@ -75,6 +75,13 @@ def _general_power(ctx: Context, base: Argument, exponent: Element) -> Expr:
     return shift_left(ctx, 1, exponent)
 
 
+@lowers("ldexp.Tensor", FLOATS, weight=2)
+def _ldexp(ctx: Context, x: Element, exponent: Element) -> Expr:
+    if {x.value.dtype, exponent.value.dtype} != {ctx.dtype}:
+        raise Unsupported("its operands have different dtypes")
+    return ctx.operand(x) * ctx.operand(apply("exp2", ctx.operand(exponent)))
+
+
 def _times_log(ctx: Context, log: str, factor: Argument, argument: Argument) -> Expr:
     x, y = ctx.operand(factor), ctx.operand(argument)
     return where(x.eq(0) & y.eq(y), 0, x * apply(log, y))
@@ -117,7 +124,7 @@ def _logit_bounds(ctx: Context, eps: Number | None) -> tuple[Expr, Expr] | None:
     if eps is None or known(eps, "eps") < 0:
         return None
     step = devices.LOGIT_STEPS.rounding(ctx)
-    low = step(ctx.scalar(eps))
+    low = ctx.scalar(eps, rounded=ctx.dtype in devices.LOGIT_STEPS[ctx])
     return low, step(const(1 - low.attr, low.dtype))
 
 
