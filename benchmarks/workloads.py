@@ -66,6 +66,9 @@ class Workload:
             total += outputs + nbytes([self.inputs[i] for i in self.saved]) + grads
         return total
 
+    def make(self, device: str | torch.device) -> tuple[Callable[..., Any], list[Any]]:
+        return self.fn, list(self.inputs) if device == "meta" else self.real_inputs(device)
+
     def real_inputs(self, device: str | torch.device = "cpu") -> list[Any]:
         """Fresh inputs with valid values, drawn from torch's global random stream."""
 
