@@ -145,12 +145,18 @@ def _with_own_code(fn: Any) -> Callable[..., Any]:
     return copy
 
 
-def keep_version(tensor: torch.Tensor) -> Callable[[], None]:
-    """A function that puts the tensor's version counter back to what it is now."""
+def keep_version(tensor: torch.Tensor) -> Callable[[], bool]:
+    """A function that puts the tensor's version counter back to what it is now, and says if it had moved."""
     if tensor.is_inference():  # these have none
-        return lambda: None
+        return lambda: False
     version = tensor._version
-    return lambda: torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+    def restore() -> bool:
+        moved = tensor._version != version
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+        return moved
+
+    return restore
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

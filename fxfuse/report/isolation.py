@@ -58,14 +58,18 @@ def preserved(
     given = (tuple(args), dict(kwargs or {}))
     snapshot = Snapshot(fn, given)
     try:
-        own_args, own_kwargs = _stand_in(given, {})
+        own_args, own_kwargs = stand_ins(given)
         yield own_args, own_kwargs, snapshot
     finally:
         snapshot.restore()
 
 
-def _stand_in(value: Any, made: dict[int, Any]) -> Any:
+def stand_ins(value: Any) -> Any:
     """`value` with each plain tensor in its lists, tuples and dicts replaced by an alias."""
+    return _stand_in(value, {})
+
+
+def _stand_in(value: Any, made: dict[int, Any]) -> Any:
     if id(value) in made:
         return made[id(value)]
     if type(value) is Tensor and value.layout == torch.strided and not value.is_nested:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
-import sys
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -14,93 +12,89 @@ import torch
 from torch import Tensor
 
 from fxfuse._compat.dynamo import keep_version, uncompiled
+from fxfuse.report.reach import reach
 
 
 class Snapshot:
     """Records random state, and the tensors and objects that `fn` and `values` lead to.
 
-    The lists and dicts of an argument or an object are put back too. Those that a function only
-    names, in its closure or its globals, are searched for tensors and objects but left as they are.
+    The lists, dicts and attributes of an argument or a module are put back too. Those that a function
+    only names, in its closure or its globals, are searched for tensors and modules but left as they are.
     """
 
     def __init__(self, fn: Any, values: Any) -> None:
-        self.tensors: list[Tensor] = []
-        self._seen: dict[tuple[int, bool], Any] = {}
+        self.generators: dict[torch.Generator, Tensor] = {}
+        self._seen: dict[int, Any] = {}
         self._memory: dict[torch.UntypedStorage, Tensor] = {}
+        self._containers: list[tuple[Any, list[Any]]] = []
         self._undo: list[Callable[[], Any]] = [
             functools.partial(random.setstate, random.getstate()),
             functools.partial(numpy.random.set_state, numpy.random.get_state()),
         ]
-        self.add([torch.default_generator, *torch.cuda.default_generators, values, uncompiled(fn)])
+        self.add((torch.default_generator, torch.cuda.default_generators, values, uncompiled(fn)))
 
-    def add(self, value: Any) -> None:
-        """Record a tensor, or whatever `value` leads to, as it is now. What is known already is kept."""
-        pending = [(value, True)]
-        while pending:
-            value, owned = pending.pop()
-            key = (id(value), owned and isinstance(value, list | tuple | dict | set))
-            if key not in self._seen:
-                self._seen[key] = value
-                pending += reversed(list(self._record(value, owned)))
+    def add(self, root: Any) -> None:
+        """Record a tensor, or whatever `root` leads to, as it is now. What is known already is kept."""
+        for _, value, owned in reach({"": root}):
+            if id(value) in self._seen:
+                continue
+            if isinstance(value, Tensor):
+                self._record_tensor(value)
+            elif isinstance(value, torch.Generator):
+                self.generators[value] = value.get_state()
+            elif isinstance(value, list | dict | set) and owned:
+                self._containers.append((value, _contents(value)))
+            else:
+                continue
+            self._seen[id(value)] = value
 
-    def restore(self) -> None:
-        for storage, saved in self._memory.items():
-            if storage.nbytes() < saved.nbytes:
+    def restore(self) -> bool:
+        """Puts everything back, and says whether any value other than random state had changed."""
+        written = [storage for storage in self._memory if not self._is_intact(storage)]
+        for storage in written:  # and no others: they may be read-only mappings
+            saved = self._memory[storage]
+            if storage.nbytes() != saved.nbytes:
                 storage.resize_(saved.nbytes)
-            now = _bytes_of(storage)[: saved.nbytes]
-            if not torch.equal(now, saved):  # memory that was not written may be a read-only mapping
-                now.copy_(saved)
-        for undo in reversed(self._undo):  # the earliest record of a shared version counter wins
-            undo()
+            _bytes_of(storage).copy_(saved)
+        edited = [(now, old) for now, old in self._containers if _ids(_contents(now)) != _ids(old)]
+        for container, old in edited:
+            _refill(container, old)
+        for generator, state in self.generators.items():
+            generator.set_state(state)
+        moved = [undo() for undo in reversed(self._undo)]  # the first record of a shared version counter wins
+        return bool(written or edited or any(moved))
 
-    def _record(self, value: Any, owned: bool) -> Iterator[tuple[Any, bool]]:
-        """Records `value` itself, and yields what it leads to."""
-        if isinstance(value, Tensor):
-            self._record_tensor(value)
-            if hasattr(value, "__tensor_flatten__"):
-                yield from ((getattr(value, name), True) for name in value.__tensor_flatten__()[0])
-        elif isinstance(value, torch.Generator):
-            self._undo.append(functools.partial(value.set_state, value.get_state()))
-        elif isinstance(value, list | tuple | dict | set):
-            items = list(value.items() if isinstance(value, dict) else value)
-            if owned and not isinstance(value, tuple):
-                self._undo.append(functools.partial(_refill, value, items))
-            yield from ((item, owned) for item in (value.values() if isinstance(value, dict) else value))
-        elif isinstance(value, MethodType):
-            yield from ((value.__self__, True), (value.__func__, False))
-        elif isinstance(value, functools.partial):
-            yield from ((value.func, False), (value.args, True), (value.keywords, True))
-        elif isinstance(value, FunctionType):
-            yield from ((item, False) for item in _named_by(value))
-        elif isinstance(value, torch.nn.Module | torch.optim.Optimizer | SimpleNamespace):
-            yield vars(value), True
-        elif (
-            hasattr(value, "__dict__") and not isinstance(value, type | ModuleType) and _is_users(type(value))
-        ):
-            yield vars(value), owned
+    def is_unchanged(self, tensor: Tensor) -> bool:
+        """Whether the tensor's memory was recorded, and holds what it did then."""
+        storage = _storage(tensor)
+        return storage in self._memory and self._is_intact(storage)
+
+    def drew_random_numbers(self) -> bool:
+        return any(not torch.equal(g.get_state(), state) for g, state in self.generators.items())
+
+    def _is_intact(self, storage: Any) -> bool:
+        return torch.equal(_bytes_of(storage), self._memory[storage])
 
     def _record_tensor(self, tensor: Tensor) -> None:
         if torch.nn.parameter.is_lazy(tensor):
             raise ValueError("the model has lazy parameters that a call would initialise: call it once first")
-        self.tensors.append(tensor)
         self._undo.append(keep_version(tensor))
         if tensor.is_leaf:
             self._undo.append(functools.partial(_reset_leaf, tensor, tensor.requires_grad, tensor.grad))
-            if tensor.grad is not None:
-                self.add(tensor.grad)
-        if hasattr(tensor, "__tensor_flatten__") or tensor.is_nested:
-            return
-        strided = tensor.layout == torch.strided
-        if type(tensor) in (Tensor, torch.nn.Parameter):  # undoes `resize_`, `t_` and `tensor.data = ...`
-            self._undo.append(
-                functools.partial(setattr, tensor, "data", tensor.data if strided else tensor.data.clone())
-            )
-        if (
-            strided
-            and (storage := tensor.untyped_storage()).device.type != "meta"
-            and storage not in self._memory
-        ):
+            self.add(tensor.grad)
+        storage = _storage(tensor)
+        if storage is not None and storage.device.type != "meta" and storage not in self._memory:
             self._memory[storage] = _bytes_of(storage).clone()
+        if type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_nested:
+            # This undoes `resize_`, `t_` and `tensor.data = ...`, and any write to a sparse tensor.
+            data = tensor.data
+            kept = (lambda: data) if storage is not None else data.clone().clone
+            self._undo.append(lambda: setattr(tensor, "data", kept()))
+
+
+def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
+    plain = tensor.layout == torch.strided and not hasattr(tensor, "__tensor_flatten__")
+    return tensor.untyped_storage() if plain else None
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
@@ -115,31 +109,20 @@ def _reset_leaf(tensor: Tensor, requires_grad: bool, grad: Tensor | None) -> Non
     tensor.grad = grad
 
 
-def _refill(container: Any, items: list[Any]) -> None:
-    flat = lambda items: [id(x) for item in items for x in (item if isinstance(container, dict) else [item])]
-    if flat(items) != flat(container.items() if isinstance(container, dict) else container):
-        container.clear()
-        (container.extend if isinstance(container, list) else container.update)(
-            dict(items) if isinstance(container, dict) else items
+def _contents(container: Any) -> list[Any]:
+    """The items, or for a dict its keys and values in turn."""
+    return [x for pair in container.items() for x in pair] if isinstance(container, dict) else list(container)
+
+
+def _ids(items: list[Any]) -> list[int]:
+    return [id(item) for item in items]
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, list):
+        container.extend(contents)
+    else:
+        container.update(
+            dict(zip(contents[::2], contents[1::2])) if isinstance(container, dict) else contents
         )
-
-
-def _is_users(definition: Any) -> bool:
-    """Whether a class or function may hold the program's state, unlike a logger or a lock."""
-    package = str(definition.__module__).partition(".")[0]
-    return package not in sys.stdlib_module_names and package not in ("torch", "triton", "numpy")
-
-
-def _named_by(fn: FunctionType) -> Iterator[Any]:
-    yield from (fn.__defaults__, fn.__kwdefaults__)
-    for cell in fn.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
-    codes = [fn.__code__] if _is_users(fn) else []
-    for code in codes:
-        codes += [const for const in code.co_consts if isinstance(const, CodeType)]
-        for value in (fn.__globals__[name] for name in code.co_names if name in fn.__globals__):
-            if not isinstance(value, FunctionType) or value.__globals__ is fn.__globals__:
-                yield value

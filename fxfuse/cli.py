@@ -1,0 +1,196 @@
+"""The `fxfuse` command. torch is imported only once the arguments are known to be good."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import fxfuse
+from fxfuse.options import Options
+
+DTYPES = ["float32", "bfloat16", "float16", "float64"]
+TARGET = (
+    "file.py:name or package.module:name, a function that returns (model, args); "
+    "or a built-in example: transformer (the default), resnet, bias_gelu, cross_entropy"
+)
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="fxfuse", description="Check, time and inspect the fxfuse backend.")
+    top.add_argument("--version", action="version", version=f"fxfuse {fxfuse.__version__}")
+    commands = top.add_subparsers(required=True)
+
+    def command(name: str, run: Any, summary: str) -> Any:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.set_defaults(run=run)
+        sub.add_argument("target", nargs="?", default="transformer", metavar="TARGET", help=TARGET)
+        sub.add_argument("--backward", action="store_true", help="include the backward pass")
+        sub.add_argument("--device", help="move the model and its inputs here, such as cpu or cuda:1")
+        sub.add_argument("--dtype", choices=DTYPES, help="cast the model and its floating-point inputs")
+        sub.add_argument("--traceback", action="store_true", help="on an error, show where it came from")
+        return sub.add_argument
+
+    add = command("compare", _compare, "check and time backends against eager")
+    add("--backends", nargs="+", metavar="NAME[:MODE][:KEY=VALUE]", help="default: eager inductor fxfuse")
+    add(
+        "-o",
+        "--output",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help=".html, .json, .md or .csv",
+    )
+    add("--baseline", type=Path, metavar="OLD.json", help="fail if anything is worse than in this report")
+    add("--budget", type=float, default=1.0, metavar="SECONDS", help="of steady calls for each arm (1)")
+    add(
+        "--interpret",
+        action=argparse.BooleanOptionalAction,
+        help="on the CPU, also check the kernels in Triton's interpreter (on for built-in examples)",
+    )
+    add = command("explain", _explain, "show the kernels and eager calls that fxfuse plans for a GPU")
+    add("--option", action="append", default=[], metavar="KEY=VALUE", help="such as numerics=fast")
+    add("--source", action="store_true", help="also print each kernel's source")
+    add("--program", action="store_true", help="also print the commands and their buffers")
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """0: all is well. 1: a wrong result, a failed arm or a regression. 2: it could not be run."""
+    given = parser().parse_args(argv)
+    try:
+        return given.run(given)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `fxfuse explain --source | head`
+        with contextlib.suppress(OSError):
+            sys.stdout.close()
+        return 141
+    except Exception as error:
+        if given.traceback:
+            raise
+        from fxfuse.report.tables import clipped
+        from fxfuse.report.timing import cause
+
+        _complain(clipped(str(error) if type(error) is ValueError else cause(error), 500))
+        return 2
+
+
+def _compare(given: argparse.Namespace) -> int:
+    named = [
+        name for names in given.backends or ["eager,inductor,fxfuse"] for name in names.split(",") if name
+    ]
+    backends = {
+        f"{name} #{n}" if (n := named[: i + 1].count(name)) > 1 else name: _arm(name)
+        for i, name in enumerate(named)
+    }
+
+    from fxfuse.examples import EXAMPLES
+    from fxfuse.report import baseline, formats
+
+    for path in given.output:
+        formats.writer_for(path)
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"can't write {path}: {'it is a folder' if path.is_dir() else 'no such folder'}")
+    old = given.baseline and formats.load(given.baseline)
+    interpret = given.interpret
+    if interpret is None and given.target in EXAMPLES:
+        interpret = importlib.util.find_spec("triton") is not None
+        if not interpret:
+            _complain("Triton is not installed, so the generated kernels are planned but not checked")
+    settings = {"backward": given.backward, "budget": given.budget, "interpret": bool(interpret)}
+    result = fxfuse.compare(*_load(given), backends=backends, **settings)
+    # Inductor needs a C++ compiler on the CPU. Unless it was asked for, going without it is no failure.
+    excused = lambda arm: given.backends is None and arm.label == "inductor" and not arm.wrong
+    problems = [f"{arm.label} is not correct" for arm in result.arms if not (arm.correct or excused(arm))]
+    try:
+        print(result, flush=True)
+    finally:
+        for path in given.output:
+            result.save(path)
+    if old:
+        regressions = baseline.regressions(old, result)
+        problems += [f"regression: {line}" for line in regressions]
+        if not regressions:
+            print(f"Nothing is worse than in {given.baseline}.")
+    for problem in problems:
+        _complain(problem)
+    return int(bool(problems))
+
+
+def _explain(given: argparse.Namespace) -> int:
+    options = Options.parse(_options(given.option))
+    report = fxfuse.explain(*_load(given), backward=given.backward, options=options)
+    print(report)
+    if given.program:
+        print(f"\n{report.program}")
+    for source in dict.fromkeys(kernel.source for kernel in report.kernels) if given.source else ():
+        print(f"\n{source}")
+    sys.stdout.flush()
+    return 0
+
+
+def _arm(text: str) -> dict[str, Any]:
+    """The torch.compile keywords of `inductor:reduce-overhead` or `fxfuse:numerics=fast:memory=arena`."""
+    backend, *parts = text.split(":")
+    keywords: dict[str, Any] = {"backend": backend}
+    if parts and "=" not in parts[0]:
+        keywords["mode"] = parts.pop(0)
+    if parts:
+        keywords["options"] = _options(parts)
+    if backend == "fxfuse":
+        options = Options.parse(keywords.get("options"), keywords.get("mode"))
+        if len(keywords) == 3:  # torch.compile takes a mode or options, and not both
+            return {
+                "backend": backend,
+                "options": {k: v for k, v in vars(options).items() if v != getattr(Options, k)},
+            }
+        return keywords
+
+    import torch
+
+    if backend not in torch.compiler.list_backends(exclude_tags=()):
+        valid = ", ".join(["eager", "aot_eager", *dict.fromkeys(["fxfuse", *torch.compiler.list_backends()])])
+        raise ValueError(f"unknown backend {backend!r}. Valid: {valid}")
+    return keywords
+
+
+def _options(pairs: Sequence[str]) -> dict[str, Any]:
+    options = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise ValueError(f"an option is KEY=VALUE, not {pair!r}")
+        try:
+            options[key] = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            options[key] = text.split("+") if key == "disable" else text
+    return options
+
+
+def _load(given: argparse.Namespace) -> tuple[Any, ...]:
+    import torch
+
+    from fxfuse.report.loading import load
+
+    try:
+        device = given.device and torch.device(given.device)
+    except RuntimeError:
+        device = None
+    if given.device is not None and (not device or device.type not in ("cpu", "cuda", "meta")):
+        raise ValueError(f"unknown device {given.device!r}: give cpu, cuda, cuda:N, or for explain meta")
+    if device and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"there is no {given.device}: torch sees {torch.cuda.device_count()} GPUs")
+    return load(given.target, device, given.dtype and getattr(torch, given.dtype))
+
+
+def _complain(message: str) -> None:
+    from fxfuse.report.tables import printable
+
+    print(f"fxfuse: {printable(message)}", file=sys.stderr)

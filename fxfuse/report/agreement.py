@@ -1,0 +1,191 @@
+"""Decides whether a backend's results are eager's, up to rounding and chance."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from fxfuse.report.distance import Distance, distance, summary
+from fxfuse.report.precision import NARROW, Float64, Jitter
+from fxfuse.report.result import Agreement
+from fxfuse.report.subject import Observation, Subject
+
+log = logging.getLogger(__name__)
+
+# How many times eager's own error an arm may have. Two fair orders of summation differ by 2 or so.
+SLACK = 4
+SLACK_FOR_NOISE = 100  # where eager has no correct digit, as in a gradient that is zero in theory
+# An error below this passes whatever eager's is: one ulp in half precision, and in the wider types
+# what a long sum in another order loses.
+FLOOR = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5, torch.float64: 1e-11}
+FEW = 64  # with fewer elements than this, eager's error may be far below its usual size by luck
+JITTERS = 8
+SEEDS = 16
+STANDARD_ERRORS = 7  # Student's t passes this 4 times in a million, with 15 degrees of freedom
+
+
+class Judge:
+    """Holds eager's results and the float64 ones, and compares an arm's with them."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self.eager = self._observe_eager()
+        self._exact: dict[str, Any] = {}
+        seen = self.eager.items() | self.eager.untouched
+        self._narrow = {x.dtype for x in seen.values() if isinstance(x, Tensor)}
+        try:
+            self._find_exact()
+        except Exception as error:  # an op with no float64 kernel, or too little memory
+            log.info("no float64 reference: %s", error)
+
+    def _observe_eager(self, **keywords: Any) -> Observation:
+        with torch.compiler.set_stance("force_eager"):
+            return self._subject.observe(self._subject.fn, **keywords)
+
+    def _find_exact(self) -> None:
+        mode = Float64(self._subject.state().values())
+        exact = self._observe_eager(substitution=mode).items()
+        self._narrow |= mode.narrow
+        # float64 draws other random numbers, so it says nothing of what depends on them.
+        other = self._observe_eager(seed=1).items() if self.eager.random else None
+        for name, value in self.eager.items().items():
+            comparable = isinstance(value, Tensor) and getattr(exact.get(name), "shape", None) == value.shape
+            if comparable and (other is None or _equal(value, other.get(name))):
+                self._exact[name] = exact[name].contiguous()
+
+    def judge(self, observed: Observation, run: Callable[..., Any]) -> Agreement:
+        """`run` is called again only for a random program whose results are not eager's."""
+        wanted, found = self.eager.items(), observed.items()
+        # A tensor that only one of them wrote to is compared with its old contents.
+        wanted, found = (
+            {name: x for name, x in self.eager.untouched.items() if name in found} | wanted,
+            {name: x for name, x in observed.untouched.items() if name in wanted} | found,
+        )
+        checked = {name: self._fault(name, wanted.get(name), found.get(name)) for name in wanted | found}
+        faults = {name: fault for name, fault in checked.items() if fault}
+        method = "same bits" if all(_equal(x, found.get(name)) for name, x in wanted.items()) else "close"
+        if faults and self.eager.random:
+            method, faults = "same distribution", self._distribution_faults(run, faults)
+        errors = [self._error(names, found) for names in (self.eager.outputs, self.eager.gradients)]
+        if not faults:
+            return Agreement(True, method, *errors)
+        (name, fault), more = next(iter(faults.items())), len(faults) - 1
+        return Agreement(False, f"{name} {fault}" + (f", and {more} more" if more else ""), *errors)
+
+    def _fault(self, name: str, eager: Any, found: Any) -> str | None:
+        if _equal(eager, found):
+            return None
+        if isinstance(eager, float) and isinstance(found, float):  # from `.item()`, of unknown precision
+            close = math.isclose(eager, found, rel_tol=self._floor(torch.tensor(eager)))
+            return None if close else f"is {found!r}, not {eager!r}"
+        if not isinstance(eager, Tensor) or _describe(eager) != _describe(found):
+            return f"is {_describe(found)}, not {_describe(eager)}"
+        exact = self._exact.get(name, eager)
+        theirs, ours = distance(eager, exact, eager), distance(found, exact, eager)
+        if ours.misplaced:
+            return f"has NaN or infinity where eager has not, or the reverse ({ours.misplaced:,} elements)"
+        if _within(ours, theirs, self._floor(eager)):
+            return None
+        if not self.eager.random and name in self._sensitivity and _within(ours, self._sensitivity[name], 0):
+            return None
+        if name not in self._exact:
+            return f"differs from eager by {ours.overall:.1e} overall and {ours.worst:.1e} at worst"
+        return (
+            f"has an error of {ours.overall:.1e} overall and {ours.worst:.1e} at worst, "
+            f"where eager has {theirs.overall:.1e} and {theirs.worst:.1e}"
+        )
+
+    def _floor(self, eager: Tensor) -> float:
+        if not (eager.is_floating_point() or eager.is_complex()):
+            return 0
+        own = FLOOR.get(eager.dtype.to_real(), FLOOR[torch.bfloat16])
+        return max(own, FLOOR[self._narrowest]) if eager.numel() < FEW else own
+
+    @property
+    def _narrowest(self) -> torch.dtype:
+        return next((dtype for dtype in NARROW if dtype in self._narrow), torch.float64)
+
+    @functools.cached_property
+    def _sensitivity(self) -> dict[str, Distance]:
+        """How far eager moves when its inputs move by an ulp.
+
+        One ReLU or maximum that falls the other way can outweigh all the rounding in float32. Half
+        precision has so many of those that eager's error shows them, if there is a float64 result.
+        """
+        half = self._narrowest.itemsize == 2
+        size = torch.finfo(torch.float32 if half and self._exact else self._narrowest).eps
+        found: dict[str, Distance] = {}
+        for seed in range(JITTERS):
+            with contextlib.suppress(Exception):  # the program may refuse such inputs
+                moved = self._observe_eager(substitution=Jitter(self._subject.state().values(), size, seed))
+                for name, eager in self.eager.items().items():
+                    if isinstance(eager, Tensor) and _describe(eager) == _describe(moved.items()[name]):
+                        step = distance(moved.items()[name], eager, eager)
+                        found[name] = max(step, found.get(name, step))
+        return found
+
+    def _distribution_faults(self, run: Callable[..., Any], suspects: dict[str, str]) -> dict[str, str]:
+        """Those of `suspects` whose statistics, over many seeds, are not eager's either."""
+        eager = self.eager.items()
+        names = [name for name in suspects if isinstance(eager.get(name), Tensor | int | float)]
+
+        def sample(observe: Callable[..., Observation], seeds: range) -> dict[str, Any]:
+            rows: dict[str, list[Any]] = {name: [] for name in names}
+            first = observe(seed=seeds[0]).items()
+            for seed in seeds[1:]:
+                drawn = observe(seed=seed).items()
+                for name in names:
+                    rows[name].append(summary(drawn.get(name), eager[name], first.get(name)))
+            return {name: numpy.array(values) for name, values in rows.items()}
+
+        theirs = sample(self._observe_eager, range(1, SEEDS + 2))
+        ours = sample(functools.partial(self._subject.observe, run), range(SEEDS + 2, 2 * SEEDS + 3))
+        faults = dict(suspects)
+        for name in names:
+            a, b = theirs[name], ours[name]
+            chance = STANDARD_ERRORS * numpy.sqrt((a.var(0, ddof=1) + b.var(0, ddof=1)) / SEEDS)
+            rounding = self._floor(torch.as_tensor(eager[name])) * a[:, 0].mean()
+            if (abs(a.mean(0) - b.mean(0)) <= chance + rounding).all():
+                del faults[name]
+            elif (a != a[0]).any():
+                faults[name] = f"has another distribution than eager's, over {SEEDS} seeds"
+        return faults
+
+    def _error(self, names: dict[str, Any], found: dict[str, Any]) -> float | None:
+        """The largest error against float64, of the tensors in which eager has a correct digit."""
+        errors = []
+        for name, eager in names.items():
+            if name in self._exact and _describe(eager) == _describe(found.get(name)):
+                exact = self._exact[name]
+                if eager.is_floating_point() and distance(eager, exact, eager).overall < 1:
+                    errors.append(distance(found[name], exact, eager).overall)
+        return max(errors, default=None)
+
+
+def _within(ours: Distance, theirs: Distance, floor: float) -> bool:
+    slack = SLACK if theirs.overall < 1 else SLACK_FOR_NOISE
+    return ours.overall <= max(slack * theirs.overall, floor) and ours.worst <= max(
+        2 * slack * theirs.worst,
+        2 * floor,  # the worst of many varies more than their mean
+    )
+
+
+def _describe(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return "missing" if value is None else repr(value)
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)} on {value.device}"
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if _describe(a) != _describe(b):
+        return False
+    bits = lambda x: x.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+    return not isinstance(a, Tensor) or torch.equal(bits(a), bits(b))

@@ -1,0 +1,70 @@
+"""Distances between tensors, in float64, a slice at a time so that large ones fit in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+SLICE = 1 << 24
+HUGE = 1e300  # stands for an error relative to zero, since JSON has no infinity
+
+
+class Distance(NamedTuple):
+    overall: (
+        float  # the norm of the difference over that of the reference; for integers, the share that differ
+    )
+    worst: float  # the largest difference over the largest element
+    misplaced: int  # elements that are NaN or infinite and are not eager's, or that should have been
+
+
+def distance(found: Tensor, exact: Tensor, eager: Tensor) -> Distance:
+    """From `found` to `exact`, over the elements that are finite in all three."""
+    if not (eager.is_floating_point() or eager.is_complex()):
+        return Distance((found != exact).sum().item() / max(eager.numel(), 1), 0, 0)
+    norms, peaks, misplaced = [0.0, 0.0], [0.0, 0.0], 0
+    for x, reference, e in _slices(found, exact, eager):
+        finite = x.isfinite() & reference.isfinite()
+        same = (x == e) | (x.isnan() & e.isnan()) | (x.isfinite() & e.isfinite())
+        misplaced += int((~(same | finite)).sum())  # avoiding an overflow that eager has is no fault
+        for i, values in enumerate((x - reference, reference)):
+            values = values.where(finite & e.isfinite(), 0).abs()
+            peak = values.max().item()
+            if peak:
+                peaks[i] = max(peaks[i], peak)
+                norms[i] = math.hypot(norms[i], peak * (values / peak).norm().item())  # squares may overflow
+    return Distance(_ratio(*norms), _ratio(*peaks), misplaced)
+
+
+def summary(drawn: Any, eager: Any, earlier: Any) -> list[float]:
+    """Statistics of one draw of a random value: its size, its mean, and its distance from two other draws.
+
+    The distance from one of eager's draws catches a wrong function of the right noise, and that from
+    an earlier draw of its own catches noise that never changes.
+    """
+    tensors = [torch.as_tensor(math.nan if x is None else x) for x in (drawn, eager, earlier)]
+    if len({x.dtype for x in tensors}) > 1:
+        return [math.nan] * 4
+    if len({x.shape for x in tensors}) > 1:  # the shape may be random too
+        return [*summary(drawn, drawn, drawn)[:2], tensors[0].numel(), 0]
+    sums = torch.zeros(4, dtype=torch.float64)
+    for pieces in _slices(*tensors):
+        x, a, b = (piece.real.nan_to_num(0, 0, 0) for piece in pieces)
+        sums += torch.stack([x.square().sum(), x.sum(), (x - a).square().sum(), (x - b).square().sum()]).cpu()
+    size, mean, *apart = (sums / max(tensors[0].numel(), 1)).tolist()
+    return [math.sqrt(size), mean, *map(math.sqrt, apart)]
+
+
+def _slices(*tensors: Tensor) -> Iterator[list[Tensor]]:
+    flat = [x.detach().reshape(-1) for x in tensors]
+    for start in range(0, len(flat[0]), SLICE):
+        yield [
+            x[start : start + SLICE].to(torch.complex128 if x.is_complex() else torch.float64) for x in flat
+        ]
+
+
+def _ratio(part: float, whole: float) -> float:
+    return min(part / whole, HUGE) if whole else HUGE if part else 0.0

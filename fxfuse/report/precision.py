@@ -1,0 +1,93 @@
+"""Runs a program in float64, or on slightly changed inputs, without editing it or its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fxfuse._compat.measuring import tree_map_only
+
+NARROW = (torch.bfloat16, torch.float16, torch.float32)  # least precise first
+_CASTS = {Tensor.bfloat16: torch.bfloat16, Tensor.half: torch.float16, Tensor.float: torch.float32}
+
+
+class Substitution(TorchFunctionMode):
+    """Hands each op a converted copy in place of each of the given floating-point tensors."""
+
+    def __init__(self, state: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._copies: Any = WeakIdKeyDictionary()
+        memories: dict[Any, Tensor] = {}  # whole storages are converted, so that aliases stay aliases
+        for x in state:
+            plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_nested
+            if plain and x.is_floating_point() and x.itemsize > 1:
+                storage = x.untyped_storage()
+                if (storage, x.dtype) not in memories:
+                    memories[storage, x.dtype] = self.convert(x.detach().new_empty(0).set_(storage))
+                copy = memories[storage, x.dtype].as_strided(x.shape, x.stride(), x.storage_offset()).data
+                copy.requires_grad_(x.requires_grad)
+                self._copies[x] = copy if x.is_leaf else copy.clone()
+
+    def convert(self, values: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return self._copies.get(tensor, tensor)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Tensor, self.of, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class Float64(Substitution):
+    """Also overrides the program's own casts, and notes in `narrow` each dtype that it replaced."""
+
+    def __init__(self, state: Iterable[Tensor]) -> None:
+        self.narrow: set[torch.dtype] = set()
+        super().__init__(state)
+
+    def __enter__(self) -> Any:
+        self._default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        torch.set_default_dtype(self._default)
+
+    def convert(self, values: Tensor) -> Tensor:
+        self.narrow.add(values.dtype)
+        return values.to(torch.float64, copy=True)
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            value = self.of(value)
+            return self.convert(value) if value.dtype in NARROW else value
+        self.narrow.add(value)
+        return torch.float64 if value in NARROW else value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.narrow |= {torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)}
+        if func in _CASTS:
+            self.narrow.add(_CASTS[func])
+            func = Tensor.double
+        args, kwargs = tree_map_only((Tensor, torch.dtype), self._widen, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class Jitter(Substitution):
+    """Moves each input by about `size`, relatively. Whole numbers stay: they are masks and counts."""
+
+    def __init__(self, state: Iterable[Tensor], size: float, seed: int) -> None:
+        self._size, self._seed = size, seed
+        super().__init__(state)
+
+    def convert(self, values: Tensor) -> Tensor:
+        generator = torch.Generator(values.device).manual_seed(self._seed)
+        noise = torch.empty_like(values).uniform_(-self._size, self._size, generator=generator)
+        return torch.where(values == values.round(), values, values + values * noise)
