@@ -124,7 +124,9 @@ def divide(a: Size, b: Size) -> tuple[Size, Size]:
         for symbols, scale in _terms(a):
             if abs(scale) >= abs(lead_scale) and Counter(lead) <= Counter(symbols):
                 rest = tuple(sorted((Counter(symbols) - Counter(lead)).elements()))
-                step = _collect([(rest, int(math.copysign(abs(scale) // abs(lead_scale), scale * lead_scale)))])
+                step = _collect(
+                    [(rest, int(math.copysign(abs(scale) // abs(lead_scale), scale * lead_scale)))]
+                )
                 quotient, a = quotient + step, a - step * b
                 break
         else:

@@ -1,0 +1,113 @@
+"""AOTAutograd, its partitioner's scaffolding, and the Python dispatcher."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._decomp
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config, partitioners
+from torch._guards import TracingContext, detect_fake_mode
+from torch._ops import OpOverload
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import _disable_current_modes
+
+# The graph; "inference", "forward" or "backward"; and which arguments are parameters or buffers.
+Compiler = Callable[[fx.GraphModule, str, Sequence[int]], Callable[..., Any]]
+_KEYS = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
+upsampled_size = torch._decomp.decompositions.upsample_compute_output_size
+
+
+def trace(
+    gm: fx.GraphModule,
+    inputs: Sequence[Any],
+    prepare: Callable[[fx.GraphModule], None],
+    choose_saved: Callable[[fx.Graph, set[fx.Node], set[fx.Node]], list[fx.Node]],
+    compile_graph: Compiler,
+    backward_now: bool,
+) -> Callable[..., Any]:
+    static: set[str] = set()  # the names that the forward has for them, which the backward keeps
+
+    def compiler(kind: str, module: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        names = [node.name for node in module.graph.find_nodes(op="placeholder")]
+        if kind != "backward":
+            metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+            static.update(
+                names[at] for at in (metadata.static_input_indices if metadata else ()) if at < len(names)
+            )
+        if kind == "inference":
+            prepare(module)
+        run: Any = compile_graph(module, kind, [at for at, name in enumerate(names) if name in static])
+        run._boxed_call = True
+        return run
+
+    def saved(graph: fx.Graph, found: Any, memory_budget: float = 1) -> list[fx.Node]:
+        if memory_budget < 1:  # the user has asked torch to trade time for memory
+            return by_budget(graph, found, memory_budget)
+        return choose_saved(graph, set(found.required_fw_nodes), set(found.required_bw_nodes))
+
+    def partition(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
+        prepare(joint)
+        with config.patch(cse=False), mock.patch.object(partitioners, "choose_saved_values_set", saved):
+            return partitioners.min_cut_rematerialization_partition(joint, joint_inputs, **kwargs)
+
+    by_budget = partitioners.choose_saved_values_set
+    backend = aot_autograd(
+        fw_compiler=functools.partial(compiler, "forward"),
+        bw_compiler=functools.partial(compiler, "backward"),
+        inference_compiler=functools.partial(compiler, "inference"),
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )
+    # Saved tensors are never overwritten here, so a second backward needn't be refused.
+    with config.patch(donated_buffer=False, force_non_lazy_backward_lowering=backward_now):
+        return backend(gm, inputs)
+
+
+@contextlib.contextmanager
+def composites(forms: Mapping[OpOverload, Callable[..., Any] | None]) -> Iterator[None]:
+    """While tracing, expand each op as given, or with None as the C++ dispatcher does."""
+    before = {op: dict(op.py_kernels) for op in forms}
+    try:
+        for op, form in forms.items():
+            for key in _KEYS:
+                op.py_kernels.pop(key, None)
+            op.py_kernels.update(dict.fromkeys(_KEYS, form) if form else {})
+            op._dispatch_cache.clear()
+        yield
+    finally:
+        for op, kernels in before.items():
+            op.py_kernels.clear()
+            op.py_kernels.update(kernels)
+            op._dispatch_cache.clear()
+
+
+def native_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_KEYS[0], *args, **kwargs)
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any]:
+    return torch._decomp.get_decompositions([op])[op]
+
+
+def trace_function(function: Callable[..., Any], traced: Sequence[Any]) -> fx.Graph:
+    """The ATen graph of a function, on fake tensors and symbolic numbers from another graph."""
+    with _disable_current_modes(), detect_fake_mode(traced), torch.no_grad(), torch._C._DisableAutocast():
+        # Two arguments may be one object, which tracing would take for one value.
+        own = [x.detach() if isinstance(x, torch.Tensor) else x for x in traced]
+        with torch._dispatch.python.enable_python_dispatcher():
+            return make_fx(function)(*own).graph
+
+
+def must_recompute(node: fx.Node) -> bool:
+    return partitioners.must_recompute(node)
+
+
+def must_save(node: fx.Node) -> bool:
+    return node.meta.get("recompute") == torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE

@@ -1,0 +1,96 @@
+"""The cheapest way to call an ATen op from Python, and its forms that write to a given tensor."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from fxfuse._compat.aten import is_aten, is_random, name_of
+
+aten = torch.ops.aten
+_MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+view: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+def is_elementwise(op: Any) -> bool:
+    return (
+        is_aten(op) and torch.Tag.pointwise in op.tags and not is_random(op) and op is not aten.clone.default
+    )
+
+
+def _inputs(op: OpOverload) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in op._schema.arguments if not argument.is_out]
+
+
+def _sibling(op: OpOverload, name: str, outputs: int) -> OpOverload | None:
+    """A hand-written overload with the same inputs. A generated one would compute and then copy."""
+    packet = getattr(aten, name, None)
+    for form in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
+        fits = (
+            _inputs(form) == _inputs(op)
+            and len(form._schema.arguments) == len(op._schema.arguments) + outputs
+        )
+        if fits and form._schema.is_mutable and torch.Tag.generated not in form.tags:
+            return form
+    return None
+
+
+@functools.cache
+def in_place_form(op: OpOverload) -> OpOverload | None:
+    return _sibling(op, f"{name_of(op)}_", outputs=0)
+
+
+@functools.cache
+def out_form(op: Any) -> OpOverload | None:
+    return _sibling(op, name_of(op), outputs=1) if is_elementwise(op) or op in _MATMULS else None
+
+
+def out_name(form: OpOverload) -> str | None:
+    """The keyword for the destination, unless the form works in place."""
+    return next((argument.name for argument in form._schema.arguments if argument.is_out), None)
+
+
+class _Spy(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise _Dispatched(
+            func, [id(x) if isinstance(x, torch.Tensor) else x for x in tree_leaves((args, kwargs))]
+        )
+
+
+class _Dispatched(Exception):
+    pass
+
+
+def cheapest(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """`torch.mul` takes half the time of `torch.ops.aten.mul.Tensor`, but picks an overload by itself.
+
+    So it is used only if, on arguments like these, it dispatches just what the op does.
+    """
+    if not is_aten(op):
+        return op
+
+    def dispatched(function: Any) -> Any:
+        try:
+            with _disable_current_modes(), torch.no_grad(), _Spy():
+                function(*args, **kwargs)
+        except _Dispatched as seen:
+            return seen.args
+        except Exception:
+            return None
+
+    owners = (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase)
+    wanted = dispatched(op)
+    candidates = (getattr(owner, name_of(op), None) for owner in owners if wanted and wanted[0] is op)
+    return next((function for function in candidates if function and dispatched(function) == wanted), op._op)
+
+
+def stand_in(dtype: torch.dtype, ndim: int) -> torch.Tensor:
+    """Enough of a tensor for `cheapest`."""
+    with _disable_current_modes():
+        return torch.zeros([2] * min(ndim, 4), dtype=dtype, device="cpu")

@@ -1,0 +1,67 @@
+"""The entry point of `torch.compile(..., backend="fxfuse")`."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuse._compat.triton_source import require_triton
+from fxfuse.capture import capture
+from fxfuse.ir.steps import leaves
+from fxfuse.options import Options
+from fxfuse.rewrite import rewrite
+from fxfuse.runtime.build import toolchain
+from fxfuse.runtime.errors import ToolchainError
+from fxfuse.runtime.graph import compile_graph
+from fxfuse.target import INTERPRETER, Gpu, Target
+
+
+def backend(
+    gm: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    chosen = Options.parse(options, mode)
+    target = _target(devices_in(gm, inputs), chosen)
+    rewrite(gm, chosen, target, inputs=inputs)
+    return capture(
+        gm, inputs, target, chosen, functools.partial(compile_graph, target=target, options=chosen)
+    )
+
+
+def devices_in(gm: fx.GraphModule, inputs: Sequence[Any]) -> list[torch.device]:
+    """Those that the graph's tensors are on, the most used first."""
+    traced = leaves([list(inputs), [node.meta.get("example_value") for node in gm.graph.nodes]])
+    counts = Counter(each.device for each in traced if isinstance(each, torch.Tensor))
+    return [device for device, _ in counts.most_common()]
+
+
+def _target(devices: Sequence[torch.device], options: Options) -> Target | None:
+    """Where kernels will run, or None if there will be none."""
+    gpus = [device for device in devices if device.type == "cuda"]
+    try:
+        if options.fuse and gpus:
+            gpu = Gpu.of(gpus[0])
+            toolchain(gpu.capability)
+            return Target(gpus[0], gpu, like_cuda=True, fast=options.fast)
+        if options.fuse and options.interpret:
+            require_triton()
+            return Target(torch.device("cpu"), INTERPRETER, like_cuda=False, fast=options.fast)
+    except ToolchainError as error:
+        if options.on_error == "raise":
+            raise
+        _warn_once(f"fxfuse generates no kernels: {error}")
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -1,0 +1,42 @@
+"""Dynamo's graph to ATen graphs: trace with AOTAutograd, expand what will fuse, clean up, split."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxfuse._compat import aot
+from fxfuse.capture.cleanup import clean_up
+from fxfuse.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA
+from fxfuse.capture.expand import expand
+from fxfuse.capture.partition import choose_saved
+from fxfuse.lower.choice import choose_eager
+from fxfuse.options import Options
+from fxfuse.target import Target
+
+
+def capture(
+    gm: fx.GraphModule,
+    inputs: Sequence[Any],
+    target: Target | None,
+    options: Options,
+    compile_graph: aot.Compiler,
+    planning: bool = False,
+) -> Callable[..., Any]:
+    """Calls `compile_graph` on the inference graph, or on the forward and later on the backward.
+
+    When `planning`, ops take the form that they would on CUDA, and the backward isn't left for later.
+    """
+
+    def prepare(module: fx.GraphModule) -> None:
+        if target:
+            expand(module.graph, target)
+        clean_up(module.graph)
+
+    def saved(graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node]) -> list[fx.Node]:
+        return choose_saved(graph, forward, backward, choose_eager(graph, target, options.fusion_threshold))
+
+    with aot.composites(AS_IN_EAGER | AS_ON_CUDA if planning else AS_IN_EAGER):
+        return aot.trace(gm, inputs, prepare, saved, compile_graph, backward_now=planning)

@@ -1,0 +1,77 @@
+"""How composite ops are traced, where torch's default isn't what eager would run."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse._compat import aot
+
+aten = torch.ops.aten
+_UPSAMPLERS = [
+    f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)
+]
+_UPSAMPLERS += ["upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"]
+
+
+def _upsample(op: Any, x: Tensor, size: Any, *rest: Any) -> Tensor:
+    """C++ would do the same, but would fix a dynamic size."""
+    *flags, scales = rest
+    return op(x, aot.upsampled_size(x.shape, size, scales), *flags, *(scales or ()))
+
+
+# While tracing, torch swaps these for Python decompositions, which are slower and give other bits.
+AS_IN_EAGER: dict[Any, Any] = {
+    aten.dropout.default: None,
+    aten.multi_margin_loss.default: None,
+    aten.multilabel_margin_loss_forward.default: None,
+}
+for _packet in (getattr(aten, name) for name in _UPSAMPLERS):
+    AS_IN_EAGER |= {_packet.default: None, _packet.vec: functools.partial(_upsample, _packet.default)}
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The choice in ATen's sdp_utils.cpp, less its rarer conditions."""
+    half = q.dtype in (torch.float16, torch.bfloat16)
+    if q.ndim != 4 or not (half or q.dtype == torch.float32) or (q.size(1) != k.size(1) and not half):
+        arguments = q, k, v, attn_mask, dropout_p, is_causal
+        return aot.native_composite(
+            aten.scaled_dot_product_attention.default, *arguments, scale=scale, enable_gqa=enable_gqa
+        )
+    if half and attn_mask is None:
+        return aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal, scale=scale)[0]
+    if attn_mask is not None:
+        if attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, q.new_zeros(()), q.new_full((), -math.inf))
+        attn_mask = attn_mask.expand(*q.shape[:3], k.size(2))
+    training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    return aten._scaled_dot_product_efficient_attention(
+        q, k, v, attn_mask, training, dropout_p, is_causal, scale=scale
+    )[0]
+
+
+def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    if train and 0 < p < 1 and x.numel() > 0:
+        return aten.native_dropout(x, p, train)[0]
+    return aot.native_composite(aten.dropout.default, x, p, train)
+
+
+# For plans made on CPU and meta tensors.
+AS_ON_CUDA: dict[Any, Any] = {
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.dropout.default: _dropout,
+}

@@ -1,0 +1,106 @@
+"""Replaces composite ops by the ops that they are made of, tracing each distinct call once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxfuse._compat import aot, symbolic
+from fxfuse._compat.aten import is_random
+from fxfuse.capture.expansions import EXPANSIONS, RANDOM_EXPANSIONS
+from fxfuse.capture.foreach import unroll_foreach
+from fxfuse.capture.parts import meta_for_parts, replace_results
+from fxfuse.capture.seeds import Seeds
+from fxfuse.ir.steps import leaves
+from fxfuse.lower.choice import is_view, tensor_refusal
+from fxfuse.lower.elementwise import Unsupported
+from fxfuse.target import Target
+
+aten = torch.ops.aten
+
+
+def expand(graph: fx.Graph, target: Target) -> None:
+    unroll_foreach(graph, target)
+    templates: dict[Hashable, fx.Graph | None] = {}
+    seeds = Seeds(graph)
+    for node in list(graph.nodes):
+        random = target.fast and is_random(node.target)
+        expansion = (RANDOM_EXPANSIONS if random else EXPANSIONS).get(node.target)
+        if expansion is None or tensor_refusal(node, target, expanding=True):
+            continue
+        args = (seeds.take(node), *node.args) if random else node.args
+        operands = [leaf for leaf in leaves((args, node.kwargs)) if isinstance(leaf, fx.Node)]
+        key = (
+            node.target,
+            repr(fx.node.map_arg((args, node.kwargs, node), lambda each: _form(each.meta["val"]))),
+        )
+        if key not in templates:
+            templates[key] = _trace(expansion, args, node, operands)
+        if (template := templates[key]) is not None:
+            _splice(graph, node, template, operands)
+    seeds.draw()
+
+
+def _form(traced: Any) -> Any:
+    if isinstance(traced, list | tuple):
+        return list(map(_form, traced))
+    if isinstance(traced, Tensor):
+        return traced.dtype, traced.device, traced.shape, traced.stride(), traced.storage_offset()
+    return traced
+
+
+def _trace(
+    expansion: Callable[..., Any], args: tuple[Any, ...], node: fx.Node, operands: list[fx.Node]
+) -> fx.Graph | None:
+    def function(*values: Any) -> list[Any]:
+        remaining = iter(values)
+        given, named = fx.node.map_arg((args, node.kwargs), lambda _: next(remaining))
+        results = leaves([expansion(*given, **named)])
+        return [_conformed(result, like) for result, like in zip(results, leaves([node.meta["val"]]))]
+
+    try:
+        return aot.trace_function(function, [each.meta["val"] for each in operands])
+    except Unsupported:
+        return None
+
+
+def _conformed(result: Tensor | None, like: Tensor | None) -> Tensor | None:
+    """In the dtype and shape that the op gives. A result that an expansion leaves out is never used."""
+    if like is None:
+        return None
+    if result is None or any(map(symbolic.is_zero, like.shape)):
+        return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+    if result.ndim != like.ndim:
+        result = result.reshape(like.shape)
+    return result.to(like.dtype)
+
+
+def _splice(graph: fx.Graph, node: fx.Node, template: fx.Graph, operands: list[fx.Node]) -> None:
+    inherited = meta_for_parts(node)
+    copies = dict(zip(template.find_nodes(op="placeholder"), operands))
+    with graph.inserting_before(node):
+        for step in template.nodes:
+            if step.op == "call_function":
+                copies[step] = graph.node_copy(step, copies.__getitem__)
+                copies[step].meta = inherited | {
+                    key: step.meta[key] for key in ("val", "tensor_meta") if key in step.meta
+                }
+        results: list[Any] = []
+        for step, traced in zip(template.output_node().args[0], leaves([node.meta["val"]])):  # type: ignore[arg-type]
+            result = step and copies[step]
+            if step and (
+                result in operands
+                or result in results
+                or is_view(result)
+                or _form(result.meta["val"]) != _form(traced)
+            ):
+                # A kernel writes the layout that tracing recorded, whatever its op would choose.
+                result = graph.call_function(aten.clone.default, (result,))
+                result.meta = inherited | {"tensor_meta": None}
+            if step:
+                result.meta["val"] = traced
+            results.append(result)
+    replace_results(graph, node, results)

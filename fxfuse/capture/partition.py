@@ -1,0 +1,181 @@
+"""Chooses what the forward saves for the backward, as the minimum cut of memory traffic.
+
+Saving a value costs a read, and a write unless it is in memory anyway. Recomputing one is nearly free,
+and is allowed only where it fuses, or where the user checkpointed.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Collection
+
+import networkx
+import torch
+from torch import fx
+
+from fxfuse._compat import aot, symbolic
+from fxfuse._compat import aten as schemas
+from fxfuse.lower.choice import base_of, is_view, tensors_of, users_of
+from fxfuse.lower.table import LOWERINGS
+
+# Costs for each byte, against 100 for a read or a write.
+ACCESS = 100
+HELD = 20  # in memory until the backward; it breaks ties toward less memory
+RECOMPUTED = 2  # for each element and op: most of an instruction's time hides under the traffic
+UNSAVABLE = 1 << 80
+
+
+def choose_saved(
+    graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node], eager: Collection[fx.Node]
+) -> list[fx.Node]:
+    """`forward` are the nodes that the outputs need, and `backward` those that need a gradient or are one."""
+    cut = _Cut(graph, forward, backward, eager)
+    saved, recomputed = cut.solve()
+    # A value that an eager call reads is saved, but a kernel may still do better to recompute it.
+    for node in [node for node in graph.nodes if node in cut.read_by_eager and node in recomputed]:
+        _give_twin(graph, node, lambda user: user in recomputed or user in cut.late, eager)
+    return [node for node in graph.nodes if node in saved or node in cut.read_by_eager]
+
+
+def _give_twin(graph: fx.Graph, node: fx.Node, in_backward, eager: Collection[fx.Node]) -> None:  # type: ignore[no-untyped-def]
+    with graph.inserting_after(node):
+        twin = graph.node_copy(node)
+    for user in [user for user in node.users if in_backward(user) and user not in eager]:
+        readers = [user] if not is_view(user) else list(users_of(user))
+        if not any(reader in eager or reader.op == "output" for reader in readers):
+            user.replace_input_with(node, twin)
+
+
+def _nbytes(node: fx.Node) -> int:
+    return sum(
+        math.prod(map(symbolic.seen, tensor.shape)) * tensor.dtype.itemsize for tensor in tensors_of(node)
+    )
+
+
+class _Cut:
+    def __init__(
+        self, graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node], eager: Collection[fx.Node]
+    ) -> None:
+        self.graph, self.forward, self.eager = graph, forward, eager
+        self.late: set[fx.Node] = set()  # these can only run in the backward
+        self.depth: dict[fx.Node, int] = {}  # eager calls on the longest path to each node
+        for node in graph.nodes:
+            sources = node.all_input_nodes
+            opaque = node in eager and bool(tensors_of(node))
+            self.depth[node] = max((self.depth[each] for each in sources), default=0) + opaque
+            if node not in forward and node.op != "output":
+                if node in backward or opaque or not self.late.isdisjoint(sources):
+                    self.late.add(node)
+        self.overwritten = {
+            node.args[0]
+            for node in graph.nodes
+            if node.target is torch.ops.aten.copy_.default and node in forward
+        }
+        wanted = [each for node in graph.nodes if node in self.late for each in node.all_input_nodes]
+        self.needed = [
+            node
+            for node in dict.fromkeys([*wanted, *(n for n in graph.nodes if n in backward)])
+            if node not in self.late and node.op != "output"
+        ]
+        operands = (
+            base_of(each)
+            for node in self.late
+            if node in eager and tensors_of(node)
+            for each in node.all_input_nodes
+        )
+        self.read_by_eager = {node for node in operands if node in forward and self.can_save(node)}
+
+    def is_fused(self, node: fx.Node) -> bool:
+        source = node.all_input_nodes[0] if node.target is operator.getitem else node
+        return source.op == "call_function" and source not in self.eager
+
+    def can_save(self, node: fx.Node) -> bool:
+        traced = node.meta.get("val")
+        held = not isinstance(traced, list | tuple) and node.op != "get_attr" and node not in self.overwritten
+        return (
+            held
+            and not (is_view(node) and not aot.must_save(node))
+            and not (aot.must_recompute(node) and tensors_of(node))
+        )
+
+    def is_shared_widely(self, node: fx.Node) -> bool:
+        """Kernels on both sides of an eager call use it, so it is stored, and recomputing it would reach far."""
+        users = [user for user in users_of(node) if user in self.forward]
+        return len(users) > 1 and any(
+            self.depth[user] > self.depth[node] and user not in self.eager for user in users
+        )
+
+    def can_recompute(self, node: fx.Node) -> bool:
+        if node.op != "call_function" or aot.must_save(node):
+            return node.op == "get_attr"
+        if not tensors_of(node):
+            return False
+        if is_view(node) or aot.must_recompute(node) or node not in self.forward:
+            return True
+        if node.target is operator.getitem:
+            return aot.must_recompute(node.all_input_nodes[0])
+        cheap = node.target not in LOWERINGS or LOWERINGS[node.target].recomputable
+        return (
+            node not in self.eager
+            and cheap
+            and not schemas.is_mutable(node.target)
+            and not self.is_shared_widely(node)
+        )
+
+    def saving_cost(self, node: fx.Node) -> int:
+        if not self.can_save(node):
+            return UNSAVABLE
+        users = [user for user in users_of(node) if user in self.forward or user.op == "output"]
+        kept = (
+            node.op == "placeholder"
+            or node in self.read_by_eager
+            or any(user.op == "output" for user in users)
+        )
+        stored = (
+            kept
+            or not self.is_fused(node)
+            or any(user in self.eager for user in users)
+            or self.is_shared_widely(node)
+        )
+        return _nbytes(node) * (ACCESS * (2 - stored) + HELD * (not kept))
+
+    def recomputing_cost(self, node: fx.Node) -> int:
+        if not self.can_recompute(node):
+            return UNSAVABLE * 2
+        if is_view(node) or node not in self.forward or not tensors_of(node):
+            return 0
+        return (
+            _nbytes(node) * 2 * ACCESS
+            if node in self.eager
+            else _nbytes(node) // tensors_of(node)[0].dtype.itemsize * RECOMPUTED
+        )
+
+    def solve(self) -> tuple[set[fx.Node], set[fx.Node]]:
+        """The nodes to save, and those to run again."""
+        number = {
+            node: 2 * position for position, node in enumerate(self.graph.nodes)
+        }  # its operands; +1: its result
+        source, sink = -1, -2
+        network = networkx.DiGraph()
+        network.add_nodes_from([source, sink])
+        for node in self.needed:
+            readers = [user for user in node.users if user in self.late]
+            if not (
+                readers
+                and base_of(node) in self.read_by_eager
+                and all(user in self.eager for user in readers)
+            ):
+                network.add_edge(number[node] + 1, sink)
+        pending, seen = list(self.needed), set(self.needed)
+        while pending:
+            node = pending.pop()
+            network.add_edge(number[node], number[node] + 1, capacity=self.saving_cost(node))
+            network.add_edge(source, number[node], capacity=self.recomputing_cost(node))
+            for operand in node.all_input_nodes if self.can_recompute(node) else ():
+                network.add_edge(number[operand] + 1, number[node])
+                pending += [operand] * (operand not in seen)
+                seen.add(operand)
+        _, (early, _) = networkx.minimum_cut(network, source, sink, flow_func=networkx.flow.boykov_kolmogorov)
+        saved = {node for node in seen if number[node] in early and number[node] + 1 not in early}
+        return saved, {node for node in seen if number[node] not in early}

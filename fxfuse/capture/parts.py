@@ -1,0 +1,30 @@
+"""Puts the parts of an op in its place."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch import Tensor, fx
+
+from fxfuse._compat.aten import name_of
+from fxfuse.lower.choice import GENERATED
+from fxfuse.lower.origins import PART_OF
+
+_OWN = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals", "example_value")
+
+
+def meta_for_parts(node: fx.Node) -> dict[Any, Any]:
+    """They keep its source line, and its side of a checkpoint."""
+    kept = {key: value for key, value in node.meta.items() if key not in _OWN}
+    return kept | {GENERATED: True, PART_OF: (name_of(node.target).strip("_"), node.name)}
+
+
+def replace_results(graph: fx.Graph, node: fx.Node, results: list[fx.Node]) -> None:
+    if isinstance(node.meta["val"], Tensor):
+        node.replace_all_uses_with(results[0])
+    for user in list(node.users):
+        assert user.target is operator.getitem
+        user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]
+        graph.erase_node(user)
+    graph.erase_node(node)

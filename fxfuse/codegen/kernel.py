@@ -1,0 +1,225 @@
+"""The Triton module of one launch: a body alone, or several that divide the grid between them."""
+
+from __future__ import annotations
+
+import itertools
+import keyword
+import re
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fxfuse.codegen.accumulators import HELPERS
+from fxfuse.codegen.body import Body, write_body
+from fxfuse.codegen.indexing import Argument, Pointer, Scalar
+from fxfuse.codegen.source import KernelSource, Param
+from fxfuse.codegen.values import TYPES, type_text
+from fxfuse.ir.buffers import Value
+from fxfuse.ir.reductions import COMBINE
+from fxfuse.ir.sizes import Size
+from fxfuse.ir.steps import Origin
+from fxfuse.rules.chains import chain_name
+from fxfuse.schedule.facts import Facts
+from fxfuse.schedule.launches import Launch
+
+NAMED_OPS = 4  # in a kernel's name
+QUOTED_LINES = 12  # of the user's, at the top of a kernel
+_UNREMARKABLE = {"to_copy", "convert_element_type", "clone", "copy", "empty", "empty_like"}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Addresses and sizes, in device memory."""
+
+    entries: tuple[Pointer | Scalar, ...]
+
+
+@dataclass(frozen=True)
+class Generated:
+    source: KernelSource
+    arguments: tuple[Pointer | Scalar | Table, ...]
+    grid: Size
+    ops: tuple[str, ...]
+    lines: tuple[str, ...]  # the user's
+    bytes_moved: int
+
+
+def write_kernel(launch: Launch, overwriting: Collection[Value], facts: Facts, fast: bool) -> Generated:
+    module = _Module(facts)
+    families: dict[Hashable, list[tuple[Body, Size]]] = defaultdict(list)
+    for position, member in enumerate(launch.members):
+        body = write_body(member, overwriting, facts.is_narrow(member.kernel), fast)
+        families[module.signature(body) if member.tabled else position].append((body, member.programs))
+    members = [member for family in families.values() for member in family]
+    if len(members) == 1:
+        module.inline(members[0][0])
+    else:
+        module.branch(list(families.values()))
+    ops, lines = ops_of(launch.origins), tuple(dict.fromkeys(o.line for o in launch.origins if o.line))
+    name = _name(ops)
+    text = module.text(name, lines[:QUOTED_LINES])
+    asserts = "tl.device_assert(" in "".join(line for body, _ in members for line in body.lines)
+    source = KernelSource(
+        name, text, tuple(module.params), tuple(module.constants.items()), launch.warps, fast, asserts
+    )
+    moved = sum(body.bytes_moved for body, _ in members) + 8 * len(module.table)
+    arguments = (*module.arguments, *[Table(tuple(module.table))] * bool(module.table))
+    return Generated(source, arguments, sum(programs for _, programs in members), ops, lines, moved)
+
+
+def ops_of(origins: Iterable[Origin]) -> tuple[str, ...]:
+    """The ops as the user called them: the parts of an expanded one count once."""
+    return tuple(op for op, _ in dict.fromkeys((origin.op, origin.call) for origin in origins))
+
+
+def _name(ops: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(op.removeprefix("native_") for op in ops if op not in _UNREMARKABLE)) or [
+        "copy"
+    ]
+    name = re.sub(r"\W", "_", chain_name(ops) or "_".join(distinct[:NAMED_OPS]), flags=re.ASCII)
+    # Alone, a name could be a keyword, a builtin that the body uses, or a function of CUDA's.
+    return name if "_" in name and not keyword.iskeyword(name) else f"{name}_kernel"
+
+
+class _Module:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.params: list[Param] = []
+        self.arguments: list[Pointer | Scalar] = []
+        self.constants: dict[str, int] = {}
+        self.table: list[Pointer | Scalar] = []
+        self.functions: dict[str, str] = {}  # a name for the rest of each one's text
+        self.lines = ["pid = tl.program_id(0)"]
+
+    def quality(self, argument: Argument) -> Hashable:
+        """What the compiler is told about an argument."""
+        if isinstance(argument, Pointer):
+            return argument.buffer.dtype, self.facts.is_aligned(argument.buffer)
+        return argument if isinstance(argument, Scalar) else self.facts.factor(argument)
+
+    def signature(self, body: Body) -> Hashable:
+        blocks = tuple(value for name, value in body.arguments.items() if name.endswith("_BLOCK"))
+        return body.lines, blocks, *map(self.quality, body.arguments.values())
+
+    def direct(self, name: str, argument: Argument, index: torch.dtype) -> str:
+        """Pass an argument as a parameter, and give the text for it."""
+        if isinstance(argument, int):
+            return str(argument)
+        if isinstance(argument, Pointer):
+            dtype, aligned = argument.buffer.dtype, self.facts.is_aligned(argument.buffer)
+            self.params.append(Param(name, f"*{TYPES[dtype][1]}", aligned))
+            self.arguments.append(argument)
+            return name
+        scalar, factor = (argument, 1) if isinstance(argument, Scalar) else self.divided(argument, index)
+        name = name if factor == 1 else f"{name}_BY_{factor}"
+        self.params.append(Param(name, TYPES[scalar.dtype][1]))
+        self.arguments.append(scalar)
+        return name if factor == 1 else f"{name} * {factor}"
+
+    def divided(self, size: Size, index: torch.dtype) -> tuple[Scalar, int]:
+        """Multiplying a size back tells Triton that it is divisible, so that accesses can be wide."""
+        factor = self.facts.factor(size)
+        source = str(size // factor) if isinstance(size, int) else f"{size}{f' // {factor}' * (factor > 1)}"
+        return Scalar(source, index), factor
+
+    def inline(self, body: Body) -> None:
+        used = set(re.findall(r"\w+", "\n".join(body.lines)))
+        for name, argument in _pointers_first(body):
+            if name not in used:
+                continue
+            if isinstance(argument, int):
+                self.constants[name] = argument
+            elif (text := self.direct(name, argument, body.index_dtype)) != name:
+                self.lines.append(f"{name} = {text}")
+        self.lines += body.lines
+
+    def branch(self, families: list[list[tuple[Body, Size]]]) -> None:
+        start: Size = 0
+        text = "0"
+        for number, family in enumerate(families):
+            own = "pid" if number == 0 else f"pid - {text}"
+            start = start + sum(programs for _, programs in family)
+            lines = self.call(number, own, family)
+            if number < len(families) - 1:
+                text = self.direct(f"END_{number}", start, torch.int32)
+                self.lines.append(f"{'elif' if number else 'if'} pid < {text}:")
+            elif number:
+                self.lines.append("else:")
+            self.lines += ["    " * (len(families) > 1) + line for line in lines]
+        if self.table:
+            self.params.append(Param("table_ptr", "*i64", True))
+
+    def call(self, number: int, pid: str, family: list[tuple[Body, Size]]) -> list[str]:
+        """Call a body's function. Arguments that differ within the family come from a row of the table."""
+        body = family[0][0]
+        starts = itertools.accumulate((programs for _, programs in family[:-1]), initial=0)
+        columns: list[list[Pointer | Scalar]] = [[Scalar(str(start), torch.int64) for start in starts]]
+        lines, texts, header = [], [], ["pid"]
+        for name, argument in _pointers_first(body):
+            values = [each.arguments[name] for each, _ in family]
+            same = all(value == argument for value in values)
+            header.append(f"{name}: tl.constexpr" if same and isinstance(argument, int) else name)
+            if same:
+                texts.append(self.direct(f"{name}_{number}", argument, body.index_dtype))
+                continue
+            loaded = f"tl.load(entry + {len(columns)})"
+            if isinstance(argument, Pointer):
+                loaded += f".to(tl.pointer_type({type_text(argument.buffer.dtype)}))"
+                aligned = self.facts.is_aligned(argument.buffer)
+                loaded = f"tl.multiple_of({loaded}, 16)" if aligned else loaded
+                columns.append(values)  # type: ignore[arg-type]
+            else:
+                sizes = [self.divided(value, torch.int64) for value in values]  # type: ignore[arg-type]
+                loaded += f".to({type_text(body.index_dtype)}) * {sizes[0][1]}".removesuffix(" * 1")
+                columns.append([scalar for scalar, _ in sizes])
+            texts.append(f"{name}_{number}")
+            lines.append(f"{texts[-1]} = {loaded}")
+        if len(family) > 1:
+            place = f"table_ptr + {len(self.table)}" if self.table else "table_ptr"
+            lines.insert(
+                0,
+                f"entry = find_entry({place}, {pid}, {len(family)}, {len(columns)}, {len(family).bit_length()})",
+            )
+            pid += " - tl.load(entry).to(tl.int32)"
+            self.table += [entry for row in zip(*columns) for entry in row]
+        definition = f"({', '.join(header)}):\n" + "".join(f"    {line}\n" for line in body.lines)
+        function = self.functions.setdefault(definition, f"part{len(self.functions)}")
+        return [
+            line.replace("entry", f"entry_{number}").replace(f"find_entry_{number}", "find_entry")
+            for line in [*lines, f"{function}({', '.join([pid, *texts])})"]
+        ]
+
+    def text(self, name: str, quoted: Sequence[str]) -> str:
+        header = [param.name for param in self.params]
+        header += [f"{constant}: tl.constexpr = {value}" for constant, value in self.constants.items()]
+        joined = ", ".join(header)
+        signature = (
+            joined if len(name + joined) < 100 else "".join(f"\n    {each}," for each in header) + "\n"
+        )
+        body = "".join(f"    {line}\n" for line in [*(f"# {line}" for line in quoted), *self.lines])
+        functions = [f"@triton.jit\ndef {function}{rest}" for rest, function in self.functions.items()]
+        code = "".join([*self.functions, *self.lines])
+        helpers = [text + "\n" for kind, text in HELPERS.items() if f"{COMBINE[kind]}_of" in code]
+        imports = "import triton\nimport triton.language as tl\n"
+        imports += "from triton.language.extra import libdevice\n" * ("libdevice." in code)
+        parts = [imports, *helpers, *[_FIND_ENTRY] * bool(self.table), *functions]
+        return "\n\n".join([*parts, f"@triton.jit\ndef {name}({signature}):\n{body}"])
+
+
+def _pointers_first(body: Body) -> list[tuple[str, Argument]]:
+    return sorted(
+        body.arguments.items(), key=lambda item: (not isinstance(item[1], Pointer), item[0].startswith("out"))
+    )
+
+
+_FIND_ENTRY = """@triton.jit
+def find_entry(table_ptr, pid, COUNT: tl.constexpr, WIDTH: tl.constexpr, STEPS: tl.constexpr):
+    # Each entry starts with its first program. Search for the last that doesn't start after this one.
+    found = pid * 0
+    for step in tl.static_range(STEPS):
+        probe = tl.minimum(found + (1 << (STEPS - 1 - step)), COUNT - 1)
+        found = tl.where(tl.load(table_ptr + probe * WIDTH) <= pid, probe, found)
+    return table_ptr + found * WIDTH
+"""

@@ -1,0 +1,53 @@
+"""The compiler, from an ATen graph to source: each stage is a function of the one before."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import fx
+
+from fxfuse.codegen.kernel import Generated, write_kernel
+from fxfuse.ir.steps import Graph
+from fxfuse.lower.choice import choose_eager
+from fxfuse.lower.graph import lower
+from fxfuse.options import Options
+from fxfuse.program.memory import plan_memory
+from fxfuse.program.program import Program
+from fxfuse.schedule.facts import Facts
+from fxfuse.schedule.fuse import fuse
+from fxfuse.schedule.launches import Launch, order_launches
+from fxfuse.schedule.relax import relax
+from fxfuse.schedule.split import split_reductions
+from fxfuse.target import H100, Target
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    kernels: Mapping[Launch, Generated]
+
+
+def fused_graph(
+    module: fx.GraphModule, target: Target | None, options: Options, failed: Mapping[fx.Node, str] = {}
+) -> Graph:
+    """What holds for every call. `failed` are nodes whose kernel didn't compile."""
+    gpu = target.gpu if target else H100
+    loops = lower(module, target, {**choose_eager(module.graph, target, options.fusion_threshold), **failed})
+    kernels = fuse(loops, gpu)
+    if (split := split_reductions(kernels, gpu)) is not kernels:
+        kernels = fuse(split, gpu, regroup=False)
+    return relax(kernels) if options.fast else kernels
+
+
+def plan(name: str, graph: Graph, target: Target | None, options: Options, facts: Facts) -> Plan:
+    """The program and kernels for the calls of which `facts` hold."""
+    commands = order_launches(graph, target.gpu if target else H100, facts)
+    program = plan_memory(name, graph, commands, options.memory)
+    overwriting = {
+        each.value for each in program.allocations if each.reuses and each.reuses.last == each.first
+    }
+    launches = (command for command in commands if isinstance(command, Launch))
+    return Plan(
+        program, {launch: write_kernel(launch, overwriting, facts, options.fast) for launch in launches}
+    )

@@ -1,0 +1,224 @@
+"""A lowered graph: kernels and eager calls over buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from fxfuse.ir.buffers import Buffer, Value, View
+from fxfuse.ir.expr import Expr, in_order, walk
+from fxfuse.ir.index import ZERO, axis, extent, is_strided, strides_of, substitute
+from fxfuse.ir.sizes import Size, example, product
+
+
+@dataclass(frozen=True, order=True)
+class Origin:
+    """The node of the FX graph that a step, or part of one, stands for."""
+
+    position: int
+    op: str = field(compare=False)  # such as "add"
+    call: str = field(compare=False)  # shared by the nodes that one op was expanded into
+    line: str = field(compare=False)  # such as "model.py:41  return x + bias", or empty
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    address: Expr
+    value: Expr
+    origins: frozenset[Origin]
+
+    @property
+    def axes(self) -> frozenset[Expr]:
+        return self.address.axes | self.value.axes
+
+    @property
+    def changes_nothing(self) -> bool:
+        """It writes back what the same memory already holds."""
+        value = self.value
+        return value.op == "load" and value.attr is self.buffer.overwrites and value.args[0] is self.address
+
+    def __repr__(self) -> str:
+        return f"{self.buffer}[{self.address}] = {self.value}"
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Stores made over one set of axes. Every load sees memory as it was before the kernel."""
+
+    stores: tuple[Store, ...]
+    partial: bool = False  # the first half of a split reduction
+
+    @cached_property
+    def roots(self) -> list[Expr]:
+        return [x for store in self.stores for x in (store.address, store.value)]
+
+    @cached_property
+    def loads(self) -> list[Expr]:
+        return in_order(frozenset().union(*(root.loads for root in self.roots)))
+
+    @cached_property
+    def reductions(self) -> frozenset[Expr]:
+        return frozenset().union(*(root.reductions for root in self.roots))
+
+    @cached_property
+    def reduced(self) -> frozenset[frozenset[Expr]]:
+        """Each set of axes that something is reduced over."""
+        return frozenset(reduction.attr[1] for reduction in self.reductions)
+
+    @cached_property
+    def axes(self) -> frozenset[Expr]:
+        return frozenset().union(*(root.axes for root in self.roots), *self.reduced)
+
+    @cached_property
+    def accesses(self) -> list[tuple[Buffer, Expr]]:
+        """The buffer and address of each store and load."""
+        stored = [(store.buffer, store.address) for store in self.stores]
+        return stored + [(load.attr, load.args[0]) for load in self.loads]
+
+    @cached_property
+    def reads(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(load.attr for load in self.loads))
+
+    @cached_property
+    def writes(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(store.buffer for store in self.stores))
+
+    @cached_property
+    def origins(self) -> frozenset[Origin]:
+        return frozenset().union(*(store.origins for store in self.stores))
+
+    def keeping(self, wanted: Callable[[Store], bool]) -> Kernel:
+        kept = tuple(filter(wanted, self.stores))
+        return self if len(kept) == len(self.stores) else replace(self, stores=kept)
+
+    def races(self) -> bool:
+        """Whether one element's store could reach another element's load, or another store."""
+        updated = {store.buffer.home: store.buffer for store in self.stores}
+        if len(updated) < len(self.writes):
+            return True
+        own = {(store.buffer.home, store.address) for store in self.stores if is_strided(store.address)}
+        for load in self.loads:
+            home = load.attr.home
+            if home in updated and (load.attr is updated[home] or (home, load.args[0]) not in own):
+                return True
+            if any(alias.home in updated for alias in load.attr.aliases):
+                return True
+        return False
+
+    def with_roots(self, roots: Sequence[Expr]) -> Kernel:
+        pairs = zip(self.stores, roots[::2], roots[1::2])
+        return replace(self, stores=tuple(Store(s.buffer, at, value, s.origins) for s, at, value in pairs))
+
+    def substituted(self, indices: Mapping[Expr, Expr]) -> Kernel:
+        return self.with_roots(substitute(self.roots, indices)) if indices else self
+
+    def coalesced(self) -> Kernel:
+        """Merge axes that every index walks as one."""
+        if len(self.axes) < 2:
+            return self
+        layouts = [strides_of(x) for x in walk(self.roots) if x.op == "affine" and x.args]
+
+        def column(each: Expr, scale: Size = 1) -> tuple[Any, ...]:
+            roles = tuple(each in over for over in self.reduced)
+            return roles, *(layout.get(each, 0) * scale for layout in layouts)
+
+        axes = in_order(self.axes)
+        with_column = {column(each): each for each in axes}
+        outer_of: dict[Expr, Expr] = {}
+        for each in axes:
+            outer = with_column.get(column(each, extent(each)), each)
+            if outer is not each and any(column(each)[1:]) and outer not in outer_of.values():
+                outer_of[each] = outer
+        indices: dict[Expr, Expr] = {}
+        for inner in [each for each in outer_of if each not in outer_of.values()]:
+            run = [inner]
+            while run[-1] in outer_of:
+                run.append(outer_of[run[-1]])
+            indices |= dict.fromkeys(run, ZERO) | {inner: axis(product(map(extent, run)))}
+        return self.substituted(indices)
+
+    def __repr__(self) -> str:
+        axes = ", ".join(f"{each}<{extent(each)}" for each in in_order(self.axes))
+        return f"for {axes}:" + "".join(f"\n    {store}" for store in self.stores)
+
+
+def volume(axes: Iterable[Expr]) -> int:
+    """How many positions the axes have, at the sizes seen while tracing."""
+    count = 1
+    for each in axes:
+        count *= example(each.attr[0])
+    return count
+
+
+@dataclass(frozen=True)
+class Python:
+    """An expression over symbolic sizes, as an argument or an output."""
+
+    source: str
+    dtype: torch.dtype  # what a kernel would hold it as
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """An op that runs in eager. Its arguments hold Views, Values, sizes and plain objects."""
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    result: Any  # Values and None, nested as the op returns them
+    origin: Origin
+    reason: str | None  # why it wasn't fused; None if it launches nothing
+    binds: tuple[tuple[str, str], ...] = ()  # the name and source of each size that its result decides
+    mutates: tuple[Value, ...] = ()  # the new versions of what it writes to
+    ordered: bool = False  # it has effects, so it is never dropped and keeps its place among its kind
+    fence: bool = False  # everything later waits for it
+    trusted: bool = True  # an ATen op: its results have the traced sizes, and it keeps no argument
+    exact_layout: bool = False  # it stands for a part of another op, whose layout it must give
+
+    @cached_property
+    def operands(self) -> list[View | Value]:
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, View | Value)]
+
+    @cached_property
+    def reads(self) -> tuple[Value, ...]:
+        return values_in(self.operands)
+
+    @cached_property
+    def writes(self) -> tuple[Value, ...]:
+        return values_in(self.result) + self.mutates
+
+    def __repr__(self) -> str:
+        return f"{self.result} = {self.target}{self.args}"
+
+
+Step = Kernel | Call
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Value, ...]
+    constants: Mapping[Value, Any]
+    binds: tuple[tuple[str, str], ...]  # the name and source of each size that the inputs decide
+    steps: tuple[Step, ...]  # in an order that they could run in
+    outputs: tuple[Any, ...]
+    apart: tuple[tuple[Origin, Origin, str], ...] = ()  # neighbouring kernels, and why they weren't merged
+
+    def __repr__(self) -> str:
+        return "\n".join([f"inputs {self.inputs}", *map(repr, self.steps), f"return {self.outputs}"])
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_aggregate(tree, found.append)
+    return found
+
+
+def values_in(tree: Any) -> tuple[Value, ...]:
+    found = (leaf.buffer if isinstance(leaf, View) else leaf for leaf in leaves(tree))
+    return tuple(dict.fromkeys(value for value in found if isinstance(value, Value)))

@@ -1,0 +1,161 @@
+"""Which nodes become kernels, and the reason for each that stays in eager."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import networkx
+import torch
+from torch import fx
+
+from fxfuse._compat import aten as schemas
+from fxfuse._compat.symbolic import example_strides, is_zero
+from fxfuse.ir.expr import DTYPES
+from fxfuse.ir.steps import leaves
+from fxfuse.lower import gathers, pieces, positions, reductions, windows  # noqa: F401  They fill LOWERINGS.
+from fxfuse.lower.elementwise import ELEMENTWISE
+from fxfuse.lower.table import ALWAYS, LOWERINGS
+from fxfuse.target import Target
+
+aten = torch.ops.aten
+GENERATED = "fxfuse_generated"  # in a node's meta: it is part of a larger op, so eager would be slower
+# fmt: off
+_VIEWS = {
+    aten.view, aten._unsafe_view, aten._reshape_alias, aten.permute, aten.t, aten.transpose, aten.expand,
+    aten.slice, aten.select, aten.squeeze, aten.unsqueeze, aten.split, aten.split_with_sizes, aten.unbind,
+    aten.unsafe_split, aten.unsafe_split_with_sizes, aten.diagonal, aten.unfold, aten.alias, aten.detach,
+    aten.as_strided,
+}
+# fmt: on
+_LIBRARY_WORDS = {
+    "a matmul: cuBLAS is the right tool": ("mm", "mv", "dot", "addmm", "addmv", "bmm", "baddbmm", "addbmm"),
+    "a convolution: cuDNN is the right tool": ("convolution",),
+    "attention: flash attention is the right tool": ("attention",),
+    "an accumulating scatter: it needs atomics or a sort": ("dense", "put", "scatter", "index"),
+    "a scan": ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"),
+    "a sort": ("sort", "topk", "median", "kthvalue", "unique"),
+}
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node's tensors are only other layouts of its first argument."""
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return getattr(node.target, "overloadpacket", None) in _VIEWS
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory is described by its dtype, sizes and strides alone."""
+    special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return tensor.layout == torch.strided and not special
+
+
+def refusal(node: fx.Node, target: Target | None) -> str | None:
+    """Why no kernel can compute this node."""
+    if target is None:
+        return "no kernels are generated"
+    if (
+        node.target not in ELEMENTWISE
+        and node.target not in LOWERINGS
+        and node.target is not aten.copy_.default
+    ):
+        return _why_no_lowering(node)
+    return tensor_refusal(node, target)
+
+
+def _why_no_lowering(node: fx.Node) -> str:
+    if schemas.is_random(node.target):
+        return "keeps eager's random stream"
+    words = schemas.name_of(node.target).split("_") if schemas.is_aten(node.target) else []
+    return next((why for why, known in _LIBRARY_WORDS.items() if set(known) & set(words)), "has no lowering")
+
+
+def tensor_refusal(node: fx.Node, target: Target, expanding: bool = False) -> str | None:
+    """Why no kernel can touch this node's tensors."""
+    results = tensors_of(node)
+    operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
+    for tensor in results + operands:
+        if not is_plain(tensor):
+            return "a sparse, quantized, nested or conjugated tensor"
+        if tensor.dtype not in DTYPES:
+            return f"a {str(tensor.dtype).removeprefix('torch.')} tensor"
+    takes_host_scalars = node.target in ELEMENTWISE or node.target is aten.copy_.default
+    moved = [t for t in operands if not (takes_host_scalars and t.ndim == 0 and t.device.type == "cpu")]
+    if elsewhere := [tensor.device for tensor in results + moved if tensor.device != target.device]:
+        return f"a tensor on {elsewhere[0]}"
+    # A cat skips empty operands, and composite ops use empty tensors for statistics that they don't keep.
+    filled = (
+        results[:1] + operands[:1]
+        if expanding
+        else results + operands * (node.target is not aten.cat.default)
+    )
+    if not results or any(is_zero(size) for tensor in filled for size in tensor.shape):
+        return "an empty tensor"
+    return None
+
+
+def weight(node: fx.Node) -> float:
+    """How many primitive ops a node counts as."""
+    if node.meta.get(GENERATED):
+        return ALWAYS
+    if node.target is aten.clone.default or node.target is aten._to_copy.default:
+        before, after = (_fastest(each.meta["val"]) for each in (node.all_input_nodes[0], node))
+        if before != after:
+            return ALWAYS  # a tiled transpose beats eager's, which reads or writes uncoalesced
+    entry: Any = ELEMENTWISE.get(node.target) or LOWERINGS.get(node.target)
+    return entry.weight if entry else 1
+
+
+def _fastest(tensor: torch.Tensor) -> int | None:
+    return min(
+        ((stride, dim) for dim, stride in example_strides(tensor).items() if stride), default=(0, None)
+    )[1]
+
+
+def users_of(node: fx.Node) -> Iterator[fx.Node]:
+    """Those that read its memory, directly or through views."""
+    pending = [node]
+    while pending:
+        for user in pending.pop().users:
+            if is_view(user) or user.target is operator.getitem:
+                pending.append(user)
+            elif tensors_of(user) or not schemas.reads_only_sizes(user.target):
+                yield user
+
+
+def choose_eager(graph: fx.Graph, target: Target | None, threshold: int) -> dict[fx.Node, str]:
+    """The reason for each node that can't be fused, or whose region is too small to be worth it."""
+    computing = [
+        node
+        for node in graph.nodes
+        if node.op == "call_function" and not is_view(node) and node.target is not operator.getitem
+    ]
+    eager = {node: reason for node in computing if (reason := refusal(node, target))}
+    fusible = [node for node in computing if node not in eager]
+    regions = networkx.utils.UnionFind(fusible)
+    for node in fusible:
+        if weight(node) == 0 and any(user in eager or user.op == "output" for user in users_of(node)):
+            eager[node] = "only allocates"
+            continue
+        for source in map(base_of, node.all_input_nodes):
+            parent = source.all_input_nodes[0] if source.target is operator.getitem else source
+            if tensors_of(source):  # joins those that share an operand, too
+                regions.union(node, source if parent in eager else parent)
+    totals: Counter[fx.Node] = Counter()
+    for node in fusible:
+        totals[regions[node]] += weight(node)  # type: ignore[assignment]
+    small = f"its region has fewer ops than fusion_threshold={threshold}"
+    return {node: small for node in fusible if totals[regions[node]] < threshold} | eager

@@ -1,0 +1,37 @@
+"""Where a node came from in the user's code."""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path, PurePath
+
+import torch
+from torch import fx
+
+from fxfuse._compat.aten import name_of
+from fxfuse.ir.steps import Origin
+
+PART_OF = "fxfuse_part_of"  # in a node's meta: the op that it was expanded from, and which call of it
+_FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n    (?!File ")(.*))?')
+_TORCH = str(Path(torch.__file__).parent)
+
+
+def origin_of(node: fx.Node, position: int) -> Origin:
+    name = name_of(node.target).strip("_")
+    if name == "mul" and len(node.all_input_nodes) == 1 and node.args[0] is not node.args[1]:
+        name = "scale"
+    name, call = node.meta.get(PART_OF, (name, node.name))
+    return Origin(position, name, call, _user_line(node.meta.get("stack_trace") or ""))
+
+
+@functools.lru_cache(1024)
+def _user_line(trace: str) -> str:
+    """The innermost frame outside torch, as one line of printable text."""
+    frames = _FRAME.findall(trace)
+    for path, number, code in [frame for frame in frames if not frame[0].startswith(_TORCH)][-1:] or frames[
+        -1:
+    ]:
+        text = f"{PurePath(path).name}:{number}  {code.strip()}".rstrip()
+        return "".join(letter if letter.isprintable() else " " for letter in text)
+    return ""

@@ -1,0 +1,115 @@
+"""Ops that depend on where an element is, or that only move elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fxfuse.ir.buffers import View
+from fxfuse.ir.expr import HALVES, TRUE, Expr, apply, const, where
+from fxfuse.ir.index import affine, inside, rem, shifted, within
+from fxfuse.ir.sizes import Size, at_most
+from fxfuse.lower.table import Builder, Index, axes, lowering, need, opmath, put, scalar
+
+aten = torch.ops.aten
+
+
+@lowering(aten.lift_fresh_copy.default)
+def lift_fresh_copy(b: Builder, x: View) -> None:
+    b.copy(b.out, x)
+
+
+@lowering(aten.empty.memory_format, aten.empty_like.default, aten.empty_strided.default, weight=0)
+@lowering(aten.new_empty.default, aten.new_empty_strided.default, weight=0)
+def empty(b: Builder, *_: Any, **__: Any) -> None:
+    b.fill(b.out, lambda _: const(0, b.out.dtype))
+
+
+@lowering(aten.arange.default)
+def arange_to(b: Builder, end: Any, **_: Any) -> None:
+    arange(b, 0, end)
+
+
+@lowering(aten.arange.start, aten.arange.start_step)
+def arange(b: Builder, start: Any, end: Any, step: Any = 1, **_: Any) -> None:
+    dtype = opmath(b.out.dtype) if b.out.dtype.is_floating_point else torch.int64
+    if dtype.is_floating_point and not b.target.like_cuda:
+        # The CPU rounds once for each SIMD vector, so only exact steps give its bits.
+        exact = all(isinstance(x, int | float) and x * 256 % 1 == 0 for x in (start, step))
+        need(exact and b.out.dtype not in HALVES, "the CPU's rounding depends on its vector width")
+    whole = dtype.is_floating_point or not any(isinstance(x, float) for x in (start, end, step))
+    need(whole, "fractional bounds for an integer range")
+
+    def element(index: Index) -> Expr:
+        position = shifted(index[0]).to(dtype)
+        if step == 1:
+            return position if start == 0 else position + scalar(start, dtype)
+        if dtype.is_floating_point:
+            return apply("fma", scalar(step, dtype), position, scalar(start, dtype))
+        return position * scalar(step, dtype) + scalar(start, dtype)
+
+    b.fill(b.out, element)
+
+
+@lowering(aten.eye.default, aten.eye.m)
+def eye(b: Builder, *_: Any, **__: Any) -> None:
+    b.fill(b.out, lambda index: shifted(index[0]).eq(shifted(index[1])))
+
+
+@lowering(aten.tril.default)
+def tril(b: Builder, x: View, diagonal: Size = 0) -> None:
+    b.fill(b.out, lambda i: where(shifted(i[-1]) <= shifted(i[-2], diagonal), x[i], 0))
+
+
+@lowering(aten.triu.default)
+def triu(b: Builder, x: View, diagonal: Size = 0) -> None:
+    b.fill(b.out, lambda i: where(shifted(i[-1]) >= shifted(i[-2], diagonal), x[i], 0))
+
+
+@lowering(aten.flip.default)
+def flip(b: Builder, x: View, dims: list[int]) -> None:
+    for dim in map(x.dim, dims if x.ndim else []):
+        x = x.narrow(dim, x.sizes[dim] - 1, x.sizes[dim], step=-1)
+    b.copy(b.out, x)
+
+
+@lowering(aten.roll.default)
+def roll(b: Builder, x: View, shifts: list[Size], dims: list[int] | None = None) -> None:
+    dims = dims or [0] * (x.ndim == 1)
+    need(dims and x.ndim, "rolls the flattened tensor")
+
+    def element(index: Index) -> Expr:
+        for shift, dim in zip(shifts, map(x.dim, dims)):
+            size = x.sizes[dim]
+            ahead = -shift % size if isinstance(shift, int) and isinstance(size, int) else -shift
+            ahead = ahead if at_most(0, ahead) else ahead + size
+            need(at_most(0, ahead), "a shift that may exceed a dynamic size")
+            index = put(index, dim, rem(shifted(index[dim], ahead), size))
+        return x[index]
+
+    b.fill(b.out, element)
+
+
+@lowering(aten.repeat.default)
+def repeat(b: Builder, x: View, repeats: list[Size]) -> None:
+    sizes = (1,) * (len(repeats) - x.ndim) + x.sizes
+    index = axes(sizes)
+    tiled = [affine(0, [(copy, size), (at, 1)]) for copy, size, at in zip(axes(repeats), sizes, index)]
+    b.emit((b.out, tiled, x[index]))
+
+
+@lowering(aten.constant_pad_nd.default)
+def constant_pad(b: Builder, x: View, pad: list[Size], value: Any = 0) -> None:
+    before = [0] * (x.ndim - len(pad) // 2) + list(pad[::2])[::-1]
+    fill = scalar(value, x.dtype)
+    need(fill.op != "const" or x.dtype.is_floating_point or fill.attr == value, "the fill value doesn't fit")
+    b.fill(b.out, lambda index: padded(x, [shifted(at, -skip) for at, skip in zip(index, before)], fill))
+
+
+def padded(x: View, index: Index, fill: Expr) -> Expr:
+    """x[index], or `fill` where the index is outside x."""
+    present = TRUE
+    for at, size in zip(index, x.sizes):
+        present = present & inside(at, size)
+    return where(present, x[[within(at, size) for at, size in zip(index, x.sizes)]], fill)

@@ -1,0 +1,106 @@
+"""How an op that moves or combines elements is lowered: as ordinary code that emits stores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fxfuse.ir.buffers import Buffer, View
+from fxfuse.ir.expr import HALVES, Expr, bitcast, const, host
+from fxfuse.ir.index import axis, number
+from fxfuse.ir.sizes import Poly, Size
+from fxfuse.ir.steps import Kernel, Origin, Python, Store
+from fxfuse.lower.elementwise import Unsupported
+from fxfuse.target import Target
+
+Index = Sequence[Expr]
+ALWAYS = math.inf  # the weight of an op that is worth a kernel by itself
+
+
+@dataclass
+class Builder:
+    """Collects the kernels that compute one node's results."""
+
+    results: list[View]
+    target: Target
+    origin: Origin
+    kernels: list[Kernel] = field(default_factory=list)
+    base: View | None = None  # the operand that the result is an updated copy of
+
+    @property
+    def out(self) -> View:
+        return self.results[0]
+
+    def emit(self, *stores: tuple[View, Index, Expr]) -> None:
+        """One kernel that writes `view[index] = value` for each triple."""
+        origins = frozenset([self.origin])
+        made = (
+            Store(view.buffer, view.address(index), bitcast(value.to(view.dtype), view.buffer.dtype), origins)
+            for view, index, value in stores
+        )
+        self.kernels.append(Kernel(tuple(made)).coalesced())
+
+    def fill(self, view: View, element: Callable[[Index], Expr]) -> None:
+        if 0 not in view.sizes:
+            index = axes(view.sizes)
+            self.emit((view, index, element(index)))
+
+    def copy(self, view: View, source: View) -> None:
+        self.fill(view, source.__getitem__)
+
+    def start_from(self, base: View) -> None:
+        """Let the result begin as a copy of `base`, so that later stores may cover only a part of it."""
+        out = self.out.buffer
+        first = Buffer(
+            f"{out.name}__base", dtype=out.dtype, device=out.device, sizes=out.sizes, strides=out.strides
+        )
+        self.copy(first.view(), base)
+        out.overwrites, self.base = first, base
+
+
+@dataclass(frozen=True)
+class Lowering:
+    lower: Callable[..., None]  # (Builder, *args, **kwargs), with a View for each tensor
+    weight: float  # primitive ops that it counts as, toward `fusion_threshold`
+    recomputable: bool  # cheap enough to do again in the backward, where it fuses with its users
+
+
+LOWERINGS: dict[Any, Lowering] = {}
+
+
+def lowering(*ops: Any, weight: float = 1, recomputable: bool = True) -> Callable[[Any], Any]:
+    def register(lower: Any) -> Any:
+        LOWERINGS.update(dict.fromkeys(ops, Lowering(lower, weight, recomputable)))
+        return lower
+
+    return register
+
+
+def axes(sizes: Sequence[Size]) -> list[Expr]:
+    return [axis(size) for size in sizes]
+
+
+def put(index: Index, dim: int, at: Expr) -> list[Expr]:
+    return [*index[:dim], at, *index[dim + 1 :]]
+
+
+def scalar(value: Any, dtype: torch.dtype) -> Expr:
+    if isinstance(value, Poly):
+        return number(value, dtype)
+    if isinstance(value, Python):
+        return host(value.source, value.dtype).to(dtype)
+    need(not isinstance(value, complex), "a complex number")
+    return const(value, dtype)
+
+
+def opmath(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def need(holds: object, reason: str) -> None:
+    if not holds:
+        raise Unsupported(reason)

@@ -1,0 +1,223 @@
+"""Pooling over small windows and nearest upsampling. Each window is written out, term by term."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxfuse.ir.buffers import View
+from fxfuse.ir.expr import Expr, apply, const, where
+from fxfuse.ir.index import affine, flatten, inside, number, quot, rem, shifted, within
+from fxfuse.ir.reductions import identity
+from fxfuse.ir.sizes import exact_quotient, example
+from fxfuse.lower.positions import padded
+from fxfuse.lower.table import Builder, Index, axes, lowering, need, opmath
+
+aten = torch.ops.aten
+LARGEST_WINDOW = 25  # each element of a window is a load of its own; 5 by 5 is the largest in common use
+
+
+@dataclass(frozen=True)
+class Window:
+    """A two-dimensional window: each field has an entry for the height and one for the width."""
+
+    size: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+
+    @staticmethod
+    def of(size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1) -> Window:
+        pairs = [
+            [x] * 2 if isinstance(x, int) else (list(x) * 2)[:2]
+            for x in (size, stride or size, padding, dilation)
+        ]
+        need(all(isinstance(x, int) for pair in pairs for x in pair), "a dynamic window")
+        need(math.prod(pairs[0]) <= LARGEST_WINDOW, "a large window")
+        return Window(*pairs)
+
+    def covered(self, index: Index) -> Iterator[list[Expr]]:
+        """The input positions under the window of an output position."""
+        for taps in itertools.product(*map(range, self.size)):
+            dims = zip(index[-2:], taps, self.stride, self.padding, self.dilation)
+            yield [*index[:-2], *(shifted(at, tap * gap - pad, step) for at, tap, step, pad, gap in dims)]
+
+    def covering(self, index: Index, pooled: View) -> Iterator[tuple[list[Expr], Expr]]:
+        """The output positions whose windows may hold an input position, and whether each one does."""
+        need(list(self.dilation) == [1, 1], "a dilated window")
+        choices = []
+        for at, size, step, pad, count in zip(
+            index[-2:], self.size, self.stride, self.padding, pooled.sizes[-2:]
+        ):
+            last, tap = quot(shifted(at, pad), step, count + size + step), rem(shifted(at, pad), step)
+            backs = range(-(-size // step))[::-1]
+            choices.append(
+                [(shifted(last, -back), inside(shifted(tap, back * step), size)) for back in backs]
+            )
+        for (row, in_row), (column, in_column) in itertools.product(*choices):
+            yield [*index[:-2], row, column], in_row & in_column
+
+
+def _total(terms: Iterator[Expr]) -> Expr:
+    return functools.reduce(operator.add, terms)
+
+
+@lowering(aten.max_pool2d_with_indices.default, weight=2, recomputable=False)
+def max_pool(
+    b: Builder,
+    x: View,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> None:
+    need(x.dtype.is_floating_point, "pools integers")
+    window, index = Window.of(size, stride, padding, dilation), axes(b.out.sizes)
+    need(list(window.dilation) == [1, 1] or not any(window.padding), "a dilated window with padding")
+    places = list(window.covered(index))
+    first = [apply("maximum", at.to(torch.int64), 0) for at in places[0][-2:]]
+    best, place = identity("max", opmath(x.dtype)), first[0] * number(x.sizes[-1], torch.int64) + first[1]
+    for at in places:
+        value = padded(x, at, identity("max", x.dtype)).to(best.dtype)
+        better = (value > best) | value.ne(value)
+        best = where(better, value, best)
+        place = where(better, flatten(at[-2:], x.sizes[-2:]).to(torch.int64), place)
+    b.emit((b.results[0], index, best), (b.results[1], index, place))
+
+
+@lowering(aten.max_pool2d_with_indices_backward.default, weight=2, recomputable=False)
+def max_pool_backward(
+    b: Builder,
+    grad: View,
+    x: View,
+    size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+    indices: View,
+) -> None:
+    window, index = Window.of(size, stride, padding, dilation), axes(b.out.sizes)
+    here = flatten(index[-2:], x.sizes[-2:]).to(torch.int64)
+
+    def share(at: Index) -> Expr:
+        chosen = padded(indices, at, const(-1, torch.int64)).eq(here)
+        return where(chosen, padded(grad, at, const(0, grad.dtype)), 0).to(opmath(grad.dtype))
+
+    b.emit((b.out, index, _total(share(at) for at, _ in window.covering(index, grad))))
+
+
+def _divisor(
+    window: Window, at: Index, x: View, with_padding: bool, override: int | None, ceil_mode: bool
+) -> Expr:
+    """What the window of an output position divides its sum by."""
+    dtype = opmath(x.dtype)
+    if override or not (ceil_mode or (any(window.padding) and not with_padding)):
+        return const(override or math.prod(window.size), dtype)
+    count = const(1, torch.int32)
+    for place, size, step, pad, full in zip(
+        at[-2:], window.size, window.stride, window.padding, x.sizes[-2:]
+    ):
+        margin = pad if with_padding else 0
+        start = shifted(place, -pad, step).to(torch.int32)
+        end = apply("minimum", start + size, number(full + margin, torch.int32))
+        count = count * (end - apply("maximum", start, -margin))
+    return apply("maximum", count, 1).to(dtype)
+
+
+@lowering(aten.avg_pool2d.default, recomputable=False)
+def avg_pool(
+    b: Builder,
+    x: View,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> None:
+    need(x.dtype.is_floating_point, "pools integers")
+    window, index = Window.of(size, stride, padding), axes(b.out.sizes)
+    total = _total(padded(x, at, const(0, x.dtype)).to(opmath(x.dtype)) for at in window.covered(index))
+    b.emit((b.out, index, total / _divisor(window, index, x, count_include_pad, divisor_override, ceil_mode)))
+
+
+@lowering(aten.avg_pool2d_backward.default, recomputable=False)
+def avg_pool_backward(
+    b: Builder,
+    grad: View,
+    x: View,
+    size: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> None:
+    window, index = Window.of(size, stride, padding), axes(b.out.sizes)
+
+    def share(at: Index, covers: Expr) -> Expr:
+        value = padded(grad, at, const(0, grad.dtype)).to(opmath(grad.dtype))
+        return where(
+            covers, value / _divisor(window, at, x, count_include_pad, divisor_override, ceil_mode), 0
+        )
+
+    b.emit((b.out, index, _total(itertools.starmap(share, window.covering(index, grad)))))
+
+
+def _whole_factors(small: View, large: View, scales: Sequence[float | None]) -> list[int] | None:
+    """Each dimension's growth, if all are powers of two: only there is ATen's float formula exact."""
+    factors = [exact_quotient(big, size) for big, size in zip(large.sizes, small.sizes)]
+    given = [None] * (small.ndim - len(scales)) + list(scales)
+    whole = [
+        f
+        for f, scale in zip(factors, given)
+        if isinstance(f, int) and f.bit_count() == 1 and scale in (None, f)
+    ]
+    return whole if len(whole) == small.ndim else None
+
+
+@lowering(aten.upsample_nearest1d.default, aten.upsample_nearest2d.default, aten.upsample_nearest3d.default)
+def upsample_nearest(b: Builder, x: View, size: Any, *scales: float | None) -> None:
+    scales += (None,) * (x.ndim - 2 - len(scales))
+    if factors := _whole_factors(x, b.out, scales):
+        index = axes(x.sizes)
+        grown = [
+            affine(0, [(at, factor), (copy, 1)]) for at, factor, copy in zip(index, factors, axes(factors))
+        ]
+        b.emit((b.out, grown, x[index]))
+        return
+    index = axes(b.out.sizes)
+    source = index[:2]
+    for at, small, large, scale in zip(index[2:], x.sizes[2:], b.out.sizes[2:], scales):
+        need(isinstance(small, int) and isinstance(large, int), "a dynamic ratio")
+        need(
+            large not in (small, 2 * small) or scale in (None, example(large) / example(small)),
+            "an ambiguous ratio",
+        )
+        ratio = 1 / scale if scale else example(small) / example(large)
+        nearest = (shifted(at).to(torch.float32) * ratio).to(torch.int64)
+        source.append(within(apply("minimum", nearest, example(small) - 1), small))
+    b.emit((b.out, index, x[source]))
+
+
+@lowering(
+    aten.upsample_nearest1d_backward.default, aten.upsample_nearest2d_backward.default, recomputable=False
+)
+@lowering(aten.upsample_nearest3d_backward.default, recomputable=False)
+def upsample_nearest_backward(
+    b: Builder, grad: View, size: Any, input_size: Any, *scales: float | None
+) -> None:
+    factors = _whole_factors(b.out, grad, scales + (None,) * (grad.ndim - 2 - len(scales))) or []
+    need(factors and math.prod(factors) <= LARGEST_WINDOW, "the ratio isn't a small power of two")
+    index = axes(b.out.sizes)
+    places = (list(map(shifted, index, taps, factors)) for taps in itertools.product(*map(range, factors)))
+    b.emit((b.out, index, _total(grad[at].to(opmath(grad.dtype)) for at in places)))

@@ -1,0 +1,1 @@
+"""Ordered commands over buffers: liveness, in-place reuse and memory layout."""

@@ -1,0 +1,35 @@
+"""Packs intervals of time into one block of memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+ALIGNMENT = 512  # as torch's CUDA allocator gives, which cuBLAS and cuDNN choose their kernels by
+Interval = tuple[int, int, int]  # first command, last command, bytes
+
+
+def place(intervals: Sequence[Interval]) -> tuple[list[int], int]:
+    """An offset for each, and the size of the block. No one order of placing is always the best."""
+    orders = (
+        lambda f, last, n: (-n, f),
+        lambda f, last, n: (f - last, -n),
+        lambda f, last, n: (f - last - 1) * n,
+    )
+    return min((_first_fit(intervals, order) for order in orders), key=lambda found: found[1])
+
+
+def _first_fit(intervals: Sequence[Interval], order) -> tuple[list[int], int]:  # type: ignore[no-untyped-def]
+    offsets, total = [0] * len(intervals), 0
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)  # the ranges in use at each command
+    for index in sorted(range(len(intervals)), key=lambda index: order(*intervals[index])):
+        first, last, nbytes = intervals[index]
+        size, offset = -(-nbytes // ALIGNMENT) * ALIGNMENT, 0
+        for start, end in sorted({span for at in range(first, last + 1) for span in taken[at]}):
+            if offset + size <= start:
+                break
+            offset = max(offset, end)
+        for at in range(first, last + 1):
+            taken[at].append((offset, offset + size))
+        offsets[index], total = offset, max(total, offset + size)
+    return offsets, total

@@ -1,0 +1,224 @@
+"""Decides where each buffer lives: on its own, in the place of a dead one, or in an arena."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fxfuse._compat import bindings
+from fxfuse.ir.buffers import Buffer, Value, View
+from fxfuse.ir.index import is_strided
+from fxfuse.ir.steps import Call, Graph, values_in
+from fxfuse.program.arena import place
+from fxfuse.program.program import Allocation, Program
+from fxfuse.schedule.launches import Command, Launch
+
+LONGEST_WAIT = 16  # commands for which a dead buffer is kept, to save the next one a call to the allocator
+
+
+def plan_memory(name: str, graph: Graph, commands: Sequence[Command], mode: str) -> Program:
+    homes = _intervals(graph, commands)
+    destinations: dict[Call, Any] = {}
+    arena = 0
+    if mode != "naive":
+        private = _private(graph, commands, homes)
+        for position, command in enumerate(commands):
+            _overwrite_operands(position, command, homes, private, destinations)
+        if mode == "arena":
+            arena = _fill_arena(commands, homes, private, destinations)
+        else:
+            _recycle(commands, homes, private, _in_use(commands, homes, name == "backward"))
+    in_use = _in_use(commands, homes, name == "backward")
+    return Program(
+        name, graph, tuple(commands), homes, arena, max(in_use) + arena, in_use[len(commands)], destinations
+    )
+
+
+def _intervals(graph: Graph, commands: Sequence[Command]) -> dict[Value, Allocation]:
+    homes = {value: Allocation(value, value.name, -1, -1) for value in (*graph.inputs, *graph.constants)}
+    taken = {value.name for value in homes}
+    taken |= {value.name for command in commands if isinstance(command, Call) for value in command.writes}
+    for position, command in enumerate(commands):
+        for value in (value.home for value in (*command.writes, *_with_bases(command.reads))):
+            if value not in homes:
+                name = value.name
+                if isinstance(value, Buffer) and value.source == "kernel":
+                    names = itertools.chain([name], (f"{name}{n}" for n in itertools.count(len(taken))))
+                    taken.add(name := next(each for each in names if each not in taken))
+                homes[value] = Allocation(value, name, position, position)
+            homes[value].last = position
+    for value in _with_bases(values_in(graph.outputs)):
+        homes[value.home].last = len(commands)
+    return homes
+
+
+def _with_bases(values: Sequence[Value]) -> list[Value]:
+    """A buffer is live while any view of it is."""
+    return [*values, *(base for v in values if isinstance(v, Buffer) and v.is_view for base in v.aliases)]
+
+
+def _private(graph: Graph, commands: Sequence[Command], homes: dict[Value, Allocation]) -> set[Value]:
+    """Buffers that the program made, and that nothing outside it can still hold."""
+    held = {alias.home for value in homes for alias in value.aliases}
+    held |= {
+        v.home
+        for command in commands
+        if isinstance(command, Call) and not command.trusted
+        for v in command.reads
+    }
+    made = {
+        value for value in homes if isinstance(value, Buffer) and (value.source == "kernel" or value.owned)
+    }
+    return {value for value in made - held if homes[value].last < len(commands)}
+
+
+def _kind(buffer: Value) -> tuple[Any, ...]:
+    assert isinstance(buffer, Buffer)
+    return buffer.dtype, buffer.device, buffer.span
+
+
+def _overwrite_operands(
+    position: int,
+    command: Command,
+    homes: dict[Value, Allocation],
+    private: set[Value],
+    destinations: dict[Call, Any],
+) -> None:
+    dying = {
+        v for v in command.reads if v.home in private and homes[v.home].first < position == homes[v.home].last
+    }
+    dying -= {old for value in command.writes for old in dying if old.home is value.home}
+    if not dying:
+        return
+    for new, old in _launch_pairs(command) if isinstance(command, Launch) else _call_pairs(command):
+        fresh = new in homes and homes[new].first == position and homes[new].reuses is None
+        if not (fresh and old in dying and _kind(new) == _kind(old)):
+            continue
+        if isinstance(command, Call):
+            first = isinstance(command.args[0], View) and command.args[0].buffer is old
+            if not (
+                form := (first and bindings.in_place_form(command.target))
+                or bindings.out_form(command.target)
+            ):
+                continue
+            destinations[command] = form
+        dying.remove(old)
+        homes[new].reuses = homes[old.home]
+
+
+def _launch_pairs(launch: Launch) -> Iterator[tuple[Buffer, Buffer]]:
+    """Each result, and an operand whose elements are only ever loaded where the result's are stored."""
+    stores, loads = defaultdict(list), defaultdict(list)
+    for member in launch.members:
+        for store in member.kernel.stores:
+            stores[store.buffer].append((member.kernel, store.address))
+        for load in member.kernel.loads:
+            loads[load.attr].append((member.kernel, load.args[0]))
+    written_at = {places[0]: buffer for buffer, places in stores.items() if len(places) == 1}
+    for old, places in loads.items():
+        kernel, address = places[0]
+        if (
+            len(places) == 1
+            and places[0] in written_at
+            and is_strided(address)
+            and address.axes == kernel.axes
+        ):
+            for store in kernel.stores:
+                if store.address is address and len(stores[store.buffer]) == 1:
+                    yield store.buffer, old
+
+
+def _call_pairs(call: Call) -> Iterator[tuple[Buffer, Buffer]]:
+    """The result of an elementwise op, and each operand that is laid out just as it is."""
+    result = call.result
+    if isinstance(result, Buffer) and result.owned and bindings.is_elementwise(call.target):
+        views = [operand for operand in call.operands if isinstance(operand, View)]
+        for view in views:
+            alike = (view.dtype, view.sizes, view.strides, view.offset) == (
+                result.dtype,
+                result.sizes,
+                result.strides,
+                0,
+            )
+            if alike and all(other == view for other in views if other.buffer.home is view.buffer.home):
+                yield result, view.buffer
+
+
+def _in_use(commands: Sequence[Command], homes: dict[Value, Allocation], frees_saved: bool) -> list[int]:
+    """Bytes outside the arena during each command, and after the last."""
+    changes = [0] * (len(commands) + 2)
+    for each in homes.values():
+        visible = isinstance(each.value, Buffer) and each.value.is_view
+        if each.first >= 0 and each.offset is None and not visible:
+            changes[each.reuses.last + 1 if each.reuses else each.first] += each.nbytes
+            changes[each.last + 1] -= each.nbytes
+        elif frees_saved and each.first < 0 and not each.name.startswith(("primals", "tangents")):
+            changes[each.last + 1] -= each.nbytes
+    return list(itertools.accumulate(changes))
+
+
+def _recycle(
+    commands: Sequence[Command], homes: dict[Value, Allocation], private: set[Value], in_use: list[int]
+) -> None:
+    """Hand a dead buffer to a later one of its size, wherever keeping it doesn't raise the peak."""
+    peak = max(in_use)
+    spoken_for = {each.reuses.value for each in homes.values() if each.reuses}
+    dead = defaultdict(list)
+    ending = iter(
+        sorted((each for each in homes.values() if each.value in private), key=lambda each: each.last)
+    )
+    upcoming = next(ending, None)
+    for new in homes.values():  # in the order of their first commands
+        while upcoming and upcoming.last < new.first:
+            if upcoming.value not in spoken_for:
+                dead[_kind(upcoming.value)].append(upcoming)
+            upcoming = next(ending, None)
+        if (
+            isinstance(new.value, Buffer)
+            and new.value.source == "kernel"
+            and not new.reuses
+            and dead[_kind(new.value)]
+        ):
+            waiting = range(dead[_kind(new.value)][-1].last + 1, new.first)
+            if len(waiting) <= LONGEST_WAIT and all(in_use[at] + new.nbytes <= peak for at in waiting):
+                new.reuses = dead[_kind(new.value)].pop()
+                for at in waiting:
+                    in_use[at] += new.nbytes
+
+
+def _fill_arena(
+    commands: Sequence[Command],
+    homes: dict[Value, Allocation],
+    private: set[Value],
+    destinations: dict[Call, Any],
+) -> int:
+    chains: dict[Value, list[Allocation]] = {}  # buffers that overwrite one another, by the last of them
+    for each in homes.values():
+        if each.first >= 0:
+            chains[each.value] = [*(chains.pop(each.reuses.value) if each.reuses else ()), each]
+
+    def can_move(chain: list[Allocation]) -> bool:
+        head, command = chain[0].value, commands[chain[0].first]
+        if not (
+            isinstance(head, Buffer)
+            and isinstance(head.span, int)
+            and all(each.value in private for each in chain)
+        ):
+            return False
+        return isinstance(command, Launch) or (
+            command.result is head and bool(bindings.out_form(command.target))
+        )
+
+    movable = [chain for chain in chains.values() if can_move(chain)]
+    devices = [chain[0].value.device for chain in movable if isinstance(chain[0].value, Buffer)]
+    commonest = [device for device, _ in Counter(devices).most_common(1)]
+    movable = [chain for chain, device in zip(movable, devices) if device in commonest]
+    offsets, total = place([(chain[0].first, chain[-1].last, chain[0].nbytes) for chain in movable])
+    for chain, offset in zip(movable, offsets):
+        for each in chain:
+            each.offset = offset
+        if isinstance(call := commands[chain[0].first], Call):
+            destinations[call] = bindings.out_form(call.target)
+    return total

@@ -1,0 +1,84 @@
+"""`explain`: the plan that fxfuse would run on a CUDA GPU."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuse.backend import devices_in
+from fxfuse.capture import capture
+from fxfuse.compiler import Plan, fused_graph, plan
+from fxfuse.options import Options
+from fxfuse.report.isolation import preserved, private_compile
+from fxfuse.report.plans import Report
+from fxfuse.rewrite import rewrite
+from fxfuse.schedule.facts import Questions
+from fxfuse.target import H100, Gpu, Target
+
+
+def explain(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backward: bool = False,
+    options: Mapping[str, Any] | Options | None = None,
+) -> Report:
+    """Plan `fn(*args, **kwargs)` for the GPU that is present, or else for an H100.
+
+    It runs `fn` once in eager, to find every graph, and then undoes whatever that changed. Without
+    `backward` the plan is for inference, as under `torch.no_grad()`.
+    """
+    chosen = Options.parse(options)
+    gpu = Gpu.of(torch.device("cuda")) if torch.cuda.is_available() else H100
+    plans: list[Plan] = []
+    rewrites: list[str] = []
+    seconds = 0.0
+
+    def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        target = _target(devices_in(gm, inputs), gpu, chosen)
+
+        def record(module: fx.GraphModule, name: str, static: Sequence[int]) -> Callable[..., Any]:
+            nonlocal seconds
+            start = time.perf_counter()
+            graph = fused_graph(module, target, chosen)
+            questions = Questions.of(graph)
+            plans.append(plan(name, graph, target, chosen, questions.facts(questions.traced_key())))
+            seconds += time.perf_counter() - start
+            return lambda args: None
+
+        rewrites.extend(rewrite(gm, chosen, target, inputs=inputs))
+        run = fx.GraphModule(gm, copy.deepcopy(gm.graph))
+        capture(gm, inputs, target, chosen, record, planning=True)
+
+        def protected(*given: Any) -> Any:
+            snapshot.add([each for each in given if isinstance(each, torch.Tensor)])
+            return run(*given)
+
+        return protected
+
+    with (
+        preserved(fn, args, kwargs) as (args, kwargs, snapshot),
+        private_compile(fn, backend=backend) as compiled,
+        torch.set_grad_enabled(backward),
+    ):
+        compiled(*args, **kwargs)
+    if backward and plans and not any(each.program.name == "backward" for each in plans):
+        raise ValueError(
+            "backward=True, but no output needs a gradient: no argument or parameter requires one"
+        )
+    return Report.of(plans, rewrites, gpu, seconds)
+
+
+def _target(devices: Sequence[torch.device], gpu: Gpu, options: Options) -> Target | None:
+    """The tensors that stand for the GPU's are those off the CPU, if there are any."""
+    device = min(
+        devices, key=lambda each: (each.type != "cuda", each.type == "cpu"), default=torch.device("cpu")
+    )
+    gpu = Gpu.of(device) if device.type == "cuda" else gpu
+    return Target(device, gpu, like_cuda=True, fast=options.fast) if options.fuse else None

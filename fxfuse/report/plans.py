@@ -1,0 +1,177 @@
+"""What `explain` returns."""
+
+from __future__ import annotations
+
+import functools
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tabulate import tabulate
+
+from fxfuse.codegen.kernel import Table
+from fxfuse.codegen.source import KernelSource
+from fxfuse.compiler import Plan
+from fxfuse.ir.buffers import Buffer, View
+from fxfuse.ir.sizes import example
+from fxfuse.ir.steps import Call, values_in
+from fxfuse.program.program import Program
+from fxfuse.runtime.build import Binary, build
+from fxfuse.schedule.launches import Launch
+from fxfuse.target import Gpu
+
+SHOWN_LINES = 3  # of the user's, in a row of the table
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch of generated code."""
+
+    name: str
+    ops: tuple[str, ...]
+    lines: tuple[str, ...]
+    bytes_moved: int
+    grid: int
+    graph: str
+    apart: tuple[str, ...]  # why it wasn't merged with the kernels whose results it reads
+    compiled_from: KernelSource = field(repr=False)
+    capability: int = field(repr=False)
+
+    @property
+    def source(self) -> str:
+        return self.compiled_from.text
+
+    @property
+    def warps(self) -> int:
+        return self.compiled_from.warps
+
+    @functools.cached_property
+    def binary(self) -> Binary:
+        (built,) = build([self.compiled_from], self.capability)
+        if isinstance(built, Exception):
+            raise built
+        return built
+
+    @property
+    def registers(self) -> int:
+        return self.binary.registers
+
+    @property
+    def spills(self) -> int:
+        return self.binary.spills
+
+
+@dataclass(frozen=True)
+class EagerCall:
+    op: str
+    reason: str
+    lines: tuple[str, ...]
+    bytes_moved: int
+    graph: str
+
+
+class Programs(tuple[Program, ...]):
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self))
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    steps: tuple[Kernel | EagerCall, ...]
+    rewrites: list[str]
+    programs: Programs
+    gpu: str
+    seconds: float  # from ATen graphs to kernel source
+
+    @staticmethod
+    def of(plans: Sequence[Plan], rewrites: list[str], gpu: Gpu, seconds: float) -> Report:
+        # Backward graphs run after all the forward ones, the last first.
+        ordered = [each for each in plans if each.program.name != "backward"]
+        ordered += [each for each in plans[::-1] if each.program.name == "backward"]
+        steps = tuple(step for each in ordered for step in _steps(each, gpu))
+        return Report(steps, rewrites, Programs(each.program for each in ordered), gpu.name, seconds)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step for step in self.steps if isinstance(step, Kernel)]
+
+    @property
+    def eager_calls(self) -> list[EagerCall]:
+        return [step for step in self.steps if isinstance(step, EagerCall)]
+
+    @property
+    def launches(self) -> int:
+        return len(self.steps)
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(step.bytes_moved for step in self.steps)
+
+    @property
+    def program(self) -> Programs:
+        return self.programs
+
+    @property
+    def peak_bytes(self) -> int:
+        """What a graph returns is taken to stay live. A backward frees what was saved for it as it goes."""
+        held = peak = 0
+        for program in self.programs:
+            peak = max(peak, held + program.peak_bytes)
+            held += program.kept_bytes
+        return peak
+
+    def __str__(self) -> str:
+        rows = [_row(step) for step in self.steps]
+        table = tabulate(
+            rows, ["graph", "runs", "ops, or why it is eager", "MB", "source"], disable_numparse=True
+        )
+        notes = [f"{step.name} {note}" for step in self.kernels for note in step.apart]
+        summary = (
+            f"Plan for {self.gpu}: {self.launches} launches ({len(self.kernels)} generated, {len(self.eager_calls)} eager),"
+            f" {self.bytes_moved / 1e6:,.2f} MB moved, {self.peak_bytes / 1e6:,.2f} MB at the peak."
+        )
+        fired = [f"{name} x{self.rewrites.count(name)}" for name in dict.fromkeys(self.rewrites)]
+        return "\n".join(
+            [table, "", *dict.fromkeys(notes), *[f"Rewrites: {', '.join(fired)}"] * bool(fired), summary]
+        )
+
+    __repr__ = __str__
+
+
+def _row(step: Kernel | EagerCall) -> tuple[str, ...]:
+    if isinstance(step, Kernel):
+        runs, what = step.name, textwrap.fill(" ".join(dict.fromkeys(step.ops)), 48)
+    else:
+        runs, what = f"eager {step.op}", step.reason
+    lines = [textwrap.shorten(line, 72, placeholder=" ...") for line in step.lines[:SHOWN_LINES]]
+    more = [f"and {len(step.lines) - SHOWN_LINES} more"] * (len(step.lines) > SHOWN_LINES)
+    return step.graph, runs, what, f"{step.bytes_moved / 1e6:,.2f}", "\n".join(lines + more)
+
+
+def _steps(plan: Plan, gpu: Gpu) -> Iterator[Kernel | EagerCall]:
+    program = plan.program
+    launch_of = {origin: launch for launch in plan.kernels for origin in launch.origins}
+    apart: dict[Launch, list[str]] = {launch: [] for launch in plan.kernels}
+    for first, second, reason in program.graph.apart:
+        if first in launch_of and second in launch_of and launch_of[first] is not launch_of[second]:
+            apart[launch_of[second]].append(
+                f"stays apart from {plan.kernels[launch_of[first]].source.name}: {reason}"
+            )
+    for command in program.commands:
+        if isinstance(command, Launch):
+            made = plan.kernels[command]
+            for table in (each for each in made.arguments if isinstance(each, Table)):
+                reason = "copies a table of addresses to the GPU, only when one has changed"
+                yield EagerCall("upload_table", reason, (), 8 * len(table.entries), program.name)
+            details = made.bytes_moved, example(made.grid), program.name, tuple(apart[command])
+            yield Kernel(made.source.name, made.ops, made.lines, *details, made.source, gpu.capability)
+        elif command.reason is not None:
+            lines = (command.origin.line,) * bool(command.origin.line)
+            yield EagerCall(str(command.target), command.reason, lines, _bytes_moved(command), program.name)
+
+
+def _bytes_moved(call: Call) -> int:
+    operands = {operand for operand in call.operands if isinstance(operand, View)}
+    return sum(
+        each.nbytes for each in (*operands, *values_in(call.result)) if isinstance(each, View | Buffer)
+    )

@@ -1,0 +1,99 @@
+"""The cost model: what a kernel takes, from its bytes, arithmetic, registers and launch.
+
+Its constants come from the H100's published figures. None has been fitted to timings yet.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from fxfuse.ir.buffers import SECTOR, Buffer
+from fxfuse.ir.expr import Expr, walk
+from fxfuse.ir.index import ZERO, extent
+from fxfuse.ir.primitives import PRIMITIVES
+from fxfuse.ir.sizes import example
+from fxfuse.ir.steps import Kernel, volume
+from fxfuse.schedule.layouts import by_stride, fastest
+from fxfuse.target import Gpu
+
+INSTRUCTIONS = 128 * 1.7e9 * 0.7  # a second, for one multiprocessor: lanes, clock and the share achieved
+DIVISION = {True: 4, False: 25}  # instructions for an integer division by a constant, and by a variable
+REUSE = 4  # elements in a thread that share one broadcast value
+UNHIDDEN = 0.05  # of the arithmetic counts even under the memory time, so that a tie goes to less work
+MINOR = 16  # an access this many times smaller than the largest lives in the cache
+
+
+def nbytes(buffer: Buffer, address: Expr) -> int:
+    return volume(address.axes) * buffer.dtype.itemsize
+
+
+def traffic(kernel: Kernel) -> int:
+    return sum(nbytes(*access) for access in kernel.accesses)
+
+
+def major_accesses(kernel: Kernel) -> list[tuple[Buffer, Expr]]:
+    largest = max(nbytes(*access) for access in kernel.accesses)
+    return [access for access in kernel.accesses if nbytes(*access) * MINOR > largest]
+
+
+def fast_axes(kernel: Kernel) -> list[Expr]:
+    """The axes that must be contiguous in a tile for memory to be read well, the most needed first."""
+    needs: Counter[Expr] = Counter()
+    for buffer, address in major_accesses(kernel):
+        needs[fastest(address)] += nbytes(buffer, address)
+    return [each for each, _ in needs.most_common() if each is not ZERO]
+
+
+def _waste(buffer: Buffer, address: Expr) -> float:
+    """Bytes in the sectors touched, for each byte wanted."""
+    run = 1
+    for term, stride in by_stride(address):
+        if abs(example(stride)) > run:
+            return max(1.0, min(SECTOR / buffer.dtype.itemsize, abs(example(stride))) / run)
+        run *= example(extent(term))
+    return 1.0
+
+
+def _instructions(x: Expr) -> float:
+    if x.op in PRIMITIVES:
+        return PRIMITIVES[x.op].cost * (2 if x.args[-1].dtype.itemsize == 8 else 1)
+    if x.op in ("quot", "rem"):
+        return DIVISION[isinstance(x.attr[-1], int)]
+    return x.op in ("cast", "load", "inside", "reduce")
+
+
+def seconds(kernel: Kernel, gpu: Gpu) -> float:
+    tiled = [*fast_axes(kernel)[:2], ZERO]  # a tile has room for two fast axes
+    major = set(major_accesses(kernel))
+    moved = 0.0
+    for buffer, address in kernel.accesses:
+        coalesced = (buffer, address) not in major or fastest(address) in tiled
+        waste = _waste(buffer, address) if coalesced else SECTOR / buffer.dtype.itemsize
+        moved += nbytes(buffer, address) * waste
+    domain = volume(kernel.axes)
+    work = 0.0
+    for x in walk(kernel.roots):
+        per_row = x.reductions and not any(over & x.axes for over in kernel.reduced) and x.op != "reduce"
+        shared = volume(x.axes) if per_row else domain / (REUSE if x.axes else REUSE * REUSE)
+        work += _instructions(x) * (domain if x.op == "reduce" else max(volume(x.axes), shared))
+    arithmetic = work / (gpu.processors * INSTRUCTIONS)
+    return gpu.launch_seconds + max(moved / gpu.bandwidth, arithmetic) + UNHIDDEN * arithmetic
+
+
+def live_words(kernel: Kernel, row: frozenset[Expr]) -> float:
+    """Registers that each element of a row occupies while the row is being reduced."""
+    held: set[Expr] = set()
+    for x in walk(kernel.roots):
+        if x.op == "reduce" and x.attr[1] != row:
+            held.add(x)  # an accumulator for each column
+        elif x.axes & row and any(each.attr[1] == row for each in x.reductions):
+            held.update(arg for arg in x.args if arg.axes & row and not arg.reductions and arg.loads)
+    reduced = {load for each in kernel.reductions for load in each.loads}
+    # What no reduction needs is loaded afterwards, and only a part of it at a time.
+    words = sum(max(x.dtype.itemsize / 4, 1) * (1 if x.loads & reduced else 0.25) for x in held)
+    return max(words, 1.0)
+
+
+def row_fits(kernel: Kernel, row: frozenset[Expr], elements: int, gpu: Gpu) -> bool:
+    """A half of the registers hold the row: a float32 row of 32,768 is the longest that doesn't spill."""
+    return elements * live_words(kernel, row) <= gpu.registers / 2

@@ -1,0 +1,193 @@
+"""Fusion: merge kernels that cover the same elements, recompute what is cheaper than storing, repeat."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from fxfuse.ir.buffers import MOST_PIECES, Buffer, Value
+from fxfuse.ir.index import is_strided
+from fxfuse.ir.steps import Graph, Kernel, Store
+from fxfuse.schedule import cost
+from fxfuse.schedule.flow import Flow, Slot
+from fxfuse.schedule.forms import oversized
+from fxfuse.schedule.inline import Sources, cut, inlined
+from fxfuse.schedule.merge import merged
+from fxfuse.schedule.stash import detached, reading_stored
+from fxfuse.target import Gpu
+
+SIBLINGS = 4  # recent readers of a buffer that a kernel tries to join
+ROUNDS = 6  # each needs the one before to have changed something; real models settle in three
+Plan = dict[Slot, list[Kernel]]
+
+
+def fuse(graph: Graph, gpu: Gpu, regroup: bool = True) -> Graph:
+    fuser = _Fuser(graph, gpu, regroup)
+    fuser.flow.drop_unused()
+    fuser.merge_all()
+    for _ in range(ROUNDS):
+        if not (fuser.recompute_all() | fuser.cut_all()):
+            break
+        fuser.merge_all()
+    fuser.flow.drop_unused()
+    live = fuser.flow.slots
+    apart = [
+        (max(first.kernel.origins), max(second.kernel.origins), reason)
+        for (first, second), reason in fuser.refused.items()
+        if first in live and second in live and not set(first.step.writes).isdisjoint(second.step.reads)
+    ]
+    return replace(
+        graph, steps=tuple(slot.step for slot in fuser.flow.in_order()), apart=graph.apart + tuple(apart)
+    )
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, gpu: Gpu, regroup: bool) -> None:
+        self.flow, self.gpu, self.regroup = Flow(graph), gpu, regroup
+        self.refused: dict[tuple[Slot, Slot], str] = {}
+        self.weighed: set[tuple[object, ...]] = set()
+        self.costs: dict[Kernel, float] = {}
+
+    def kernels(self) -> Iterator[Slot]:
+        return (
+            slot for slot in self.flow.in_order() if isinstance(slot.step, Kernel) and slot in self.flow.slots
+        )
+
+    def live(self, slot: Slot | None) -> Slot | None:
+        while slot is not None and slot not in self.flow.slots:
+            slot = slot.replacement
+        return slot
+
+    def merge_all(self) -> None:
+        recent: dict[Value, deque[Slot]] = defaultdict(lambda: deque(maxlen=SIBLINGS))
+        for slot in self.kernels():
+            reads = slot.step.reads
+            producers = [
+                writer for value in reads for writer in list(self.flow.writers[value])[: MOST_PIECES * 2]
+            ]
+            siblings = [reader for value in reads for reader in reversed(recent[value])]
+            # The latest producer may stand between this kernel and the others, so it goes first.
+            for candidate in sorted(producers, key=lambda each: -each.position) + siblings:
+                own, other = self.live(slot), self.live(candidate)
+                if own and other and own is not other and isinstance(other.step, Kernel):
+                    self.merge(*sorted((other, own), key=lambda each: each.position))
+            if own := self.live(slot):
+                for value in reads:
+                    others = [each for each in map(self.live, recent[value]) if each and each is not own]
+                    recent[value] = deque([*others, own], maxlen=SIBLINGS)
+
+    def merge(self, first: Slot, second: Slot) -> None:
+        if (first, second) in self.refused:
+            return
+        hoisted = self.flow.between(first, second)
+        result = (
+            "another step must run between them"
+            if hoisted is None
+            else self.try_merge(first, second, second.kernel)
+        )
+        if isinstance(result, str):
+            self.refused[first, second] = result
+        else:
+            self.flow.hoist(hoisted or [], first)
+            self.flow.replace([first, second], [result])
+
+    def try_merge(self, first: Slot, second: Slot, part: Kernel) -> Kernel | str:
+        wanted = lambda buffer: self.flow.is_wanted(buffer, besides=(first, second))
+        return merged(first.kernel, part, wanted, self.gpu, self.regroup)
+
+    def recompute_all(self) -> bool:
+        changed = False
+        for slot in list(self.kernels())[::-1]:
+            if (own := self.live(slot)) is not None:
+                free = [buffer for buffer in own.kernel.writes if self.can_inline(buffer)]
+                # A launch is saved only if all its stores go, though none may pay for itself alone.
+                for buffers in [free] * (len(free) > 1) + [[buffer] for buffer in free]:
+                    changed |= all(map(self.can_inline, buffers)) and self.recompute(buffers)
+        return changed
+
+    def can_inline(self, value: Value) -> bool:
+        users = [*self.flow.readers[value], *self.flow.writers[value]]
+        if self.flow.is_pinned(value) or not self.flow.readers[value]:
+            return False
+        kernels = all(isinstance(slot.step, Kernel) for slot in users)
+        return kernels and not any(slot.kernel.partial for slot in self.flow.writers[value])
+
+    def recompute(self, buffers: Sequence[Value]) -> bool:
+        """Replace every load of the buffers by their values, if the cost model says that it pays."""
+        writers = list(dict.fromkeys(slot for buffer in buffers for slot in self.flow.writers[buffer]))
+        readers = list(dict.fromkeys(slot for buffer in buffers for slot in self.flow.readers[buffer]))
+        if (key := (*buffers, *writers, *readers)) in self.weighed or set(readers) & set(writers):
+            return False
+        self.weighed.add(key)
+        kept: Plan = {}
+        taken: list[Store] = []
+        frugal: list[Store] = []
+        for writer in writers:
+            rest, stores = detached(writer.kernel, buffers)
+            kept[writer] = [rest] if rest.stores else []
+            taken += stores
+            frugal += [reading_stored(store, rest) for store in stores]
+        if not all(is_strided(store.address) and not store.value.reductions for store in taken):
+            return False
+        plans = []
+        for stores in [taken] + [frugal] * (frugal != taken):
+            sources: dict[Buffer, list[Store]] = defaultdict(list)
+            for store in stores:
+                sources[store.buffer].append(store)
+            for select in [False] + [True] * (len(stores) > len(sources)):
+                plans += self.rewritten(readers, dict(sources), select)
+        plan = min((kept | plan for plan in plans), key=self.seconds, default=None)
+        if plan is None or self.seconds(plan) >= self.seconds({slot: [slot.kernel] for slot in plan}):
+            return False
+        after = frozenset().union(*(writer.after for writer in writers))
+        for slot, kernels in plan.items():
+            self.flow.replace([slot], kernels, frozenset() if slot in kept else after)
+        for value in {value for writer in writers for value in writer.step.reads}:
+            self.forget(value)
+        return True
+
+    def rewritten(self, readers: Sequence[Slot], sources: Sources, select: bool) -> list[Plan]:
+        plan: Plan = {}
+        for reader in readers:
+            parts = inlined(reader.kernel, sources, select)
+            if parts is None or any(part.races() or oversized(part) for part in parts):
+                return []
+            if not all(self.flow.can_read(reader, value) for part in parts for value in part.reads):
+                return []
+            plan[reader] = parts
+        return [plan]
+
+    def forget(self, value: Value) -> None:
+        """Drop the stores of a value that has just lost its last reader."""
+        if not self.flow.is_wanted(value):
+            for slot in [each for each in self.flow.writers[value] if isinstance(each.step, Kernel)]:
+                self.flow.replace([slot], [slot.kernel.keeping(lambda store: store.buffer is not value)])
+
+    def seconds(self, plan: Plan) -> float:
+        for kernel in (kernel for kernels in plan.values() for kernel in kernels if kernel not in self.costs):
+            self.costs[kernel] = cost.seconds(kernel, self.gpu)
+        return sum(self.costs[kernel] for kernels in plan.values() for kernel in kernels)
+
+    def cut_all(self) -> bool:
+        """Cut a reader of stored pieces along their seams, if each part can then join its piece's kernel."""
+        changed = False
+        for slot in self.kernels():
+            for buffer in slot.kernel.reads:
+                writers = [each for each in self.flow.writers[buffer] if isinstance(each.step, Kernel)]
+                stores = [store for each in writers for store in each.kernel.stores if store.buffer is buffer]
+                if not 1 < len(stores) <= MOST_PIECES or buffer.overwrites or slot not in self.flow.slots:
+                    continue
+                plain = all(is_strided(store.address) for store in stores)
+                parts = plain and cut([slot.kernel], stores[0].buffer, stores)
+                if (
+                    parts
+                    and len(parts) > 1
+                    and all(self.flow.between(each, slot) is not None for each in writers)
+                ):
+                    parts = [part.coalesced() for part in parts]
+                    joins = ((self.try_merge(each, slot, part) for each in writers) for part in parts)
+                    if all(any(isinstance(result, Kernel) for result in results) for results in joins):
+                        self.flow.replace([slot], parts)
+                        changed = True
+        return changed

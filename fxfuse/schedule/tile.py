@@ -1,0 +1,236 @@
+"""Chooses each kernel's tile: which axes go together, how much of them a program takes, and its warps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from fxfuse.ir.buffers import SECTOR
+from fxfuse.ir.expr import Expr
+from fxfuse.ir.index import extent, transform
+from fxfuse.ir.reductions import COMBINE, one_pass
+from fxfuse.ir.sizes import Size, ceil_div, example, power_of_two_above, power_of_two_below, product
+from fxfuse.ir.steps import Kernel
+from fxfuse.schedule import cost
+from fxfuse.schedule.facts import Facts
+from fxfuse.schedule.forms import row_of
+from fxfuse.schedule.stash import memory_order
+from fxfuse.target import Gpu
+
+WARP = 32
+VECTOR = 16  # bytes in a thread's widest access
+IN_FLIGHT = 32  # bytes of loads for each thread: at full occupancy, twice what the memory's latency needs
+ROW_TILE = 2048  # elements that four warps reduce at a time, 16 to a thread
+LONGEST_WHOLE = 4096  # a longer row that is read only once is streamed
+WIDEST_COLUMNS = 256  # a warp reads one row of this many 16-bit elements in one access
+TRANSPOSED = 64  # a side of a transposing tile: whole 128-byte lines of 16-bit elements, both ways
+LARGEST_TILE = 1 << 20  # Triton's limit
+LARGE = 1 << 20  # a dynamic size is tiled as if it were at least this, as small launches are quick anyway
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A dimension of the tile: some axes, flattened. Programs share it, hold it whole or loop along it."""
+
+    axes: tuple[Expr, ...]
+    block: int
+    role: Literal["grid", "held", "looped"] = "grid"
+
+    @property
+    def size(self) -> Size:
+        return product(map(extent, self.axes))
+
+
+@dataclass(frozen=True)
+class Tiled:
+    kernel: Kernel
+    dims: tuple[Dim, ...]  # the slowest first
+    warps: int
+    uniform: bool = False  # each element is loaded and stored by one and the same thread
+    tabled: bool = False  # it shares its source with kernels of other sizes
+
+    @property
+    def programs(self) -> Size:
+        return product(ceil_div(dim.size, dim.block) for dim in self.dims if dim.role == "grid")
+
+    @property
+    def loop(self) -> Dim | None:
+        return next((dim for dim in self.dims if dim.role == "looped"), None)
+
+
+def tile(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
+    kernel = kernel.coalesced()
+    tiled = _reduction(kernel, gpu, facts) if kernel.reduced else _elementwise(kernel, gpu)
+    if tiled.loop:
+        tiled = replace(tiled, kernel=streamed(kernel, frozenset(tiled.loop.axes)))
+    return _fewer_programs(tiled, gpu.max_programs) if gpu.max_programs else tiled
+
+
+def streamed(kernel: Kernel, over: frozenset[Expr]) -> Kernel:
+    """With the one-pass forms of its reductions along the axes."""
+    visit = lambda x: one_pass(x) if x.op == "reduce" and x.attr[1] & over else x
+    return kernel.with_roots(transform(kernel.roots, visit, lambda x: not x.reductions))
+
+
+def _room(axes: Sequence[Expr]) -> int:
+    """The largest useful block along the axes."""
+    size = product(map(extent, axes))
+    return power_of_two_above(size if isinstance(size, int) else max(example(size), 16) * 4)
+
+
+def _vector(kernel: Kernel) -> int:
+    """Elements in a thread's access. A byte mask beside wider tensors doesn't get to double it."""
+    widths = [buffer.dtype.itemsize for buffer, _ in cost.major_accesses(kernel)]
+    return VECTOR // max(min(widths), min(max(widths), 2))
+
+
+def _even_block(size: Size, most: int, vector: int) -> int | None:
+    """A block along a contiguous axis that keeps rows aligned, and wastes few lanes."""
+    if not isinstance(size, int):
+        return min(most, max(power_of_two_below(example(size)), WARP * vector // 4))
+    if size & (size - 1) == 0:
+        return min(size, most)
+    blocks = [block for block in (most >> shift for shift in range(12)) if block >= WARP * vector // 2]
+    fitting = [block for block in blocks if size % block == 0] or [
+        b for b in blocks if -size % b * 16 <= size
+    ]
+    return fitting[0] if fitting and size % vector == 0 else None
+
+
+def _elementwise(kernel: Kernel, gpu: Gpu) -> Tiled:
+    order, fast = memory_order(kernel, kernel.axes), cost.fast_axes(kernel)[:2]
+    if not order:
+        return Tiled(kernel, (), 4)
+    threads, vector = 4 * WARP, _vector(kernel)
+    sizes = [
+        buffer.dtype.itemsize
+        for buffer, at in kernel.accesses[len(kernel.stores) :]
+        if at.axes == kernel.axes
+    ]
+    each = max(vector, min(power_of_two_above(IN_FLIGHT // max(sum(sizes), 1)), 4 * vector))
+    total = product(map(extent, order))
+    count = total if isinstance(total, int) else max(example(total), LARGE)
+
+    def shrunk(elements: int) -> int:
+        while elements > threads * vector and count < elements * gpu.processors * 2:
+            elements //= 2
+        return elements
+
+    if len(fast) == 2:
+        elements = shrunk(TRANSPOSED * TRANSPOSED // power_of_two_above(-(-sum(sizes) // 4)))
+        second = min(_room(fast[1:]), power_of_two_below(math.sqrt(elements)))
+        first = min(_room(fast[:1]), elements // second)
+        second = min(_room(fast[1:]), elements // first)
+        others = tuple(each for each in order if each not in fast)
+        outer = [Dim(others, min(_room(others), elements // (first * second)))] if others else []
+        return Tiled(kernel, (*outer, Dim((fast[1],), second), Dim((fast[0],), first)), 4)
+
+    order = [each for each in order if each not in fast] + fast
+    # Rows in one tile share the operands that are broadcast along them.
+    shared = any(order[-1] in at.axes and at.axes != kernel.axes for _, at in kernel.accesses)
+    elements = shrunk(threads * max(each, 2 * vector * shared * (len(sizes) < 3)))
+    widest = WARP * vector if shared else elements
+    for start in range(len(order) - 1, 0, -1):
+        inner, outer_axes = tuple(order[start:]), tuple(order[:start])
+        most = max(widest, elements // _room(outer_axes))
+        if block := _even_block(product(map(extent, inner)), most, vector):
+            dims = Dim(outer_axes, min(_room(outer_axes), elements // block)), Dim(inner, block)
+            return Tiled(kernel, dims, 4, uniform=dims[0].block * block >= threads * vector)
+    block = min(elements, _room(order) if isinstance(total, int) else elements)
+    return Tiled(kernel, (Dim(tuple(order), block),), 4, uniform=block >= threads * vector)
+
+
+def _reduction(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
+    order, fast = memory_order(kernel, kernel.axes), cost.fast_axes(kernel)[:2]
+    order = [each for each in order if each not in fast] + fast[::-1]
+
+    def among(axes: frozenset[Expr]) -> tuple[Expr, ...]:
+        return tuple(each for each in order if each in axes)
+
+    kept = among(kernel.axes.difference(*kernel.reduced))
+    if len(kernel.reduced) == 2:
+        row = row_of(kernel)
+        assert row is not None
+        (over,) = kernel.reduced - {row}
+        held = Dim(among(row), _room(among(row)), "held")
+        rows = max(1, min(_room(among(over)), ROW_TILE // held.block))
+        dims = (Dim(kept, 1),) * bool(kept) + (Dim(among(over), rows, "looped"), held)
+        return Tiled(kernel, dims, _warps(rows * held.block))
+
+    (over,) = kernel.reduced
+    reduced, vector = among(over), _vector(kernel)
+    length, results = product(map(extent, reduced)), product(map(extent, kept))
+    rows = results if isinstance(results, int) else max(example(results), LARGE // max(example(length), 1))
+    batch: tuple[Expr, ...] = ()
+    least = 1
+    if columns := [each for each in fast if each in kept]:
+        least = min(_room(kept), vector * SECTOR // VECTOR)
+        if _room(columns[:1]) >= WARP:
+            batch, kept = kept[:-1], kept[-1:]
+
+    def filling(most: int) -> int:
+        """Rows for each program: fewer than `most` if that would leave processors idle."""
+        return max(least, min(most, _room(kept), power_of_two_below(rows / (gpu.processors * 2))))
+
+    def result(width: int, along: Sequence[Dim], warps: int) -> Tiled:
+        across = (Dim(kept, width),) * bool(kept)
+        dims = (*along, *across) if columns and fast[0] in kept else (*across, *along)
+        return Tiled(kernel, (Dim(batch, 1),) * bool(batch) + dims, warps)
+
+    crossed = len(fast) == 2 and not columns  # contiguous along two of the reduced axes
+    short = min(fast, key=lambda each: example(extent(each))) if crossed else None
+    if short is not None and not (isinstance(extent(short), int) and _room([short]) <= WIDEST_COLUMNS):
+        short = None
+    inner = [Dim((short,), _room([short]), "held")] if short is not None else []
+    long = tuple(each for each in reduced if each is not short)
+    across = math.prod(dim.block for dim in inner)
+    streaming = any(x.attr[0] not in COMBINE for x in kernel.reductions)
+    bound = None if streaming else facts.bound(product(map(extent, long)))
+    whole = power_of_two_above(bound or 1) * across
+    once = not _needs_second_pass(streamed(kernel, over), over)
+    words = cost.live_words(kernel, over)
+    if (
+        bound
+        and cost.row_fits(kernel, over, whole * least, gpu)
+        and not (once and whole * least > LONGEST_WHOLE)
+    ):
+        width = filling(max(ROW_TILE // power_of_two_below(words / 2) // whole, 1))
+        return result(width, [Dim(long, whole // across, "held"), *inner], _warps(width * whole))
+    width = filling(WIDEST_COLUMNS) if columns else 1
+    few = rows < width * gpu.processors * 2  # then each program needs more loads in flight
+    warps = 16 if few else 4 if columns else 8
+    accumulators = sum(2 if x.attr[0] in ("sumexp", "m2") else 1 for x in streamed(kernel, over).reductions)
+    loads = sum(bool(load.axes & over) for load in kernel.loads)
+    each = max(vector, 2 * vector // power_of_two_below((accumulators + loads) / 2)) // (
+        1 + (accumulators > 8)
+    )
+    block = min(max(warps * WARP * each // (width * across), 1), _room(long), gpu.registers // 8)
+    warps = min(warps, max(4, width * across * block // (WARP * each)))
+    return result(width, [Dim(long, block, "looped"), *inner], warps)
+
+
+def _warps(elements: int) -> int:
+    """For a tile that is held whole: 16 elements to a thread, or more past 16 warps."""
+    return min(max(elements // (WARP * 16), 4), 16)
+
+
+def _needs_second_pass(kernel: Kernel, over: frozenset[Expr]) -> bool:
+    later = [x.args[0] for x in kernel.reductions] + [
+        store.value for store in kernel.stores if store.axes & over
+    ]
+    return any(x.reductions for x in later)
+
+
+def _fewer_programs(tiled: Tiled, limit: int) -> Tiled:
+    """Grow the blocks, and so keep the source, until the grid and the loop are short."""
+    dims = list(tiled.dims)
+    for role in ("grid", "looped"):
+        while math.prod(dim.block for dim in dims) < LARGEST_TILE:
+            steps = [-(-example(dim.size) // dim.block) if dim.role == role else 1 for dim in dims]
+            if math.prod(steps) <= (limit if role == "grid" else 2):
+                break
+            longest = steps.index(max(steps))
+            dims[longest] = replace(dims[longest], block=dims[longest].block * 2)
+    return replace(tiled, dims=tuple(dims))
