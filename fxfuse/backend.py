@@ -13,6 +13,7 @@ from torch import fx
 
 from fxfuse._compat.triton_source import require_triton
 from fxfuse.capture import capture
+from fxfuse.capture.restore import restore_ops
 from fxfuse.ir.steps import leaves
 from fxfuse.options import Options
 from fxfuse.rewrite import rewrite
@@ -31,6 +32,7 @@ def backend(
 ) -> Callable[..., Any]:
     chosen = Options.parse(options, mode)
     target = _target(devices_in(gm, inputs), chosen)
+    restore_ops(gm)
     rewrite(gm, chosen, target, inputs=inputs)
     return capture(
         gm, inputs, target, chosen, functools.partial(compile_graph, target=target, options=chosen)

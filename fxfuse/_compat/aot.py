@@ -92,6 +92,25 @@ def native_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_KEYS[0], *args, **kwargs)
 
 
+@functools.cache
+def lost_on_meta() -> dict[OpOverload, Callable[..., Any]]:
+    """Composite ops that get no gradient on meta tensors, as a Python meta kernel hides their C++ form."""
+    meta, has_kernel = torch._C.DispatchKey.Meta, torch._C._dispatch_has_kernel_for_dispatch_key
+    ops = {op for table in torch._decomp.global_decomposition_table.values() for op in table}
+    hidden = [
+        op
+        for op in ops
+        if isinstance(op, OpOverload) and meta in op.py_kernels and _KEYS[1] not in op.py_kernels
+    ]
+    return {
+        op: op.py_kernels.get(_KEYS[0]) or functools.partial(native_composite, op)
+        for op in hidden
+        if torch._C._dispatch_has_kernel(op.name())
+        and has_kernel(op.name(), _KEYS[0])
+        and not has_kernel(op.name(), _KEYS[1])
+    }
+
+
 def decomposition(op: OpOverload) -> Callable[..., Any]:
     return torch._decomp.get_decompositions([op])[op]
 

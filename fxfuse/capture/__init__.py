@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxfuse._compat import aot
@@ -38,5 +39,8 @@ def capture(
     def saved(graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node]) -> list[fx.Node]:
         return choose_saved(graph, forward, backward, choose_eager(graph, target, options.fusion_threshold))
 
-    with aot.composites(AS_IN_EAGER | AS_ON_CUDA if planning else AS_IN_EAGER):
+    forms = AS_IN_EAGER | AS_ON_CUDA if planning else AS_IN_EAGER
+    if any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs):
+        forms = aot.lost_on_meta() | forms
+    with aot.composites(forms):
         return aot.trace(gm, inputs, prepare, saved, compile_graph, backward_now=planning)

@@ -24,7 +24,7 @@ from fxfuse.rules.chains import chain_name
 from fxfuse.schedule.facts import Facts
 from fxfuse.schedule.launches import Launch
 
-NAMED_OPS = 4  # in a kernel's name
+NAMED_OPS, NAME_LENGTH = 4, 18  # a kernel's name takes no further op after either
 QUOTED_LINES = 12  # of the user's, at the top of a kernel
 _UNREMARKABLE = {"to_copy", "convert_element_type", "clone", "copy", "empty", "empty_like"}
 
@@ -78,7 +78,9 @@ def _name(ops: Sequence[str]) -> str:
     distinct = list(dict.fromkeys(op.removeprefix("native_") for op in ops if op not in _UNREMARKABLE)) or [
         "copy"
     ]
-    name = re.sub(r"\W", "_", chain_name(ops) or "_".join(distinct[:NAMED_OPS]), flags=re.ASCII)
+    lengths = itertools.accumulate(map(len, distinct[:NAMED_OPS]), initial=0)
+    named = [op for op, before in zip(distinct[:NAMED_OPS], lengths) if before < NAME_LENGTH]
+    name = re.sub(r"\W", "_", chain_name(ops) or "_".join(named), flags=re.ASCII)
     # Alone, a name could be a keyword, a builtin that the body uses, or a function of CUDA's.
     return name if "_" in name and not keyword.iskeyword(name) else f"{name}_kernel"
 
@@ -184,7 +186,7 @@ class _Module:
             )
             pid += " - tl.load(entry).to(tl.int32)"
             self.table += [entry for row in zip(*columns) for entry in row]
-        definition = f"({', '.join(header)}):\n" + "".join(f"    {line}\n" for line in body.lines)
+        definition = _definition(header, body.lines)
         function = self.functions.setdefault(definition, f"part{len(self.functions)}")
         return [
             line.replace("entry", f"entry_{number}").replace(f"find_entry_{number}", "find_entry")
@@ -194,18 +196,22 @@ class _Module:
     def text(self, name: str, quoted: Sequence[str]) -> str:
         header = [param.name for param in self.params]
         header += [f"{constant}: tl.constexpr = {value}" for constant, value in self.constants.items()]
-        joined = ", ".join(header)
-        signature = (
-            joined if len(name + joined) < 100 else "".join(f"\n    {each}," for each in header) + "\n"
-        )
-        body = "".join(f"    {line}\n" for line in [*(f"# {line}" for line in quoted), *self.lines])
+        main = _definition(header, [*(f"# {line}" for line in quoted), *self.lines])
         functions = [f"@triton.jit\ndef {function}{rest}" for rest, function in self.functions.items()]
         code = "".join([*self.functions, *self.lines])
         helpers = [text + "\n" for kind, text in HELPERS.items() if f"{COMBINE[kind]}_of" in code]
         imports = "import triton\nimport triton.language as tl\n"
         imports += "from triton.language.extra import libdevice\n" * ("libdevice." in code)
         parts = [imports, *helpers, *[_FIND_ENTRY] * bool(self.table), *functions]
-        return "\n\n".join([*parts, f"@triton.jit\ndef {name}({signature}):\n{body}"])
+        return "\n\n".join([*parts, f"@triton.jit\ndef {name}{main}"])
+
+
+def _definition(parameters: Sequence[str], lines: Iterable[str]) -> str:
+    """A function, from after its name."""
+    signature = ", ".join(parameters)
+    if len(signature) > 80:
+        signature = "".join(f"\n    {each}," for each in parameters) + "\n"
+    return f"({signature}):\n" + "".join(f"    {line}\n" for line in lines)
 
 
 def _pointers_first(body: Body) -> list[tuple[str, Argument]]:

@@ -179,7 +179,9 @@ def cast(x: Expr, dtype: torch.dtype) -> Expr:
             return const(x.attr, dtype)
     if x.op == "cast" and x.args[0].dtype == dtype and is_lossless(dtype, x.dtype):
         return x.args[0]
-    if x.dtype == INDEX and dtype != torch.int64:
+    if x.op == "cast" and x.args[0].dtype == INDEX and x.dtype == torch.int64 and dtype == torch.int32:
+        x = x.args[0]
+    if x.dtype == INDEX and dtype not in (torch.int32, torch.int64, torch.float32):
         return cast(cast(x, torch.int64), dtype)
     if (x.dtype in HALVES or dtype in HALVES) and torch.float32 not in (x.dtype, dtype):
         return cast(cast(x, torch.float32), dtype)  # as c10::Half and c10::BFloat16 do
@@ -188,6 +190,8 @@ def cast(x: Expr, dtype: torch.dtype) -> Expr:
     if x.dtype.is_floating_point and dtype in INTEGERS[:3]:
         # C++ converts to a wide integer and wraps; the GPU's narrow conversions would saturate.
         return cast(cast(x, torch.int64 if dtype == torch.uint8 else torch.int32), dtype)
+    if dtype in HALVES and x.op == "neg" and (operand := _narrowed(x.args[0], dtype)):
+        return operand * -1
     if dtype in HALVES and x.op in ("add", "sub", "mul"):
         # Float32 has over twice their precision, so rounding through it changes no bit. The native
         # instruction takes two elements at once, and needs no conversions.

@@ -111,18 +111,19 @@ def weight(node: fx.Node) -> float:
     """How many primitive ops a node counts as."""
     if node.meta.get(GENERATED):
         return ALWAYS
-    if node.target is aten.clone.default or node.target is aten._to_copy.default:
-        before, after = (_fastest(each.meta["val"]) for each in (node.all_input_nodes[0], node))
-        if before != after:
-            return ALWAYS  # a tiled transpose beats eager's, which reads or writes uncoalesced
+    if node.target in ELEMENTWISE and _changes_layout(node):
+        return ALWAYS  # a tiled transpose beats eager's, which reads or writes uncoalesced
     entry: Any = ELEMENTWISE.get(node.target) or LOWERINGS.get(node.target)
     return entry.weight if entry else 1
 
 
-def _fastest(tensor: torch.Tensor) -> int | None:
-    return min(
-        ((stride, dim) for dim, stride in example_strides(tensor).items() if stride), default=(0, None)
-    )[1]
+def _changes_layout(node: fx.Node) -> bool:
+    """Whether its full-sized tensors are contiguous along different dimensions."""
+    result = node.meta["val"]
+    operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
+    layouts = [example_strides(tensor) for tensor in (result, *operands) if tensor.ndim == result.ndim]
+    full = [each for each in layouts if each and each.keys() == layouts[0].keys() and all(each.values())]
+    return len({min(each, key=each.__getitem__) for each in full}) > 1
 
 
 def users_of(node: fx.Node) -> Iterator[fx.Node]:

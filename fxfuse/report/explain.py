@@ -12,6 +12,7 @@ from torch import fx
 
 from fxfuse.backend import devices_in
 from fxfuse.capture import capture
+from fxfuse.capture.restore import restore_ops
 from fxfuse.compiler import Plan, fused_graph, plan
 from fxfuse.options import Options
 from fxfuse.report.isolation import preserved, private_compile
@@ -52,6 +53,7 @@ def explain(
             seconds += time.perf_counter() - start
             return lambda args: None
 
+        restore_ops(gm)
         rewrites.extend(rewrite(gm, chosen, target, inputs=inputs))
         run = fx.GraphModule(gm, copy.deepcopy(gm.graph))
         capture(gm, inputs, target, chosen, record, planning=True)

@@ -23,6 +23,7 @@ from fxfuse.target import Gpu
 PROGRAMS_EACH = 4  # for each multiprocessor, so that a slow program doesn't leave the others idle
 LINE = 128  # bytes of each row that a program should read, in a column reduction
 PARTIALS_SHARE = 0.015  # of a kernel's traffic may go on partial results, beyond one program a processor
+WORTH_SPLITTING = 4  # launches' worth of time saved: a lone program gets more than its share of the bus
 GROWTH = 8  # how much larger than while tracing a dynamic size is expected to get
 
 
@@ -81,7 +82,7 @@ def _count_parts(kernel: Kernel, over: frozenset[Expr], row: frozenset[Expr] | N
     columns = any(each not in over for each in cost.fast_axes(kernel))
     rows = 1 if row else max(results * width // LINE, 1) if columns else results
     moved = cost.traffic(kernel) * length * results / max(volume(kernel.axes), 1)
-    if moved / gpu.bandwidth * (gpu.processors / rows - 1) < 2 * gpu.launch_seconds:
+    if moved / gpu.bandwidth * (gpu.processors / rows - 1) < WORTH_SPLITTING * gpu.launch_seconds:
         return 1
     programs = 1 if row else ceil_div(results, WIDEST_COLUMNS) if columns else results
     assert isinstance(programs, int)

@@ -1,0 +1,75 @@
+"""Differential fuzzing: random programs, options and GPUs against eager."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, note, reject, seed, settings
+from hypothesis import strategies as st
+
+from fxfuse.target import INTERPRETER
+from tests.fuzz.programs import generate
+from tests.support.agree import assert_same, observe
+from tests.support.gpus import SMALL, planning_for
+
+OPTIONS = {
+    "interpret": [True] * 7 + [False],
+    "fusion_threshold": [1, 1, 2, 4],
+    "memory": ["reuse", "reuse", "naive", "arena"],
+    "on_error": ["raise"],
+}
+
+
+def compare(program, device, **keywords):
+    torch.compiler.reset()
+    compiled = torch.compile(program.function(), fullgraph=True, dynamic=len(program.shapes) > 1, **keywords)
+    tolerance = {"rtol": 1e-7, "atol": 1e-7} if program.smooth else {"rtol": 0, "atol": 0}
+    for shape in program.shapes:
+        want = observe(program.function(), program.inputs(shape, device))
+        assert_same(observe(compiled, program.inputs(shape, device)), want, **tolerance)
+
+
+def check(random, device="cpu"):
+    """False if the program shows a limit of Dynamo's or AOTAutograd's, so that it says nothing of fxfuse."""
+    program = generate(random)
+    options = {name: random.choice(values) for name, values in OPTIONS.items()}
+    gpu = random.choice([SMALL, SMALL, INTERPRETER])
+    try:
+        with planning_for(gpu):
+            compare(program, device, backend="fxfuse", options=options)
+    except Exception as error:
+        try:
+            compare(program, device, backend="aot_eager")
+        except Exception:
+            return False
+        error.add_note(f"# {options} on {gpu.name}\n{program}")
+        raise
+    return True
+
+
+def fuzz(examples, first_seed, device):
+    @seed(first_seed)
+    @settings(
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate, Phase.shrink],
+    )
+    @given(st.randoms(use_true_random=False))
+    def run(random):
+        if not check(random, device):
+            note("aot_eager differs from eager too")
+            reject()
+
+    run()
+
+
+def test_random_programs_agree_with_eager(device):
+    fuzz(60, 0, device)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("batch", range(int(os.environ.get("FUZZ_PROGRAMS", 10_000)) // 250))
+def test_many_random_programs_agree_with_eager(batch, device):
+    fuzz(250, 1 + batch, device)
