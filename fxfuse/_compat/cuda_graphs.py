@@ -12,19 +12,24 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+leaves = tree_leaves
 _one_at_a_time = threading.Lock()  # torch's rule for captures in a process
 
 
 class Watch(TorchDispatchMode):
-    """Calls `check(op, arguments)` before each op. The arguments are a flat list."""
+    """Calls `check(op, args, kwargs)` before each op."""
 
-    def __init__(self, check: Callable[[Any, list[Any]], None]) -> None:
+    def __init__(self, check: Callable[..., None]) -> None:
         super().__init__()
         self.check = check
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.check(op, tree_leaves((args, kwargs)))
+        self.check(op, args, kwargs)
         return op(*args, **(kwargs or {}))
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from fxfuse._compat.cuda_graphs import Watch, borrowed, capture, copy_all
+from fxfuse._compat.cuda_graphs import Watch, base_of, borrowed, capture, copy_all, leaves
 from fxfuse.runtime.cuda import empty_strided, view
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -29,116 +32,112 @@ class Recording:
     def __init__(
         self, run: Boxed, args: list[Any], staged: list[int], pool: Any, side: torch.cuda.Stream
     ) -> None:
-        def check(op: Any, operands: list[Any]) -> None:
-            if op.namespace not in ("aten", "prims"):
-                raise Uncapturable(f"{op} may have effects on the host")
-            if _READS_BACK.intersection(op.tags) and _reads_back(op, operands):
-                raise Uncapturable(f"{op} reads a value back to the host")
-            for operand in operands:
-                if isinstance(operand, torch.Tensor | torch.device) and not _is_on(operand, side.device):
-                    raise Uncapturable(f"{op} uses a device other than {side.device}")
-            if "as_strided" in op.name() and _address(operands[0]) in {_address(args[i]) for i in staged}:
-                raise Uncapturable(f"{op} may reach outside the argument that is copied")
-
         args = list(args)
         with capture(pool, side) as self.graph:
             for i in staged:
-                args[i] = empty_strided(tuple(args[i].shape), args[i].stride(), args[i].dtype)
-            with Watch(check):
+                args[i] = empty_strided(*_layout(args[i]), args[i].dtype)
+            with Watch(functools.partial(_check_op, side.device, {_address(args[i]) for i in staged})):
                 results = run(list(args))
-            self._plan(args, staged, results)
-
-    def _plan(self, args: list[Any], staged: list[int], results: Sequence[Any]) -> None:
-        # For each dtype: positions in the list of arguments, and tensors in the pool.
-        self.inputs: dict[torch.dtype, list[tuple[int, torch.Tensor, Any]]] = defaultdict(list)
-        for i in staged:
-            if args[i].numel():
-                flat = None if _is_dense(args[i]) else ((_extent(args[i]),), (1,), 0)
-                self.inputs[args[i].dtype].append(
-                    (i, borrowed(view(args[i], *flat) if flat else args[i]), flat)
-                )
-        # Each result is a view of an owner. The owners are the arguments, then a copy of each new storage.
+        # A result is an owner or a view of one. The owners are the arguments, then each new storage.
         owners = list(args)
-        place = {_address(x): i for i, x in enumerate(args) if isinstance(x, torch.Tensor)}
-        same = {id(x): i for i, x in enumerate(args) if isinstance(x, torch.Tensor)}
-        self.results: list[tuple[int | None, Any]] = []
-        for result in results:
-            if not isinstance(result, torch.Tensor):
-                self.results.append((None, result))
-                continue
-            if id(result) not in same and _address(result) not in place:
-                place[_address(result)] = len(owners)
-                owners.append(whole := _whole_storage(result))
-                same[id(whole)] = len(owners) - 1
-            if id(result) in same:
-                self.results.append((same[id(result)], None))
-                continue
-            owner = owners[i := place[_address(result)]]
-            if owner.dtype != result.dtype:
-                raise Uncapturable("a result shares its storage with a tensor of another dtype")
-            self.results.append(
-                (i, (tuple(result.shape), result.stride(), result.storage_offset() - owner.storage_offset()))
-            )
-        self.layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in owners[len(args) :]]
-        self.outputs: dict[torch.dtype, list[tuple[int, torch.Tensor]]] = defaultdict(list)
-        for i in range(len(args), len(owners)):
-            if owners[i].numel():
-                self.outputs[owners[i].dtype].append((i, borrowed(owners[i])))
+        self.results = list(_recipes(results, owners))
+        made = range(len(args), len(owners))
+        self.layouts = [(*_layout(owners[i]), owners[i].dtype) for i in made]
+        self.inputs, self.outputs = _copies(owners, staged), _copies(owners, made)
 
     def replay(self, args: list[Any]) -> Sequence[Any]:
         owners = args + [empty_strided(*layout) for layout in self.layouts]
-        for inputs in self.inputs.values():
-            sources = [view(args[i], *flat) if flat else args[i] for i, _, flat in inputs]
-            copy_all([target for _, target, _ in inputs], sources)
+        for pooled, places in self.inputs:
+            copy_all(pooled, [view(owners[i], *flat) if flat else owners[i] for i, flat in places])
         self.graph.replay()
-        for outputs in self.outputs.values():
-            copy_all([owners[i] for i, _ in outputs], [source for _, source in outputs])
-        return tuple(
-            how if i is None else view(owners[i], *how) if how else owners[i] for i, how in self.results
-        )
+        for pooled, places in self.outputs:
+            copy_all([owners[i] for i, _ in places], pooled)
+        return tuple(recipe(owners) for recipe in self.results)
+
+
+def _recipes(results: Sequence[Any], owners: list[Any]) -> Iterator[Callable[[list[Any]], Any]]:
+    """For each result, how to make it from a replay's owners. Adds new storages to `owners`."""
+    same = {id(x): i for i, x in enumerate(owners) if isinstance(x, Tensor)}
+    sharing = {_address(owners[i]): i for i in same.values()}
+    for result in results:
+        if not isinstance(result, Tensor):
+            yield functools.partial(lambda constant, _: constant, result)
+            continue
+        if _address(result) not in sharing:
+            whole = _whole_storage(base_of(result))
+            sharing[_address(result)] = same[id(whole)] = len(owners)
+            owners.append(whole)
+        if id(result) in same:
+            yield operator.itemgetter(same[id(result)])
+            continue
+        owner = owners[i := sharing[_address(result)]]
+        if owner.dtype != result.dtype:
+            raise Uncapturable("a result shares its storage with a tensor of another dtype")
+        offset = result.storage_offset() - owner.storage_offset()
+        yield functools.partial(_alias, i, _layout(result), offset, base_of(result) is not result)
+
+
+def _alias(i: int, layout: tuple[Any, Any], offset: int, tracked: bool, owners: list[Any]) -> Tensor:
+    if tracked:  # autograd knows it as a view, so it shares its owner's version counter
+        return owners[i].as_strided(*layout, owners[i].storage_offset() + offset)
+    return view(owners[i], *layout, offset)
+
+
+def _copies(owners: list[Any], positions: Sequence[int]) -> list[tuple[list[Tensor], list[tuple[int, Any]]]]:
+    """For each dtype: tensors in the pool, and their positions. One with gaps or overlaps is copied flat."""
+    groups: dict[torch.dtype, Any] = defaultdict(lambda: ([], []))
+    for i in positions:
+        if (x := owners[i]).numel():
+            extent = 1 + sum((size - 1) * stride for size, stride in zip(*_layout(x)))
+            flat = None if _is_dense(x) else ((extent,), (1,), 0)
+            groups[x.dtype][0].append(borrowed(view(x, *flat) if flat else x))
+            groups[x.dtype][1].append((i, flat))
+    return list(groups.values())
 
 
 def check_values(values: Sequence[Any], device: torch.device, role: str) -> None:
-    for value in values:
-        if not isinstance(value, torch.Tensor):
-            if not isinstance(value, int | float | None):
-                raise Uncapturable(f"{role} is a {type(value).__name__}")
-        elif value.device != device:
-            raise Uncapturable(f"{role} is on {value.device}")
-        elif (
-            value.layout != torch.strided
-            or value.is_nested
-            or value.is_quantized
-            or value.is_conj()
-            or value.is_neg()
-        ):
+    for x in values:
+        if not isinstance(x, Tensor):
+            if not isinstance(x, int | float | None):
+                raise Uncapturable(f"{role} is a {type(x).__name__}")
+        elif x.device != device:
+            raise Uncapturable(f"{role} is on {x.device}")
+        elif x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_conj() or x.is_neg():
             raise Uncapturable(f"{role} is not a plain strided tensor")
 
 
-def _reads_back(op: Any, operands: list[Any]) -> bool:
-    """Indexing is tagged as data-dependent, which it is only with a mask."""
-    return op is not torch.ops.aten.index.Tensor or any(
-        index is not None and index.dtype in (torch.bool, torch.uint8) for index in operands[1:]
-    )
+def _check_op(device: torch.device, staged: set[int], op: Any, args: Any, kwargs: Any) -> None:
+    if op.namespace not in ("aten", "prims"):
+        raise Uncapturable(f"{op} may have effects on the host")
+    if op is torch.ops.aten.index.Tensor:  # tagged as data-dependent, which it is only with a mask
+        reads_back = any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+    else:
+        reads_back = bool(_READS_BACK.intersection(op.tags))
+    if reads_back:
+        raise Uncapturable(f"{op} reads a value back to the host")
+    for x in leaves((args, kwargs)):
+        if isinstance(x, Tensor | torch.device) and getattr(x, "device", x) not in (
+            device,
+            torch.device("cuda"),
+        ):
+            raise Uncapturable(f"{op} uses a device other than {device}")
+    if "as_strided" in op.name() and isinstance(args[-1], int) and _address(args[0]) in staged:
+        raise Uncapturable(f"{op} counts its offset from the storage of an argument that is copied")
 
 
-def _is_on(operand: Any, device: torch.device) -> bool:
-    return getattr(operand, "device", operand) in (device, torch.device(device.type))
+def _layout(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(x.shape), x.stride()
 
 
-def _address(x: torch.Tensor) -> int:
-    """What tensors that share memory have in common. Empty ones share with none."""
-    return x.untyped_storage().data_ptr() or -id(x)
+def _address(x: Tensor) -> int:
+    """What tensors that share memory have in common. Empty storages are told apart by identity."""
+    return x.untyped_storage().data_ptr() or -id(base_of(x))
 
 
-def _extent(x: torch.Tensor) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-
-
-def _is_dense(x: torch.Tensor) -> bool:
+def _is_dense(x: Tensor) -> bool:
     return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
 
 
-def _whole_storage(x: torch.Tensor) -> torch.Tensor:
+def _whole_storage(x: Tensor) -> Tensor:
     length = x.untyped_storage().nbytes() // x.element_size()
     return x if length == x.numel() and _is_dense(x) else view(x, (length,), (1,), -x.storage_offset())

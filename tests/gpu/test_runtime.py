@@ -204,6 +204,7 @@ def test_replays_keep_layouts_and_aliases():
         torch.testing.assert_close(actual, expected, check_stride=True)
         assert [x.storage_offset() for x in actual[:-1]] == [x.storage_offset() for x in expected[:-1]]
         assert actual[1].data_ptr() == actual[0][1].data_ptr() and actual[3] is args[0]
+        assert actual[1].add_(1)._version == actual[0]._version
         assert actual[4].data_ptr() == args[0][1].data_ptr() and actual[5].data_ptr() == w.data_ptr()
     assert call.runs == 3
 
@@ -239,7 +240,7 @@ def synchronises(x):
         (lambda x: x[x > 0], "reads a value back"),
         (lambda x: x + torch.ones(7).to(x.device), "uses a device other"),
         (lambda x: x.cpu(), "a result is on cpu"),
-        (lambda x: x.as_strided((2,), (1,), 0) + 1, "may reach outside"),
+        (lambda x: x.as_strided((2,), (1,), 0) + 1, "counts its offset"),
         (synchronises, "CUDA error"),
     ],
 )
