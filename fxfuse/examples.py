@@ -95,4 +95,3 @@ EXAMPLES = {
     "bias_gelu": _bias_gelu,
     "cross_entropy": _cross_entropy,
 }
-DEFAULT = "transformer"

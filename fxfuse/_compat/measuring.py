@@ -28,6 +28,17 @@ def forget_compilations() -> None:
     clear_cache()
 
 
+def await_compile_workers() -> None:
+    """Until its pool of workers has started, Inductor builds Triton kernels one at a time."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    AsyncCompile.wait_pool_ready()
+
+
+def inside_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def launch_marker() -> None:
     """Launch a kernel that does nothing, and whose name in a profile contains `MARKER`."""
     torch.cuda._sleep(1)

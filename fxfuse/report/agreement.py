@@ -39,6 +39,7 @@ class Judge:
         self._subject = subject
         self.eager = self._observe_eager()
         self._exact: dict[str, Any] = {}
+        self._eagers: dict[str, Distance] = {}  # eager's own distance from each of those
         seen = self.eager.items() | self.eager.untouched
         self._narrow = {x.dtype for x in seen.values() if isinstance(x, Tensor)}
         try:
@@ -60,6 +61,7 @@ class Judge:
             comparable = isinstance(value, Tensor) and getattr(exact.get(name), "shape", None) == value.shape
             if comparable and (other is None or _equal(value, other.get(name))):
                 self._exact[name] = exact[name].contiguous()
+                self._eagers[name] = distance(value, self._exact[name], value)
 
     def judge(self, observed: Observation, run: Callable[..., Any]) -> Agreement:
         """`run` is called again only for a random program whose results are not eager's."""
@@ -69,32 +71,36 @@ class Judge:
             {name: x for name, x in self.eager.untouched.items() if name in found} | wanted,
             {name: x for name, x in observed.untouched.items() if name in wanted} | found,
         )
-        checked = {name: self._fault(name, wanted.get(name), found.get(name)) for name in wanted | found}
+        differing = [name for name in wanted | found if not _equal(wanted.get(name), found.get(name))]
+        distances = self._eagers | {
+            name: distance(found[name], self._exact.get(name, eager), eager)
+            for name in differing
+            if isinstance(eager := wanted.get(name), Tensor)
+            and _describe(eager) == _describe(found.get(name))
+        }
+        checked = {n: self._fault(n, wanted.get(n), found.get(n), distances.get(n)) for n in differing}
         faults = {name: fault for name, fault in checked.items() if fault}
-        method = "same bits" if all(_equal(x, found.get(name)) for name, x in wanted.items()) else "close"
+        method = "close" if differing else "same bits"
         if faults and self.eager.random:
             method, faults = "same distribution", self._distribution_faults(run, faults)
-        errors = [self._error(names, found) for names in (self.eager.outputs, self.eager.gradients)]
+        errors = [self._error(names, distances) for names in (self.eager.outputs, self.eager.gradients)]
         if not faults:
             return Agreement(True, method, *errors)
         (name, fault), more = next(iter(faults.items())), len(faults) - 1
         return Agreement(False, f"{name} {fault}" + (f", and {more} more" if more else ""), *errors)
 
-    def _fault(self, name: str, eager: Any, found: Any) -> str | None:
-        if _equal(eager, found):
-            return None
+    def _fault(self, name: str, eager: Any, found: Any, ours: Distance | None) -> str | None:
         if isinstance(eager, float) and isinstance(found, float):  # from `.item()`, of unknown precision
             close = math.isclose(eager, found, rel_tol=self._floor(torch.tensor(eager)))
             return None if close else f"is {found!r}, not {eager!r}"
-        if not isinstance(eager, Tensor) or _describe(eager) != _describe(found):
+        if ours is None or _describe(eager) != _describe(found):
             return f"is {_describe(found)}, not {_describe(eager)}"
-        exact = self._exact.get(name, eager)
-        theirs, ours = distance(eager, exact, eager), distance(found, exact, eager)
+        theirs = self._eagers.get(name, Distance(0, 0, 0))
         if ours.misplaced:
             return f"has NaN or infinity where eager has not, or the reverse ({ours.misplaced:,} elements)"
         if _within(ours, theirs, self._floor(eager)):
             return None
-        if not self.eager.random and name in self._sensitivity and _within(ours, self._sensitivity[name], 0):
+        if name in self._sensitivity and _within(ours, self._sensitivity[name], 0):
             return None
         if name not in self._exact:
             return f"differs from eager by {ours.overall:.1e} overall and {ours.worst:.1e} at worst"
@@ -121,7 +127,9 @@ class Judge:
         precision has so many of those that eager's error shows them, if there is a float64 result.
         """
         half = self._narrowest.itemsize == 2
-        size = torch.finfo(torch.float32 if half and self._exact else self._narrowest).eps
+        size = torch.finfo(
+            torch.float32 if half and self._exact and not self.eager.random else self._narrowest
+        ).eps
         found: dict[str, Distance] = {}
         for seed in range(JITTERS):
             with contextlib.suppress(Exception):  # the program may refuse such inputs
@@ -159,15 +167,12 @@ class Judge:
                 faults[name] = f"has another distribution than eager's, over {SEEDS} seeds"
         return faults
 
-    def _error(self, names: dict[str, Any], found: dict[str, Any]) -> float | None:
+    def _error(self, values: dict[str, Any], distances: dict[str, Distance]) -> float | None:
         """The largest error against float64, of the tensors in which eager has a correct digit."""
-        errors = []
-        for name, eager in names.items():
-            if name in self._exact and _describe(eager) == _describe(found.get(name)):
-                exact = self._exact[name]
-                if eager.is_floating_point() and distance(eager, exact, eager).overall < 1:
-                    errors.append(distance(found[name], exact, eager).overall)
-        return max(errors, default=None)
+        known = [name for name in values if name in self._eagers and self._eagers[name].overall < 1]
+        return max(
+            (distances[name].overall for name in known if values[name].is_floating_point()), default=None
+        )
 
 
 def _within(ours: Distance, theirs: Distance, floor: float) -> bool:

@@ -14,6 +14,7 @@ import torch
 from tqdm import tqdm
 
 from fxfuse._compat.dynamo import uncompiled
+from fxfuse._compat.measuring import await_compile_workers
 from fxfuse.report import arms, facts
 from fxfuse.report.agreement import Judge
 from fxfuse.report.arms import Keywords
@@ -25,6 +26,7 @@ from fxfuse.report.subject import Observation, Subject
 from fxfuse.report.timing import Runner, Timer, blamed, cause
 
 QUIET_SECONDS = 3  # a comparison that is over by then shows no progress bar
+BUSY = 40  # preemptions a second. A process with cores to itself has a few, and one that shares them 100
 _started: set[tuple[str, Any]] = set()  # backends by name, each with a device that it has compiled for
 
 
@@ -74,12 +76,12 @@ def compare(
             stage(f"{label}'s kernels")
             arm = results[label]
             if plan and arm.agreement:
-                with _noted(arm, "no plan"):
+                with _noted(arm.notes, "no plan"):
                     arm.plan = facts.plan(subject, arms.fxfuse_options(settings[label]))
             if interpret and arm.correct and not isinstance(run.meter, Cuda):
                 with blamed(arm):
                     run.interpret(arm, settings[label])
-        setup = facts.setup(subject, run.judge.eager, run.meter)
+        setup = facts.setup(subject, run.judge.eager, run.meter, run.notes)
     comparison = Comparison(setup, [run.eager, *results.values()])
     for arm in comparison.arms:
         speedup = comparison.speedup(arm.label)
@@ -95,19 +97,19 @@ class _Run:
         meter_for(subject.state().values())  # to refuse meta tensors before they are run
         self._root = stack.enter_context(tempfile.TemporaryDirectory(prefix="fxfuse-compare-"))
         stack.enter_context(caches_in(self._new_folder()))
-        with torch.compiler.set_stance("force_eager"):
-            subject.protect()
+        subject.settle()
         self.judge = Judge(subject)
         seen = self.judge.eager.items() | self.judge.eager.untouched
         self.meter = meter_for(value for value in seen.values() if isinstance(value, torch.Tensor))
         self.eager = Arm(EAGER, agreement=self.judge.judge(self.judge.eager, subject.fn))
+        self.notes: list[str] = []
         self._compiled: list[tuple[Runner, Compiled]] = []
 
     def trace(self) -> None:
         """Spare the first arm the imports and look-ups that tracing a program for the first time sets off."""
         with (
             contextlib.suppress(Exception),
-            private_compile(self.subject.fn, backend="aot_eager") as compiled,
+            private_compile(self.subject.fn, backend="eager") as compiled,
         ):
             self._first_call(compiled, self._new_folder())
 
@@ -131,15 +133,20 @@ class _Run:
         timer = Timer(self.subject, self.meter, runners)
         timer.warm_up()
         graphs = [compiled.graphs for _, compiled in self._compiled]
-        timer.sample(budget)
+        if timer.sample(budget) > BUSY:
+            self.notes.append("Other programs were competing for the CPU, which distorts these times.")
         if isinstance(self.meter, Cuda):
-            with _noted(self.eager, "no GPU times"):
+            with _noted(self.notes, "There are no GPU times"):
                 timer.profile(self.meter)
         self.subject.reset()
         for (runner, compiled), before in zip(self._compiled, graphs):
             arm = runner.arm
-            if compiled.graphs > before:
-                arm.notes.append(f"it compiled {compiled.graphs - before} more graphs while it was timed")
+            if more := compiled.graphs - before:
+                arm.notes.append(f"it compiled {more} more graphs while it was timed")
+                if arm.correct and more >= len(arm.samples) / 2:
+                    arm.error = (
+                        "it recompiles on most calls, so it has no steady time (TORCH_LOGS=recompiles)"
+                    )
             if arm.correct:  # a replayed graph or a reused buffer can go wrong only now
                 with blamed(arm):
                     observed = self.subject.observe(compiled.function)
@@ -170,6 +177,8 @@ class _Run:
             torch.enable_grad(),
         ):
             compiled(torch.ones(64, device=device, requires_grad=True)).backward()
+            if backend == "inductor" and device.type == "cuda":
+                await_compile_workers()
 
     def _new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._root))
@@ -205,12 +214,12 @@ def _record(arm: Arm, agreement: Agreement, when: str = "") -> None:
 
 
 @contextlib.contextmanager
-def _noted(arm: Arm, what: str) -> Iterator[None]:
+def _noted(notes: list[str], what: str) -> Iterator[None]:
     """For an extra whose failure should not cost the user the timings."""
     try:
         yield
     except Exception as error:
-        arm.notes.append(f"{what}: {cause(error)}")
+        notes.append(f"{what}: {cause(error)}")
 
 
 @contextlib.contextmanager

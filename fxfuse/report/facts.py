@@ -19,7 +19,7 @@ from fxfuse.report.result import Buffer, Plan, Setup, Step, Timeline
 from fxfuse.report.subject import Observation, Subject
 
 
-def setup(subject: Subject, eager: Observation, meter: Cpu) -> Setup:
+def setup(subject: Subject, eager: Observation, meter: Cpu, notes: list[str]) -> Setup:
     state = subject.state()
     inputs = [
         f"{path}: {_describe(value)}"
@@ -45,6 +45,7 @@ def setup(subject: Subject, eager: Observation, meter: Cpu) -> Setup:
         date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         least_bytes=least,
         copy_rate=meter.copy_rate(),
+        notes=notes,
     )
 
 

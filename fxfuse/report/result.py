@@ -137,6 +137,7 @@ class Setup:
     date: str
     least_bytes: int  # each input read once, and each result written once
     copy_rate: float | None  # bytes a second, reads plus writes
+    notes: list[str]
 
 
 @dataclass(frozen=True, repr=False)

@@ -56,13 +56,17 @@ class Snapshot:
             if storage.nbytes() != saved.nbytes:
                 storage.resize_(saved.nbytes)
             _bytes_of(storage).copy_(saved)
-        edited = [(now, old) for now, old in self._containers if _ids(_contents(now)) != _ids(old)]
+        edited = self.edits()
         for container, old in edited:
             _refill(container, old)
         for generator, state in self.generators.items():
             generator.set_state(state)
         moved = [undo() for undo in reversed(self._undo)]  # the first record of a shared version counter wins
         return bool(written or edited or any(moved))
+
+    def edits(self) -> list[tuple[Any, list[Any]]]:
+        """The lists, dicts and sets that now hold other objects, each with what it held."""
+        return [(now, old) for now, old in self._containers if _ids(_contents(now)) != _ids(old)]
 
     def is_unchanged(self, tensor: Tensor) -> bool:
         """Whether the tensor's memory was recorded, and holds what it did then."""

@@ -13,7 +13,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxfuse._compat.measuring import tree_leaves
+from fxfuse._compat.measuring import inside_func_transform, tree_leaves
 from fxfuse.report.isolation import stand_ins
 from fxfuse.report.precision import Substitution
 from fxfuse.report.reach import reach, tensors
@@ -45,13 +45,25 @@ class Subject:
     def state(self) -> dict[str, Tensor]:
         return tensors({"args": self.args, "kwargs": self.kwargs, "model": self.fn})
 
-    def protect(self) -> None:
-        """Run once, so that the snapshot has the tensors that no search can find, as in other modules."""
-        try:
-            with _Protect(self._snapshot):
-                self.fn(*self.args, **self.kwargs)
-        finally:
-            self.reset()
+    def settle(self) -> None:
+        """Find the state that every call will start from.
+
+        That is the state as given, unless the first call builds something that the second only uses,
+        such as an optimizer's moments. Undoing that would make each call a first one, and a recompile.
+        """
+        self._run_protected(self._snapshot)
+        if self._snapshot.edits():
+            self._renew()
+            later = Snapshot(self.fn, (self.args, self.kwargs))
+            self._run_protected(later)
+            if not later.edits():
+                self._snapshot = later
+        self.reset()
+
+    def _run_protected(self, snapshot: Snapshot) -> None:
+        """A call also shows the tensors that no search can find, as in another module's globals."""
+        with torch.compiler.set_stance("force_eager"), _Protect(snapshot):
+            self.fn(*self.args, **self.kwargs)
 
     def reset(self) -> None:
         self.writes |= self._snapshot.restore()
@@ -133,7 +145,7 @@ class _Protect(TorchFunctionMode):
         self._snapshot, self._made = snapshot, WeakIdKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for value in tree_leaves((args, kwargs)):
+        for value in () if inside_func_transform() else tree_leaves((args, kwargs)):
             if isinstance(value, Tensor) and value not in self._made and value.is_leaf:
                 self._snapshot.add(value)
         result = func(*args, **(kwargs or {}))

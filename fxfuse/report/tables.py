@@ -170,6 +170,7 @@ def faults(comparison: Comparison) -> list[str]:
 def notes(comparison: Comparison) -> list[str]:
     setup = comparison.setup
     found = [f"{arm.label}: {clipped(note, NOTE_WIDTH)}" for arm in comparison.arms for note in arm.notes]
+    found += [clipped(note, NOTE_WIDTH) for note in setup.notes]
     if setup.device == "cpu":
         found.append("These are CPU times, and say nothing of speed on a GPU.")
         if any(arm.plan for arm in comparison.arms):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
+import resource
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -54,14 +55,17 @@ class Timer:
             for runner, peak in self._round(self._meter.peak_bytes):
                 runner.arm.peak_bytes = max(peak, runner.arm.peak_bytes or 0)
 
-    def sample(self, budget: float) -> None:
-        """`budget` is in seconds for each arm."""
-        deadline = time.perf_counter() + budget * len(self._runners)
+    def sample(self, budget: float) -> float:
+        """`budget` is in seconds for each arm. Returns how often a second this process was preempted."""
+        preemptions = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+        start, before = time.perf_counter(), preemptions()
+        deadline = start + budget * len(self._runners)
         for done in range(MOST_ROUNDS):
             if done >= FEWEST_ROUNDS and time.perf_counter() > deadline:
                 break
             for runner, seconds in self._round(self._meter.seconds):
                 runner.arm.samples.append(seconds)
+        return (preemptions() - before) / max(time.perf_counter() - start, 1)
 
     def profile(self, meter: Cuda) -> None:
         """After `sample`, because the profiler slows every launch."""

@@ -38,4 +38,6 @@ def sample(text="text", seconds=1e-3, eager=2e-3, launches=2):
         Arm("wrong", "", text, Agreement(False, text, 1e300, 0.5), samples=samples(1e-6)),
         Arm("failed", "", text),
     ]
-    return Comparison(Setup(text, [text], False, "cuda", text, {"torch": "2"}, "today", 10**9, 3e12), arms)
+    return Comparison(
+        Setup(text, [text], False, "cuda", text, {"torch": "2"}, "today", 10**9, 3e12, [text]), arms
+    )

@@ -166,6 +166,34 @@ def test_every_call_starts_from_the_same_state():
     assert result["a"].correct and not result["a"].notes and len(cache) == 1
 
 
+def test_what_a_first_call_builds_is_kept_while_timing_and_removed_afterwards():
+    class Lazy(nn.Module):
+        table, built = None, collections.deque()
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.arange(4.0)
+                self.built.append(1)
+            return x + self.table
+
+    model = Lazy()
+    assert compare(model, (randn(4),), {"a": PLAIN})["a"].correct
+    assert len(Lazy.built) == 1 and model.table is None
+
+
+def test_an_arm_that_recompiles_on_every_call_has_no_speedup(monkeypatch):
+    elsewhere = types.ModuleType("elsewhere")
+    elsewhere.name = ""
+    monkeypatch.setitem(sys.modules, "elsewhere", elsewhere)
+
+    def fn(x):
+        elsewhere.name += "."
+        return x + 1
+
+    arm = compare(fn, (randn(4),), {"a": PLAIN})["a"]
+    assert "recompiles" in arm.error and arm.speedup is None
+
+
 def test_eager_is_eager_even_for_a_compiled_model():
     negated = torch.compile(chain, **altered(torch.neg))
     assert compare(lambda x: negated(x) + 1, (randn(8),), {"a": PLAIN})["a"].correct

@@ -1,4 +1,12 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
 from fxfuse.report.meters import Activity, between_markers, profile_of
+from tests.support import driver
 
 MARKER = "at::cuda::(anonymous namespace)::spin_kernel(long)"
 
@@ -15,3 +23,10 @@ def test_gpu_time_leaves_out_gaps_and_counts_overlap_once():
     profile = profile_of([call, call])
     assert (profile.samples, profile.launches) == ([6, 6], 4)
     assert [(k.name, k.launches, k.seconds) for k in profile.kernels] == [("a", 2, 5), ("b", 2, 3)]
+
+
+@pytest.mark.skipif(not (torch.version.cuda and driver.available()), reason="needs torch for CUDA, and cc")
+def test_the_cuda_path_against_the_stand_in_driver():
+    command = [sys.executable, "-m", "tests.support.fake_cuda", "-q", "tests/report/stand_in_gpu.py"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr

@@ -1,0 +1,109 @@
+"""What rewriting costs on large graphs, and what it does for the benchmark models.
+
+    python -m benchmarks.rewriting           # the time, with every rule on
+    python -m benchmarks.rewriting models    # which rules fire, and the plan with and without them
+
+Needs no GPU.
+"""
+
+import argparse
+import time
+from collections import Counter
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from tabulate import tabulate
+from tqdm import tqdm
+
+import fxfuse
+from benchmarks.models import MODELS
+from fxfuse.options import Options
+from fxfuse.rewrite import rewrite
+from fxfuse.rewrite.patch import Patch
+from fxfuse.target import H100, Target
+
+LAYERS = (160, 320, 640)  # about 5,000, 10,000 and 20,000 nodes
+
+
+def layer(x, w):
+    """A transformer layer as people write it: a few places where rules fire, and many near misses."""
+    h = x.float()
+    h = (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype) * w[0]
+    q, k, v = F.linear(h, w).view(2, 8, 4, 4).transpose(1, 2).chunk(2, -1)[0], h.view(2, 4, 8, 4)[..., :2], h
+    k = torch.cat([-k[..., 1:], k[..., :1]], -1) * 0.3 + k
+    h = (q @ k.mT / 3).softmax(-1) @ v.view(2, 4, 8, 4)
+    return x + F.gelu(h.reshape(x.shape) @ w + w[1])
+
+
+def measure(layers):
+    """Nodes, firings, and the seconds of CPU time in all and in replacements."""
+    row, replacing = [], 0.0
+
+    def timed(method):
+        def run(patch):
+            nonlocal replacing
+            start = time.process_time()
+            try:
+                return method(patch)
+            finally:
+                replacing += time.process_time() - start
+
+        return run
+
+    def backend(gm, inputs):
+        nodes, target = len(gm.graph.nodes), Target(torch.device("meta"), H100, like_cuda=True, fast=True)
+        with mock.patch.multiple(Patch, build=timed(Patch.build), commit=timed(Patch.commit)):
+            start = time.process_time()
+            fired = rewrite(gm, Options(numerics="fast"), target)
+            seconds = time.process_time() - start
+        row.extend([nodes, len(fired), seconds - replacing, replacing, start - began])
+        return lambda *args: (inputs[0],)
+
+    def model(x, w):
+        for _ in range(layers):
+            x = layer(x, w)
+        return x
+
+    torch.compiler.reset()
+    x, w = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((2, 8, 16), (16, 16)))
+    began = time.process_time()
+    torch.compile(model, backend=backend, fullgraph=True)(x, w)
+    return row
+
+
+def savings(name):
+    model = MODELS[name]
+    module, args = model.make("meta")
+    on, off = (
+        fxfuse.explain(module, args, backward=model.train, options={"max_rewrites": limit})
+        for limit in (None, 0)
+    )
+    fired = ", ".join(f"{rule} x{count}" for rule, count in Counter(on.rewrites).items())
+    return [name, fired or "none", off.launches - on.launches, (off.bytes_moved - on.bytes_moved) / 1e6]
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("what", nargs="?", choices=["time", "models"], default="time")
+    parser.add_argument(
+        "-k", default="_b1", help="only the models whose name ends in this, or in this and _train"
+    )
+    args = parser.parse_args()
+    if args.what == "time":
+        measure(1)  # imports and first calls
+        headers = ["nodes", "firings", "walking and matching, s", "replacements, s", "Dynamo, s"]
+        print(tabulate(map(measure, tqdm(LAYERS)), headers, floatfmt=".2f"))
+    else:
+        names = [name for name in MODELS if name.removesuffix("_train").endswith(args.k)]
+        print(
+            tabulate(
+                map(savings, tqdm(names)), ["model", "rules", "launches saved", "MB saved"], floatfmt=".1f"
+            )
+        )
+
+
+if __name__ == "__main__":
+    main()

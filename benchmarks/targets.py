@@ -1,0 +1,36 @@
+"""What fxfuse's plan should reach with default options: launches, and bytes as a multiple of the floor."""
+
+from __future__ import annotations
+
+import re
+
+TARGETS = {
+    **dict.fromkeys(
+        ["bias_gelu", "swiglu", "swiglu_packed", "lstm_cell", "box_iou", "transposed_add"], (1, 1.01)
+    ),
+    **dict.fromkeys(["residual_rmsnorm", "layernorm", "softmax_4k", "softmax_32k"], (1, 1.01)),
+    **dict.fromkeys(["swiglu_train", "swiglu_packed_train", "cross_entropy"], (2, 1.01)),
+    **dict.fromkeys(["bias_gelu_train", "residual_rmsnorm_train", "layernorm_train"], (3, 1.05)),
+    **dict.fromkeys(["adamw_loop", "adamw_foreach"], (5, 1.01)),
+    "softmax_128k": (2, 1.51),
+    "cross_entropy_train": (3, 1.01),
+    "column_sum": (2, 1.02),
+    "rope": (1, 1.02),
+    "rope_train": (2, 1.02),
+    "lstm_cell_train": (3, 1.10),
+    "groupnorm_silu": (3, 1.53),
+    "groupnorm_silu_train": (7, 1.70),
+    "batchnorm_relu": (3, 1.53),
+    "batchnorm_relu_train": (6, 1.65),
+    "cat_matmul": (3, 1.50),
+    "llama_decode": (13, 1.01),
+    "llama_train": (37, 9.00),
+    "bert": (10, 13.4),
+    "bert_train": (34, 17.0),
+}
+_LIBRARY_CALL = re.compile(r"(add|b|badd)?b?mm|matmul|linear|.*(convolution|conv\dd|attention|dropout).*")
+
+
+def is_library_call(op: str) -> bool:
+    """A target is met only if every eager call is a matmul, a convolution, attention or dropout."""
+    return any(_LIBRARY_CALL.fullmatch(part.rstrip("_")) for part in op.split("."))
