@@ -162,7 +162,7 @@ def _softplus_backward(ctx: Context, grad: Expr, x: Expr, beta: Argument, thresh
 
 @_activation("log_sigmoid_backward")
 def _log_sigmoid_backward(ctx: Context, grad: Expr, x: Expr, buffer: Expr | None) -> Expr:
-    z = _exp(ctx, -apply("abs", x))
+    z = buffer if buffer and devices.LOG_SIGMOID_READS_BUFFER[ctx] else _exp(ctx, -apply("abs", x))
     share = _divide(ctx, z, 1 + z)
     return grad * where(x < 0, 1 - share, share)
 

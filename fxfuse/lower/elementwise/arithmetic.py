@@ -96,8 +96,8 @@ def _lerp(ctx: Context, first: Element, last: Element, by: Argument) -> Expr:
 
 @lowers("native_dropout_backward", FLOATS, weight=2)
 def _dropout_backward(ctx: Context, grad: Element, mask: Element, scale: Argument) -> Expr:
-    if mask.value.dtype != torch.bool or grad.value.dtype != ctx.dtype:
-        raise Unsupported("its mask is not bool, or its gradient is not a float")
+    if (grad.value.dtype, mask.value.dtype) != (ctx.dtype, torch.bool):
+        raise Unsupported(f"it has no kernel for {grad.value.dtype} with a {mask.value.dtype} mask")
     return devices.DROPOUT_GRADIENT[ctx](ctx, ctx.operand(grad), ctx.operand(mask), ctx.scalar(scale))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from fxfuse.ir.expr import Expr
 from fxfuse.lower.elementwise.table import Argument, Context, checked, convert, kind, lowers
 
-lowers("clone _to_copy lift_fresh_copy alias_copy prims::convert_element_type")(
+lowers("clone _to_copy alias_copy prims::convert_element_type")(
     lambda ctx, x, *_, **__: convert(x, ctx.dtype)
 )
 lowers("copy")(lambda ctx, _, source, non_blocking=False: convert(source, ctx.dtype))

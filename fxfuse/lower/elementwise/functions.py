@@ -78,7 +78,7 @@ def _general_power(ctx: Context, base: Argument, exponent: Element) -> Expr:
 @lowers("ldexp.Tensor", FLOATS, weight=2)
 def _ldexp(ctx: Context, x: Element, exponent: Element) -> Expr:
     if {x.value.dtype, exponent.value.dtype} != {ctx.dtype}:
-        raise Unsupported("its operands have different dtypes")
+        raise Unsupported("it has no kernel for operands of different dtypes")
     return ctx.operand(x) * ctx.operand(apply("exp2", ctx.operand(exponent)))
 
 

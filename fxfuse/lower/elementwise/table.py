@@ -158,5 +158,5 @@ def _unpromoted(ctx: Context, x: Any) -> Any:
     if kind(x) == "number":
         return x
     if x.value.dtype != ctx.dtype:
-        raise Unsupported(f"it has no kernel from {x.value.dtype} to {ctx.dtype}")
+        raise Unsupported(f"it has no kernel for {x.value.dtype} with a {ctx.dtype} result")
     return ctx.operand(x)
