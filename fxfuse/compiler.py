@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import fx
 
@@ -26,6 +26,13 @@ from fxfuse.target import H100, Target
 class Plan:
     program: Program
     kernels: Mapping[Launch, Generated]
+    facts: Facts
+    fast: bool
+
+    def written(self, launch: Launch) -> Generated:
+        homes = (self.program.homes[value.home] for value in launch.writes)
+        overwriting = {each.value for each in homes if each.reuses and each.reuses.last == each.first}
+        return write_kernel(launch, overwriting, self.facts, self.fast)
 
 
 def fused_graph(
@@ -44,10 +51,7 @@ def plan(name: str, graph: Graph, target: Target | None, options: Options, facts
     """The program and kernels for the calls of which `facts` hold."""
     commands = order_launches(graph, target.gpu if target else H100, facts)
     program = plan_memory(name, graph, commands, options.memory)
-    overwriting = {
-        each.value for each in program.allocations if each.reuses and each.reuses.last == each.first
-    }
-    launches = (command for command in commands if isinstance(command, Launch))
-    return Plan(
-        program, {launch: write_kernel(launch, overwriting, facts, options.fast) for launch in launches}
+    empty = Plan(program, {}, facts, options.fast)
+    return replace(
+        empty, kernels={each: empty.written(each) for each in commands if isinstance(each, Launch)}
     )

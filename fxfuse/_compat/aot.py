@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 # The graph; "inference", "forward" or "backward"; and which arguments are parameters or buffers.
 Compiler = Callable[[fx.GraphModule, str, Sequence[int]], Callable[..., Any]]
 _KEYS = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
+memory_format_of = torch._prims_common.suggest_memory_format
 upsampled_size = torch._decomp.decompositions.upsample_compute_output_size
 
 
@@ -71,14 +72,15 @@ def trace(
 
 
 @contextlib.contextmanager
-def composites(forms: Mapping[OpOverload, Callable[..., Any] | None]) -> Iterator[None]:
-    """While tracing, expand each op as given, or with None as the C++ dispatcher does."""
+def overriding(forms: Mapping[OpOverload, Callable[..., Any] | None], meta: bool = False) -> Iterator[None]:
+    """While tracing, expand each op as given, or with None as C++ does. With `meta`, give its result's layout."""
+    keys = (torch._C.DispatchKey.Meta,) if meta else _KEYS
     before = {op: dict(op.py_kernels) for op in forms}
     try:
         for op, form in forms.items():
-            for key in _KEYS:
+            for key in keys:
                 op.py_kernels.pop(key, None)
-            op.py_kernels.update(dict.fromkeys(_KEYS, form) if form else {})
+            op.py_kernels.update(dict.fromkeys(keys, form) if form else {})
             op._dispatch_cache.clear()
         yield
     finally:
@@ -95,19 +97,14 @@ def native_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 @functools.cache
 def lost_on_meta() -> dict[OpOverload, Callable[..., Any]]:
     """Composite ops that get no gradient on meta tensors, as a Python meta kernel hides their C++ form."""
-    meta, has_kernel = torch._C.DispatchKey.Meta, torch._C._dispatch_has_kernel_for_dispatch_key
-    ops = {op for table in torch._decomp.global_decomposition_table.values() for op in table}
-    hidden = [
-        op
-        for op in ops
-        if isinstance(op, OpOverload) and meta in op.py_kernels and _KEYS[1] not in op.py_kernels
-    ]
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    names = set(registered("CompositeImplicitAutograd")) - set(registered("Autograd"))
+    paths = (name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::"))
+    ops = (getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in paths)
     return {
         op: op.py_kernels.get(_KEYS[0]) or functools.partial(native_composite, op)
-        for op in hidden
-        if torch._C._dispatch_has_kernel(op.name())
-        and has_kernel(op.name(), _KEYS[0])
-        and not has_kernel(op.name(), _KEYS[1])
+        for op in ops
+        if torch._C.DispatchKey.Meta in op.py_kernels and _KEYS[1] not in op.py_kernels
     }
 
 

@@ -10,7 +10,7 @@ from torch import fx
 
 from fxfuse._compat import aot
 from fxfuse.capture.cleanup import clean_up
-from fxfuse.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA
+from fxfuse.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA, LAYOUTS
 from fxfuse.capture.expand import expand
 from fxfuse.capture.partition import choose_saved
 from fxfuse.lower.choice import choose_eager
@@ -42,5 +42,5 @@ def capture(
     forms = AS_IN_EAGER | AS_ON_CUDA if planning else AS_IN_EAGER
     if any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs):
         forms = aot.lost_on_meta() | forms
-    with aot.composites(forms):
+    with aot.overriding(forms), aot.overriding(LAYOUTS, meta=True):
         return aot.trace(gm, inputs, prepare, saved, compile_graph, backward_now=planning)

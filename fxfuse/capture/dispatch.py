@@ -24,13 +24,24 @@ def _upsample(op: Any, x: Tensor, size: Any, *rest: Any) -> Tensor:
     return op(x, aot.upsampled_size(x.shape, size, scales), *flags, *(scales or ()))
 
 
+def _upsample_backward_layout(grad: Tensor, size: Any, input_size: Any, *_: Any, **__: Any) -> Tensor:
+    return torch.empty(
+        input_size, dtype=grad.dtype, device=grad.device, memory_format=aot.memory_format_of(grad)
+    )
+
+
 # While tracing, torch swaps these for Python decompositions, which are slower and give other bits.
 AS_IN_EAGER: dict[Any, Any] = {
     aten.dropout.default: None,
+    aten.hardshrink.default: None,
+    aten.softshrink.default: None,
     aten.multi_margin_loss.default: None,
     aten.multilabel_margin_loss_forward.default: None,
 }
-for _packet in (getattr(aten, name) for name in _UPSAMPLERS):
+LAYOUTS: dict[Any, Any] = {}  # their C++ meta kernels take no dynamic sizes
+for _name in _UPSAMPLERS:
+    _packet = getattr(aten, _name)
+    LAYOUTS[getattr(aten, f"{_name}_backward").default] = _upsample_backward_layout
     AS_IN_EAGER |= {_packet.default: None, _packet.vec: functools.partial(_upsample, _packet.default)}
 
 

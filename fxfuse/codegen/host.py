@@ -145,7 +145,7 @@ class _Writer:
                 seen = [
                     self.tensor(v.view()) if isinstance(v, Buffer) else self.text(v) for v in command.writes
                 ]
-                self.lines.append(f"_watch({position}, [{', '.join(seen)}], locals())")
+                self.lines.append(f"_watch({position}, [{', '.join(seen)}])")
             dead = [
                 each.value
                 for each in ending[position]

@@ -21,11 +21,13 @@ from fxfuse.ir.reductions import COMBINE
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.steps import Origin
 from fxfuse.rules.chains import chain_name
+from fxfuse.schedule.cost import traffic
 from fxfuse.schedule.facts import Facts
 from fxfuse.schedule.launches import Launch
 
 NAMED_OPS, NAME_LENGTH = 4, 18  # a kernel's name takes no further op after either
 QUOTED_LINES = 12  # of the user's, at the top of a kernel
+_NOISE = re.compile("^native_|^fused_|_legit.*|_forward$|_data$|_with_indices")
 _UNREMARKABLE = {"to_copy", "convert_element_type", "clone", "copy", "empty", "empty_like"}
 
 
@@ -58,7 +60,7 @@ def write_kernel(launch: Launch, overwriting: Collection[Value], facts: Facts, f
     else:
         module.branch(list(families.values()))
     ops, lines = ops_of(launch.origins), tuple(dict.fromkeys(o.line for o in launch.origins if o.line))
-    name = _name(ops)
+    name = _name(launch)
     text = module.text(name, lines[:QUOTED_LINES])
     asserts = "tl.device_assert(" in "".join(line for body, _ in members for line in body.lines)
     source = KernelSource(
@@ -74,13 +76,14 @@ def ops_of(origins: Iterable[Origin]) -> tuple[str, ...]:
     return tuple(op for op, _ in dict.fromkeys((origin.op, origin.call) for origin in origins))
 
 
-def _name(ops: Sequence[str]) -> str:
-    distinct = list(dict.fromkeys(op.removeprefix("native_") for op in ops if op not in _UNREMARKABLE)) or [
-        "copy"
-    ]
+def _name(launch: Launch) -> str:
+    """After the first ops of the member that moves the most."""
+    main = max(launch.members, key=lambda member: traffic(member.kernel)).kernel
+    ops = ops_of(sorted(main.origins))
+    distinct = list(dict.fromkeys(_NOISE.sub("", op) for op in ops if op not in _UNREMARKABLE)) or ["copy"]
     lengths = itertools.accumulate(map(len, distinct[:NAMED_OPS]), initial=0)
     named = [op for op, before in zip(distinct[:NAMED_OPS], lengths) if before < NAME_LENGTH]
-    name = re.sub(r"\W", "_", chain_name(ops) or "_".join(named), flags=re.ASCII)
+    name = re.sub(r"\W", "_", chain_name(ops) or "_".join(named), flags=re.ASCII) + "_partial" * main.partial
     # Alone, a name could be a keyword, a builtin that the body uses, or a function of CUDA's.
     return name if "_" in name and not keyword.iskeyword(name) else f"{name}_kernel"
 

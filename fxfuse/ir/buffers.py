@@ -47,6 +47,7 @@ class Buffer(Value):
     source: Literal["argument", "call", "kernel"] = "kernel"
     owned: bool = False  # an eager call's result that nothing else can see, so it may be overwritten
     is_view: bool = False  # an eager call's result that has no memory of its own
+    traced_as: tuple[int, int] | None = None  # the position of the node that it holds, and of its result
     barrier: bool = False  # nothing fuses across it
 
     @property

@@ -133,10 +133,9 @@ def rem(x: Expr, size: Size) -> Expr:
 
 
 def guards(address: Expr) -> list[Expr]:
-    """The conditions under which an access is made."""
-    if address.op == "within":
-        return [address.args[1]]
-    return [guard for term in address.args for guard in guards(term)]
+    """The conditions under which an access is made. Each may take for granted those inside it."""
+    nested = [guard for term in address.args if term.dtype == INDEX for guard in guards(term)]
+    return [*nested, address.args[1]] if address.op == "within" else nested
 
 
 def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:

@@ -152,7 +152,7 @@ def volume(axes: Iterable[Expr]) -> int:
     """How many positions the axes have, at the sizes seen while tracing."""
     count = 1
     for each in axes:
-        count *= example(each.attr[0])
+        count *= max(example(each.attr[0]), 1)
     return count
 
 

@@ -118,11 +118,13 @@ def weight(node: fx.Node) -> float:
 
 
 def _changes_layout(node: fx.Node) -> bool:
-    """Whether its full-sized tensors are contiguous along different dimensions."""
+    """Whether its full-sized tensors are contiguous along different dimensions, or it only packs one."""
     result = node.meta["val"]
     operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
     layouts = [example_strides(tensor) for tensor in (result, *operands) if tensor.ndim == result.ndim]
     full = [each for each in layouts if each and each.keys() == layouts[0].keys() and all(each.values())]
+    if node.target is aten.clone.default and len(layouts) == 2 and layouts[0] != layouts[1]:
+        return True
     return len({min(each, key=each.__getitem__) for each in full}) > 1
 
 

@@ -23,6 +23,7 @@ from fxfuse.lower.choice import GENERATED, is_plain, is_view, tensors_of, users_
 from fxfuse.lower.elementwise import ELEMENTWISE, Context, Element, Unsupported
 from fxfuse.lower.inplace import Uses
 from fxfuse.lower.origins import origin_of
+from fxfuse.lower.positions import BARRIER
 from fxfuse.lower.table import LOWERINGS, Builder, Index, need
 from fxfuse.target import Target
 
@@ -183,9 +184,13 @@ class _Lowerer:
         )
         if node.target is aten.copy_.default:
             return self.write(node, origin, *args[:2])
+        if node.target is BARRIER and args[0].buffer.source != "kernel" and self.passes_through(node):
+            return args[0]
         result = self.results(node, "kernel")
         need(all(isinstance(out, View) for out in leaves([result])), "a result of unknown size")
         b = Builder(leaves([result]), self.target, origin)
+        for index, out in enumerate(b.results):
+            out.buffer.traced_as = origin.position, index
         need(all(out.has_distinct_elements() for out in b.results), "its result overlaps itself")
         if not all(_is_dense(out.buffer) for out in b.results):
             raw = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default)
@@ -199,6 +204,11 @@ class _Lowerer:
         if b.base is not None and b.base.is_whole:
             self.uses.bases[b.out.buffer] = b.base.buffer
         return result
+
+    def passes_through(self, node: fx.Node) -> bool:
+        """Whether a copy's users, all kernels, could as well read its operand."""
+        same = node.meta["val"].stride() == node.all_input_nodes[0].meta["val"].stride()
+        return same and all(user.op != "output" and user not in self.eager for user in users_of(node))
 
     def results(self, node: fx.Node, source: str) -> Any:
         def describe(traced: Any) -> Any:
@@ -221,7 +231,7 @@ class _Lowerer:
         returned = set(values_in([self.env.get(each) for each in self.returned]))
         if not (source.is_whole and settled and self.uses.move_into(old, new, returned)):
             # Fusion removes the temporary wherever no element could be read after it is overwritten.
-            new = old.next_version(self.name(node.name))
+            new = replace(old.next_version(self.name(node.name)), traced_as=(origin.position, 0))
             held = replace(new, name=self.name(node.name), overwrites=None).view()
             b = Builder([], self.target, origin)
             b.copy(held, source)

@@ -11,8 +11,16 @@ from fxfuse.ir.expr import HALVES, TRUE, Expr, apply, const, where
 from fxfuse.ir.index import affine, inside, rem, shifted, within
 from fxfuse.ir.sizes import Size, at_most
 from fxfuse.lower.table import Builder, Index, axes, lowering, need, opmath, put, scalar
+from fxfuse.rewrite import ops  # noqa: F401  It defines the barrier.
 
 aten = torch.ops.aten
+BARRIER = torch.ops.fxfuse.barrier.default
+
+
+@lowering(BARRIER, recomputable=False)
+def barrier(b: Builder, x: View) -> None:
+    b.out.buffer.barrier = True
+    b.copy(b.out, x)
 
 
 @lowering(aten.lift_fresh_copy.default)

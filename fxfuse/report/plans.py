@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -14,7 +16,7 @@ from fxfuse.codegen.source import KernelSource
 from fxfuse.compiler import Plan
 from fxfuse.ir.buffers import Buffer, View
 from fxfuse.ir.sizes import example
-from fxfuse.ir.steps import Call, values_in
+from fxfuse.ir.steps import Call, Origin, values_in
 from fxfuse.program.program import Program
 from fxfuse.runtime.build import Binary, build
 from fxfuse.schedule.launches import Launch
@@ -150,24 +152,34 @@ def _row(step: Kernel | EagerCall) -> tuple[str, ...]:
 
 def _steps(plan: Plan, gpu: Gpu) -> Iterator[Kernel | EagerCall]:
     program = plan.program
-    launch_of = {origin: launch for launch in plan.kernels for origin in launch.origins}
-    apart: dict[Launch, list[str]] = {launch: [] for launch in plan.kernels}
-    for first, second, reason in program.graph.apart:
-        if first in launch_of and second in launch_of and launch_of[first] is not launch_of[second]:
-            apart[launch_of[second]].append(
-                f"stays apart from {plan.kernels[launch_of[first]].source.name}: {reason}"
-            )
+    apart = _why_apart(plan)
     for command in program.commands:
         if isinstance(command, Launch):
             made = plan.kernels[command]
             for table in (each for each in made.arguments if isinstance(each, Table)):
                 reason = "copies a table of addresses to the GPU, only when one has changed"
                 yield EagerCall("upload_table", reason, (), 8 * len(table.entries), program.name)
-            details = made.bytes_moved, example(made.grid), program.name, tuple(apart[command])
+            details = made.bytes_moved, example(made.grid), program.name, tuple(dict.fromkeys(apart[command]))
             yield Kernel(made.source.name, made.ops, made.lines, *details, made.source, gpu.capability)
         elif command.reason is not None:
             lines = (command.origin.line,) * bool(command.origin.line)
             yield EagerCall(str(command.target), command.reason, lines, _bytes_moved(command), program.name)
+
+
+def _why_apart(plan: Plan) -> dict[Launch, list[str]]:
+    """For each launch, about those before it that it reads with no eager call in between."""
+    launch_of: dict[Origin, list[Launch]] = defaultdict(list)
+    calls_before, calls = {}, 0
+    for command in plan.program.commands:
+        calls_before[command] = calls = calls + (isinstance(command, Call) and command.reason is not None)
+        for origin in command.origins if isinstance(command, Launch) else ():
+            launch_of[origin].append(command)  # type: ignore[arg-type]
+    apart: dict[Launch, list[str]] = defaultdict(list)
+    for first, second, reason in plan.program.graph.apart:
+        for a, b in itertools.product(launch_of[first], launch_of[second]):
+            if calls_before[a] == calls_before[b] and not set(a.writes).isdisjoint(b.reads) and a is not b:
+                apart[b].append(f"stays apart from {plan.kernels[a].source.name}: {reason}")
+    return apart
 
 
 def _bytes_moved(call: Call) -> int:

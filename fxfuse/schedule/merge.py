@@ -23,7 +23,7 @@ def merged(
     if first.partial or second.partial:
         return "the reduction is split to fill the GPU"
     if any(load.attr.barrier and load.attr in first.writes for load in second.loads):
-        return "fxfuse.barrier"
+        return "a barrier stands between them"
     aligned = _aligned(first, second, regroup) or _aligned(first.coalesced(), second.coalesced(), regroup)
     if aligned is None:
         return "they cover different elements"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -66,6 +66,20 @@ def tile(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
     if tiled.loop:
         tiled = replace(tiled, kernel=streamed(kernel, frozenset(tiled.loop.axes)))
     return _fewer_programs(tiled, gpu.max_programs) if gpu.max_programs else tiled
+
+
+def neighbours(tiled: Tiled) -> Iterator[Tiled | None]:
+    """Other tiles worth timing: twice and half the warps and the largest free block. None where one won't do."""
+    free = max((dim for dim in tiled.dims if dim.role != "held"), key=lambda dim: dim.block, default=None)
+    for more_warps, larger in ((2, 1), (0.5, 1), (1, 2), (1, 0.5), (2, 2), (2, 4)):
+        dims = tuple(
+            replace(dim, block=int(dim.block * larger)) if dim is free else dim for dim in tiled.dims
+        )
+        warps = int(tiled.warps * more_warps)
+        usable = (
+            larger == 1 or (free and 1 <= free.block * larger <= _room(free.axes))
+        ) and 1 <= warps <= WARP
+        yield replace(tiled, dims=dims, warps=warps, uniform=False) if usable else None
 
 
 def streamed(kernel: Kernel, over: frozenset[Expr]) -> Kernel:

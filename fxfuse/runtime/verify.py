@@ -1,0 +1,132 @@
+"""The `verify` option: compares what each kernel stores with the eager ops that it replaces.
+
+Those ops run on what earlier commands really produced, so a difference is charged to one kernel alone.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxfuse.compiler import Plan
+from fxfuse.errors import VerifyError
+from fxfuse.ir.buffers import Buffer
+from fxfuse.ir.expr import walk
+from fxfuse.ir.primitives import PRIMITIVES
+from fxfuse.ir.steps import Call, leaves
+from fxfuse.lower.choice import GENERATED
+from fxfuse.rewrite.agreement import Fault, value_fault
+from fxfuse.schedule.launches import Launch
+
+FLIPPED = 0.01  # of the integers and booleans that are computed from rounded values may differ
+
+
+class Verifier:
+    def __init__(self, module: fx.GraphModule, plan: Plan, args: Sequence[Any], fast: bool) -> None:
+        self.module, self.plan, self.fast = module, plan, fast
+        self.nodes = list(module.graph.nodes)
+        self.last_writer = {
+            value: at for at, each in enumerate(plan.program.commands) for value in each.writes
+        }
+        written = {value.home for value in self.last_writer}
+        arguments = zip(module.graph.find_nodes(op="placeholder"), plan.program.graph.inputs, args)
+        self.known = {node: _copy(arg) if value in written else arg for node, value, arg in arguments}
+
+    def __call__(self, position: int, written: list[Any]) -> None:
+        command = self.plan.program.commands[position]
+        if isinstance(command, Call):
+            results = map(_copy, written)
+            node = self.nodes[command.origin.position]
+            self.known[node] = command.result and fx.node.map_aggregate(
+                command.result, lambda _: next(results)
+            )
+            return
+        checked = []
+        for buffer, got in zip(command.writes, written):
+            if isinstance(buffer, Buffer) and buffer.traced_as and self.last_writer[buffer] == position:
+                node, index = self.nodes[buffer.traced_as[0]], buffer.traced_as[1]
+                self.check(command, node, index, got)
+                checked += [(node, got)] * isinstance(node.meta["val"], Tensor)
+        self.known.update((node, _copy(got)) for node, got in checked)
+
+    def check(self, launch: Launch, node: fx.Node, index: int, got: Tensor) -> None:
+        want = leaves([self.evaluate(node, exact=False)])[index]
+        numerics = "relaxed" if self.fast else "reorder" if _rounds_otherwise(launch) else "exact"
+        if (
+            numerics != "exact"
+            and not want.is_floating_point()
+            and (got != want).sum() <= FLIPPED * want.numel()
+        ):
+            return
+        if numerics == "reorder" and want.dtype == torch.float64:  # nothing wider can judge between the two
+            got, want = got.float(), want.float()
+        place = value_fault(numerics, got, want, lambda: leaves([self.evaluate(node, exact=True)])[index])
+        if place is not None:
+            kernel = self.plan.kernels[launch]
+            lines = "".join(f"\n  {line}" for line in kernel.lines)
+            message = (
+                f"kernel {kernel.source.name} differs from eager: {Fault(node.name, place, want, got)}{lines}"
+            )
+            raise VerifyError(message, kernel.source.name)
+
+    def evaluate(self, root: fx.Node, exact: bool) -> Any:
+        """With `exact`, in float64."""
+        needed, pending = {root}, [root]
+        while pending:
+            new = [
+                each
+                for each in pending.pop().all_input_nodes
+                if each not in needed and each not in self.known
+            ]
+            needed.update(new)
+            pending += new
+        values: dict[fx.Node, Any] = {}
+
+        def operand(x: Any) -> Any:
+            found = (values[x] if x in values else self.known[x]) if isinstance(x, fx.Node) else x
+            if exact and isinstance(found, torch.dtype):
+                return torch.float64 if found.is_floating_point else found
+            return (
+                _copy(found, torch.float64)
+                if exact and isinstance(found, Tensor) and found.is_floating_point()
+                else found
+            )
+
+        for node in sorted(needed):
+            args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), operand)  # type: ignore[misc]
+            op: Any = (
+                torch.ops.aten.copy.default if node.target is torch.ops.aten.copy_.default else node.target
+            )
+            result = operator.attrgetter(op)(self.module) if node.op == "get_attr" else op(*args, **kwargs)
+            values[node] = (
+                _laid_out(result, node.meta["val"])
+                if node.meta.get(GENERATED) and op is torch.ops.aten.clone.default
+                else result
+            )
+        return values[root]
+
+
+def _rounds_otherwise(launch: Launch) -> bool:
+    """Whether it has more than the arithmetic that gives eager's very bits."""
+    nodes = walk(root for member in launch.members for root in member.kernel.roots)
+    inexact = any(x.op == "reduce" or (x.op in PRIMITIVES and PRIMITIVES[x.op].cost > 1) for x in nodes)
+    return inexact or any(
+        origin.op in ("sum", "mean", "prod") or "pool" in origin.op for origin in launch.origins
+    )
+
+
+def _copy(x: Any, dtype: torch.dtype | None = None) -> Any:
+    """With the same strides, so that the graph's views apply to it."""
+    if not isinstance(x, Tensor) or x.layout != torch.strided or (dtype and x.dtype == dtype):
+        return x
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
+    return x.as_strided([span], [1]).to(dtype or x.dtype, copy=True).as_strided(x.shape, x.stride())
+
+
+def _laid_out(x: Tensor, traced: Tensor) -> Tensor:
+    order = traced.dim_order()
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.ndim)])
