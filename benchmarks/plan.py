@@ -138,7 +138,8 @@ def tables(rows: list[Row], brief: bool) -> Iterator[Table]:
             yield _cases(
                 title, sorted(members, key=lambda row: (not row.shortfalls(), row.gain("bytes") or 1))
             )
-    yield _means(groups)
+    if any(row.theirs for row in rows):
+        yield _means(groups)
 
 
 def _cases(title: str, rows: list[Row]) -> Table:

@@ -99,12 +99,13 @@ def _compare(given: argparse.Namespace) -> int:
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"can't write {path}: {'it is a folder' if path.is_dir() else 'no such folder'}")
     old = given.baseline and formats.load(given.baseline)
-    interpret = given.interpret
-    if interpret is None and given.target in EXAMPLES:
-        interpret = importlib.util.find_spec("triton") is not None
-        if not interpret:
-            _complain("Triton is not installed, so the generated kernels are planned but not checked")
-    settings = {"backward": given.backward, "budget": given.budget, "interpret": bool(interpret)}
+    interpret = given.target in EXAMPLES if given.interpret is None else given.interpret
+    if interpret and not importlib.util.find_spec("triton"):
+        if given.interpret:
+            raise ValueError("--interpret needs Triton, which is not installed")
+        _complain("Triton is not installed, so the generated kernels are planned but not checked")
+        interpret = False
+    settings = {"backward": given.backward, "budget": given.budget, "interpret": interpret}
     result = fxfuse.compare(*_load(given), backends=backends, **settings)
     # Inductor needs a C++ compiler on the CPU. Unless it was asked for, going without it is no failure.
     excused = lambda arm: given.backends is None and arm.label == "inductor" and not arm.wrong

@@ -170,9 +170,8 @@ class Judge:
     def _error(self, values: dict[str, Any], distances: dict[str, Distance]) -> float | None:
         """The largest error against float64, of the tensors in which eager has a correct digit."""
         known = [name for name in values if name in self._eagers and self._eagers[name].overall < 1]
-        return max(
-            (distances[name].overall for name in known if values[name].is_floating_point()), default=None
-        )
+        found = [distances[name] for name in known if values[name].is_floating_point()]
+        return max(found).overall if found and not any(each.misplaced for each in found) else None
 
 
 def _within(ours: Distance, theirs: Distance, floor: float) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fxfuse.options import Options
+from fxfuse.options import MODES, Options
 from fxfuse.report.result import EAGER
 
 Keywords = dict[str, Any]
@@ -48,6 +48,15 @@ def resolved(keywords: Keywords) -> Keywords:
 def is_fxfuse(keywords: Keywords) -> bool:
     backend = keywords.get("backend")
     return backend == "fxfuse" or getattr(backend, "__module__", None) == "fxfuse.backend"
+
+
+def replays_graphs(keywords: Keywords) -> bool:
+    given = keywords.get("options") or {}
+    options = dict(vars(given) if isinstance(given, Options) else given) | MODES.get(
+        keywords.get("mode", ""), {}
+    )
+    asked = any(on for name, on in options.items() if name in ("cudagraphs", "triton.cudagraphs"))
+    return asked or keywords.get("backend") == "cudagraphs"
 
 
 def fxfuse_options(keywords: Keywords) -> Options:

@@ -99,7 +99,9 @@ def _finish(axes: Any, comparison: Comparison, title: str, tick: Callable[[float
     labels = [clipped(printable(label), LABEL_WIDTH) for label in comparison]
     axes.set_yticks(range(len(labels)), labels)
     axes.set(title=title, ylim=(len(labels) - 0.5, -0.5), xlim=(0, axes.get_xlim()[1] * 1.35))
-    axes.xaxis.set(major_locator=MaxNLocator(4), major_formatter=FuncFormatter(lambda x, _: tick(x)))
+    axes.xaxis.set(
+        major_locator=MaxNLocator(5, steps=[1, 2, 5, 10]), major_formatter=FuncFormatter(lambda x, _: tick(x))
+    )
 
 
 def buffers(timeline: Timeline) -> bytes:

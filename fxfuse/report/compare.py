@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -72,6 +73,10 @@ def compare(
                 run.start(results[label], arms.resolved(keywords), warm)
         stage("timing")
         run.time(budget)
+        for label, arm in results.items():
+            if arm.samples and isinstance(run.meter, Cuda) and arms.replays_graphs(settings[label]):
+                arm.peak_bytes = None
+                arm.notes.append("no peak memory, since a CUDA graph holds its own between calls")
         for label in own if plan or interpret else ():
             stage(f"{label}'s kernels")
             arm = results[label]
@@ -196,6 +201,7 @@ class _Run:
 
         self.subject.reset()
         with caches_in(folder):
+            gc.collect()  # or this arm may pay for the garbage of the one before
             observed = self.subject.observe(compiled.function, around=stopwatch())
         if not compiled.graphs:
             raise RuntimeError("Dynamo captured no graph, so the backend would never run")

@@ -50,10 +50,10 @@ class Timer:
         self._order = random.Random(0)
 
     def warm_up(self) -> None:
-        """Also finds the peak memory, since a CUDA graph allocates only while it is recorded."""
         for _ in range(WARM_UPS):
-            for runner, peak in self._round(self._meter.peak_bytes):
-                runner.arm.peak_bytes = max(peak, runner.arm.peak_bytes or 0)
+            list(self._round(self._meter.seconds))
+        for runner, peak in self._round(self._meter.peak_bytes):
+            runner.arm.peak_bytes = peak
 
     def sample(self, budget: float) -> float:
         """`budget` is in seconds for each arm. Returns how often a second this process was preempted."""
@@ -65,7 +65,7 @@ class Timer:
                 break
             for runner, seconds in self._round(self._meter.seconds):
                 runner.arm.samples.append(seconds)
-        return (preemptions() - before) / max(time.perf_counter() - start, 1)
+        return (preemptions() - before) / max(time.perf_counter() - start, 0.2)  # a blip is no load
 
     def profile(self, meter: Cuda) -> None:
         """After `sample`, because the profiler slows every launch."""

@@ -81,6 +81,13 @@ def test_a_gpu_comparison_has_every_figure(backward, tmp_path):
     assert "us measured" in (tmp_path / "report.html").read_text()
 
 
+def test_a_replayed_graph_is_timed_and_claims_no_peak_memory():
+    x, before = randn(32, 32).cuda(), gpu.replays
+    arm = compare(gate, (x, x + 1), {"a": {"backend": "fxfuse", "mode": "reduce-overhead"}}, plan=False)["a"]
+    assert arm.correct and gpu.replays - before > len(arm.samples)
+    assert arm.profile.launches == 1 and arm.peak_bytes is None
+
+
 def test_a_profiler_that_sees_nothing_costs_only_the_gpu_times(monkeypatch):
     monkeypatch.setattr(meters, "launch_marker", lambda: None)
     x = torch.arange(8.0).cuda()
