@@ -31,7 +31,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = Options.parse(options, mode)
-    target = _target(devices_in(gm, inputs), chosen)
+    target = target_for(devices_in(gm, inputs), chosen)
     restore_ops(gm)
     rewrite(gm, chosen, target, inputs=inputs)
     return capture(
@@ -46,7 +46,7 @@ def devices_in(gm: fx.GraphModule, inputs: Sequence[Any]) -> list[torch.device]:
     return [device for device, _ in counts.most_common()]
 
 
-def _target(devices: Sequence[torch.device], options: Options) -> Target | None:
+def target_for(devices: Sequence[torch.device], options: Options) -> Target | None:
     """Where kernels will run, or None if there will be none."""
     gpus = [device for device in devices if device.type == "cuda"]
     try:

@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+# Ops traced under `torch.fx.traceback.annotate({WORTH_A_KERNEL: True})` ignore `fusion_threshold`.
+WORTH_A_KERNEL = "fxfuse_worth_a_kernel"
+
 
 @dataclass(frozen=True)
 class Gpu:

@@ -18,7 +18,7 @@ from fxfuse.ir.steps import leaves
 from fxfuse.lower import gathers, pieces, positions, reductions, windows  # noqa: F401  They fill LOWERINGS.
 from fxfuse.lower.elementwise import ELEMENTWISE
 from fxfuse.lower.table import ALWAYS, LOWERINGS
-from fxfuse.target import Target
+from fxfuse.target import WORTH_A_KERNEL, Target
 
 aten = torch.ops.aten
 GENERATED = "fxfuse_generated"  # in a node's meta: it is part of a larger op, so eager would be slower
@@ -109,7 +109,7 @@ def tensor_refusal(node: fx.Node, target: Target, expanding: bool = False) -> st
 
 def weight(node: fx.Node) -> float:
     """How many primitive ops a node counts as."""
-    if node.meta.get(GENERATED):
+    if node.meta.get(GENERATED) or node.meta.get("custom", {}).get(WORTH_A_KERNEL):
         return ALWAYS
     if node.target in ELEMENTWISE and _changes_layout(node):
         return ALWAYS  # a tiled transpose beats eager's, which reads or writes uncoalesced

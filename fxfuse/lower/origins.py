@@ -14,7 +14,7 @@ from fxfuse.ir.steps import Origin
 
 PART_OF = "fxfuse_part_of"  # in a node's meta: the op that it was expanded from, and which call of it
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n    (?!File ")(.*))?')
-_TORCH = str(Path(torch.__file__).parent)
+_LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1] / "modes")
 
 
 def origin_of(node: fx.Node, position: int) -> Origin:
@@ -27,11 +27,11 @@ def origin_of(node: fx.Node, position: int) -> Origin:
 
 @functools.lru_cache(1024)
 def _user_line(trace: str) -> str:
-    """The innermost frame outside torch, as one line of printable text."""
+    """The innermost frame outside torch and fxfuse.modes, as one line of printable text."""
     frames = _FRAME.findall(trace)
-    for path, number, code in [frame for frame in frames if not frame[0].startswith(_TORCH)][-1:] or frames[
+    for path, number, code in [frame for frame in frames if not frame[0].startswith(_LIBRARIES)][
         -1:
-    ]:
+    ] or frames[-1:]:
         text = f"{PurePath(path).name}:{number}  {code.strip()}".rstrip()
         return "".join(letter if letter.isprintable() else " " for letter in text)
     return ""
