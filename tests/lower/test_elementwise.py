@@ -158,6 +158,14 @@ def test_cheap_16_bit_formulas_are_within_an_ulp_on_every_input(device, dtype):
         assert (got[eager.isfinite()] != eager[eager.isfinite()]).float().mean() < 0.01, name
 
 
+def test_fast_numerics_stay_close_in_float32(device):
+    def fn(x):
+        return [f(x) for f in ROUGH.values()], x.exp(), x.abs().log(), x.abs().sqrt(), 1 / x
+
+    x = torch.linspace(-30, 30, 4096, device=device)
+    assert_agrees(fn, (x,), options={"numerics": "fast"}, rtol=1e-5, atol=1e-5)
+
+
 def test_integer_division_by_zero_raises_where_eager_does():
     pytest.importorskip("triton")
     compiled = torch.compile(lambda a, b: a // b + a % b, backend="fxfuse", options=STRICT)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 
 import torch
 
-from fxfuse.ir.expr import Expr, Operand, apply, where
+from fxfuse.ir.expr import Expr, Operand, apply, const, where
 from fxfuse.lower.elementwise import devices
 from fxfuse.lower.elementwise.devices import below, fma
 from fxfuse.lower.elementwise.logic import clamp
@@ -26,16 +25,8 @@ from fxfuse.lower.elementwise.table import (
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 # log2(erfc(x / sqrt(2))) / x, highest power first. A minimax fit on [0, 6], where it gives erfc to within
 # 5e-7 of its value plus 3e-10. Beyond 6 it keeps falling.
-_TAIL = (
-    -8.86454e-7,
-    1.4044241e-5,
-    -5.427191e-5,
-    -4.892535e-4,
-    7.575741e-3,
-    -0.05289112,
-    -0.4590651,
-    -1.1511226,
-)
+_TAIL = (-8.86454e-7, 1.4044241e-5, -5.427191e-5, -4.892535e-4,
+         7.575741e-3, -0.05289112, -0.4590651, -1.1511226)  # fmt: skip
 
 
 def _activation(names: str, weight: int = 2) -> Callable[[Formula], Formula]:
@@ -57,6 +48,12 @@ def _divide(ctx: Context, a: Operand, b: Expr) -> Expr:
 
 def _sigmoid(ctx: Context, x: Expr) -> Expr:
     return _divide(ctx, 1, 1 + _exp(ctx, -x))
+
+
+def _rough_tanh(x: Expr) -> Expr:
+    """Its error is absolute: near 0 the math library branches to a polynomial, and this doesn't."""
+    root = apply("rsqrt", 1 + apply("exp2", apply("abs", x) * (2 / math.log(2))))
+    return apply("copysign", fma(root * -2, root, 1), x)  # a squared rsqrt is the cheapest reciprocal
 
 
 lowers("relu", NUMBERS, promotes=False)(lambda ctx, x: clamp(ctx, x, min=0))
@@ -84,25 +81,19 @@ def _silu_backward(ctx: Context, grad: Expr, x: Expr) -> Expr:
 
 
 def _gelu_curve(ctx: Context, x: Expr, approximate: str) -> Expr:
-    """Runs from -1 to 1. As 1 is added to it, it needs no relative accuracy near 0.
-
-    So a rough one can do without the math library's second branch, and a half or a third of its cost.
-    """
+    """Runs from -1 to 1. As 1 is added to it, it needs no relative accuracy near 0."""
     if approximate == "tanh":
         inner = _GELU_SCALE * fma(_GELU_CUBIC, x * x * x, x)
-        if not _is_rough(ctx):
-            return apply("tanh", inner)
-        root = apply("rsqrt", 1 + apply("exp2", apply("abs", inner) * (2 / math.log(2))))
-        return apply("copysign", fma(root * -2, root, 1), x)  # a squared rsqrt is the cheapest reciprocal
+        return _rough_tanh(inner) if _is_rough(ctx) else apply("tanh", inner)
     if approximate != "none":
         raise Unsupported(f"approximate={approximate!r} is an error")
     if not _is_rough(ctx):
         return apply("erf", x * math.sqrt(0.5))
-    size = apply("abs", x)
-    slope = functools.reduce(
-        lambda total, term: fma(total, size, term), _TAIL[2:], fma(_TAIL[0], size, _TAIL[1])
-    )
-    return apply("copysign", 1 - apply("exp2", slope * size), x)
+    size, slope = apply("abs", x), const(_TAIL[0], x.dtype)
+    for term in _TAIL[1:]:
+        slope = fma(slope, size, term)
+    # The sign of x itself would be picked out of its 16-bit form, for three more instructions.
+    return apply("copysign", 1 - apply("exp2", slope * size), x * 0.5)
 
 
 @_activation("gelu", weight=3)
@@ -155,9 +146,8 @@ def _scaled_softplus(ctx: Context, x: Expr, beta: Argument = 1, threshold: Argum
 @_activation("softplus_backward")
 def _softplus_backward(ctx: Context, grad: Expr, x: Expr, beta: Argument, threshold: Argument) -> Expr:
     scaled = _times(x, ctx.scalar(beta))
-    return where(
-        scaled > ctx.scalar(threshold), grad, _divide(ctx, grad * _exp(ctx, scaled), _exp(ctx, scaled) + 1)
-    )
+    growth = _exp(ctx, scaled)
+    return where(scaled > ctx.scalar(threshold), grad, _divide(ctx, grad * growth, growth + 1))
 
 
 @_activation("log_sigmoid_backward")
@@ -212,8 +202,8 @@ _activation("_prelu_kernel", weight=1)(lambda ctx, x, weight: where(x > 0, x, we
 def _threshold(
     ctx: Context, x: Expr, threshold: Argument, value: Argument, other: Expr | None = None
 ) -> Expr:
-    below = x <= ctx.scalar(threshold, devices.ROUNDS_THRESHOLD[ctx])
-    return where(below, ctx.scalar(value, rounded=True).to(ctx.dtype), (other or x).to(ctx.dtype))
+    replaced = x <= ctx.scalar(threshold, devices.ROUNDS_THRESHOLD[ctx])
+    return where(replaced, ctx.scalar(value, rounded=True).to(ctx.dtype), (other or x).to(ctx.dtype))
 
 
 lowers("threshold_backward", NUMBERS, promotes=False)(

@@ -128,10 +128,8 @@ def _angle(ctx: Context, element: Element) -> Expr:
 @lowers("nextafter", FLOATS)
 def _nextafter(ctx: Context, start: Argument, goal: Argument) -> Expr:
     a, b, integer = ctx.operand(start), ctx.operand(goal), _SAME_WIDTH[ctx.dtype.itemsize]
-    bits, sign = (
-        bitcast(a.to(ctx.dtype), integer),
-        bitcast(b.to(ctx.dtype), integer) & torch.iinfo(integer).min,
-    )
+    bits = bitcast(a.to(ctx.dtype), integer)
+    sign = bitcast(b.to(ctx.dtype), integer) & torch.iinfo(integer).min
     moved = where(a.eq(0), sign | 1, where((a < b).eq(a > 0), bits + 1, bits - 1))
     return where((a < b) | (a > b), bitcast(moved, ctx.dtype), where(a.ne(a), a, b).to(ctx.dtype))
 

@@ -1,8 +1,8 @@
 """The one table of where CPU eager and CUDA eager give different bits.
 
-The CUDA column is from ATen's source, checked against the machine code in the wheels of torch 2.11 and
-2.14. The CPU column is measured on x86-64. Where the CPU's vector loop and the loop for its last few
-elements disagree, it follows the vector loop.
+The CUDA column is from ATen's source. Its contractions, roundings and reciprocals were checked against the
+machine code in the wheels of torch 2.11 and 2.14. The CPU column is measured on x86-64. Where the CPU's
+vector loop and the loop for its last few elements disagree, it follows the vector loop.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ PLAIN_POWERS = Difference[tuple[torch.dtype, ...]](
 
 # Whether -0.0 counts as less than 0.0. If not, a bound that is a tensor wins a tie, and a number loses it.
 EXTREMUM_ORDERS_ZEROS = Difference(cpu=False, cuda=True)
-CLAMP_ORDERS_ZEROS = Difference(cpu=False, cuda=torch.__version__ < "2.14")
+CLAMP_ORDERS_ZEROS = Difference(cpu=False, cuda=torch.__version__ < "2.14")  # 2.12 and 2.13 are unread
 
 # Whether a NaN input counts as below the bound that a piecewise gradient tests it against.
 NAN_IS_BELOW = Difference(cpu=True, cuda=False)

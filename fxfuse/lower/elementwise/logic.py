@@ -74,10 +74,8 @@ def _is_count(count: Expr) -> Expr:
     return const(0 <= count.attr < width, torch.bool) if count.op == "const" else (count & -width).eq(0)
 
 
-@lowers(
-    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar bitwise_left_shift.Scalar_Tensor", INTEGERS
-)
-@lowers("__lshift__.Tensor __lshift__.Scalar", INTEGERS)
+@lowers("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar", INTEGERS)
+@lowers("bitwise_left_shift.Scalar_Tensor __lshift__.Tensor __lshift__.Scalar", INTEGERS)
 def shift_left(ctx: Context, x: Argument, by: Argument) -> Expr:
     return where(_is_count(count := ctx.operand(by)), ctx.operand(x) << count, 0)
 
@@ -136,12 +134,10 @@ def _binary_extremum(ctx: Context, name: str, left: Argument, right: Argument) -
     return _extremum(name, a, b, None if devices.EXTREMUM_ORDERS_ZEROS[ctx] else b)
 
 
-def _ignoring_nan(ctx: Context, name: str, other_name: str, a: Argument, b: Argument) -> Expr:
-    return (
-        apply(name, ctx.operand(a), ctx.operand(b))
-        if ctx.dtype in FLOATS
-        else _binary_extremum(ctx, other_name, a, b)
-    )
+def _ignoring_nan(ctx: Context, name: str, plain: str, a: Argument, b: Argument) -> Expr:
+    if ctx.dtype not in FLOATS:
+        return _binary_extremum(ctx, plain, a, b)
+    return apply(name, ctx.operand(a), ctx.operand(b))
 
 
 lowers("maximum clamp_min.Tensor")(lambda ctx, a, b: _binary_extremum(ctx, "maximum", a, b))
