@@ -11,16 +11,20 @@ __version__ = "0.1.0"
 _HOMES = {
     "fxfuse.report.compare": ["compare"],
     "fxfuse.report.explain": ["explain"],
+    "fxfuse.report.why": ["why"],
+    "fxfuse.rewrite.check": ["check_rule"],
     "fxfuse.rewrite.definitions": ["Pass", "rule"],
     "fxfuse.rewrite.guards": ["Bool", "Const", "Dim", "Float", "Half", "Int", "require"],
     "fxfuse.rewrite.ops": ["barrier"],
     "fxfuse.rules.chains": ["analyze_sequence", "should_fuse"],
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
-__all__ = sorted(_HOME_OF)
+__all__ = sorted([*_HOME_OF, "modes"])
 
 
 def __getattr__(name: str) -> Any:
+    if name == "modes":
+        return import_module("fxfuse.modes")
     if name not in _HOME_OF:
         raise AttributeError(f"module 'fxfuse' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOME_OF[name]), name)

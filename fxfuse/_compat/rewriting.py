@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -15,15 +13,15 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._library.custom_ops import OPDEFS, CustomOpDef
-from torch._library.triton import set_wrap_triton_enabled
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+from torch._prims_common import make_contiguous_strides_for as contiguous_strides
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-__all__ = ["is_dense"]
+__all__ = ["contiguous_strides", "is_dense"]
 
 SET_GRAD = torch._C._set_grad_enabled
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
@@ -52,13 +50,12 @@ UNTRACKED = (
     "set_autocast_dtype",
 )
 
-_LAUNCH_LOCK = threading.RLock()
-
 
 def registered_name(target: Any) -> str | None:
-    """`namespace::name` for an op of the dispatcher, else None."""
+    """`namespace::name` for an op of the dispatcher. None for anything else, and for ATen's `out=` forms."""
     if isinstance(target, OpOverload):
-        return target._schema.name
+        writes_out = target.namespace == "aten" and any(each.is_out for each in target._schema.arguments)
+        return None if writes_out else target._schema.name
     if isinstance(target, CustomOpDef):
         return target._qualname
     return target._qualified_op_name if isinstance(target, OpOverloadPacket) else None
@@ -95,7 +92,7 @@ def is_plain(value: Any) -> bool:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return torch._C._storage_id(tensor)
+    return tensor.untyped_storage()._cdata
 
 
 def to_fake(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -116,7 +113,7 @@ def expression(value: Any) -> sympy.Expr:
     return value.node.expr if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
 
 
-def size_hint(size: int | torch.SymInt) -> int | None:
+def size_hint(size: Any) -> int | None:
     """A dynamic size's value in the call being compiled, read with no guard. None if it depends on data."""
     return size if isinstance(size, int) else size.node.hint
 
@@ -129,49 +126,10 @@ def emit_expression(expr: sympy.Expr, sources: Mapping[Any, fx.Node], graph: fx.
     return result.node if isinstance(result, fx.Proxy) else result
 
 
-@contextlib.contextmanager
-def triton_launches(handler: Callable[[Any, Callable[[Any], Any]], Any]) -> Iterator[None]:
-    """On this thread, `kernel[grid](...)` calls `handler(kernel, launch)`. `launch(kernel)` runs one."""
-    if "triton" not in sys.modules:
-        yield
-        return
-    from triton.runtime.jit import KernelInterface
-
-    with _LAUNCH_LOCK, set_wrap_triton_enabled(False):
-        thread, original = threading.get_ident(), KernelInterface.__getitem__
-
-        def subscript(kernel: Any, grid: Any) -> Any:
-            if threading.get_ident() != thread:
-                return original(kernel, grid)
-            return lambda *args, **kwargs: handler(
-                kernel, lambda chosen: chosen.run(*args, grid=grid, warmup=False, **kwargs)
-            )
-
-        KernelInterface.__getitem__ = subscript
-        try:
-            yield
-        finally:
-            KernelInterface.__getitem__ = original
-
-
-def interpreted(kernel: Any) -> Any:
-    """A Triton kernel as one that runs on CPU tensors. An autotuned one gets its first configuration."""
-    from triton.runtime.autotuner import Autotuner, Heuristics
-    from triton.runtime.interpreter import InterpretedFunction
-
-    if isinstance(kernel, Autotuner):
-        first = {name: lambda _, value=value: value for name, value in kernel.configs[0].kwargs.items()}
-        return Heuristics(interpreted(kernel.fn), kernel.arg_names, first)
-    if isinstance(kernel, Heuristics):
-        return Heuristics(interpreted(kernel.fn), kernel.arg_names, kernel.values)
-    return kernel if isinstance(kernel, InterpretedFunction) else InterpretedFunction(kernel.fn)
-
-
-def checkpointed_body(gm: fx.GraphModule, node: fx.Node) -> fx.GraphModule | None:
-    """The graph that a call of `torch.utils.checkpoint` runs. Its inputs are the node's other arguments."""
-    if node.target is not tag_activation_checkpoint:
-        return None
-    return gm.get_submodule(node.all_input_nodes[0].target)  # type: ignore[arg-type]
+def checkpoints(gm: fx.GraphModule) -> list[tuple[fx.Node, Any]]:
+    """Each call of `torch.utils.checkpoint`, and its graph, whose inputs are the call's other arguments."""
+    calls = gm.graph.find_nodes(op="call_function", target=tag_activation_checkpoint)
+    return [(node, gm.get_submodule(node.args[0].target)) for node in calls]
 
 
 def is_real(value: Any) -> bool:

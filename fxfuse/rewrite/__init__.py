@@ -33,7 +33,7 @@ def steps_for(options: Options) -> list[Rule | Pass]:
     """The rules and passes that these options turn on."""
     from fxfuse.rules import BUILTIN  # they are written with this package
 
-    steps = [*dict.fromkeys([*map(_checked, options.rules), *BUILTIN])]
+    steps = [*dict.fromkeys([*map(as_step, options.rules), *BUILTIN])]
     for name in options.disable:
         check_choice("rule to disable:", name, [step.name for step in steps])
     return [
@@ -43,7 +43,7 @@ def steps_for(options: Options) -> list[Rule | Pass]:
     ]
 
 
-def _checked(step: Any) -> Rule | Pass:
+def as_step(step: Any) -> Rule | Pass:
     if isinstance(step, type) and issubclass(step, Pass):
         step = step()
     if not isinstance(step, Rule | Pass):

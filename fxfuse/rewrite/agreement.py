@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.rewrite.facts import tensors_in
+from fxfuse.rewrite.guards import Miss
 from fxfuse.rewrite.ops import run_with_kernels
 
 Values = Mapping[str, Any]
@@ -53,7 +54,14 @@ def fault(numerics: str, pattern: Side, replacement: Side, values: Values, grads
     # Another formula's gradient rounds in other places, so even an exact rule's is held to "reorder".
     numerics = numerics.replace("exact", "reorder")
     ideals = functools.cache(lambda: _gradients(pattern, values, torch.float64))
-    pairs = zip(_gradients(pattern, values), _gradients(replacement, values))
+    try:
+        wants = _gradients(pattern, values)
+    except RuntimeError:  # the pattern has no gradient to keep
+        return None
+    try:
+        pairs = zip(wants, _gradients(replacement, values))
+    except Miss:  # the rule keeps out of training
+        return None
     for position, ((name, want), (_, got)) in enumerate(pairs):
         ideal = functools.partial(lambda position: ideals()[position][1], position)
         if (index := value_fault(numerics, got, want, ideal)) is not None:
@@ -103,7 +111,7 @@ def copied(values: Values, dtype: torch.dtype | None = None) -> dict[str, Any]:
             return x.detach().to(dtype if dtype and x.is_floating_point() else x.dtype, copy=True)
         return dtype if dtype and isinstance(x, torch.dtype) and x.is_floating_point else x
 
-    return _map(values, copy)
+    return map_values(values, copy)
 
 
 def run(side: Side, values: Values) -> Tensor:
@@ -125,7 +133,7 @@ def _gradients(side: Side, values: Values, dtype: torch.dtype | None = None) -> 
     named = [(name, x) for name, value in values.items() for x in tensors_in(value) if x.is_floating_point()]
     leaves = [leaf.requires_grad_() for _, leaf in named]
     # A pattern may work in place, which a leaf refuses.
-    result = run(side, _map(values, lambda x: x.clone() if isinstance(x, Tensor) else x))
+    result = run(side, map_values(values, lambda x: x.clone() if isinstance(x, Tensor) else x))
     if not result.requires_grad:
         return [(name, torch.zeros_like(leaf)) for name, leaf in named]
     # Never zero, and exact in every float dtype, so that float64 is given the same numbers.
@@ -134,8 +142,10 @@ def _gradients(side: Side, values: Values, dtype: torch.dtype | None = None) -> 
     return [(name, grad) for (name, _), grad in zip(named, grads)]
 
 
-def _map(values: Values, function: Callable[[Any], Any]) -> dict[str, Any]:
-    each = lambda x: [each(item) for item in x] if isinstance(x, list) else function(x)
+def map_values(values: Values, function: Callable[[Any], Any]) -> dict[str, Any]:
+    def each(x: Any) -> Any:
+        return [each(item) for item in x] if isinstance(x, list) else function(x)
+
     return {name: each(value) for name, value in values.items()}
 
 

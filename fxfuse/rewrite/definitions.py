@@ -57,7 +57,7 @@ def rule(
     priority: higher runs first. Built-in rules have 0, and yield to yours at 0.
     exclusive: fire only if nothing else uses the values inside the pattern.
     keep_gradient: take the value from the replacement, and the gradient from the pattern.
-    examples: further inputs for `check_rule`. Given `t`, where `t(2, 3)` is a tensor, it returns dicts.
+    examples: arguments for `check_rule`, where it can't guess them: `lambda t: [{"x": t(2, 3), "n": 4}]`.
     """
     check_choice("value for 'numerics':", numerics, CLASSES)
     if not patterns or not all(map(callable, patterns)):

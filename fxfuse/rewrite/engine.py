@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from fxfuse._compat.rewriting import checkpointed_body, is_real
+from fxfuse._compat.rewriting import checkpoints, is_real
 from fxfuse.errors import RuleWarning
 from fxfuse.options import Options
 from fxfuse.rewrite.definitions import Pass, Rule
@@ -50,48 +51,60 @@ class _Family:
 
 
 class Engine:
-    def __init__(self, steps: Sequence[Rule | Pass], options: Options, target: Target | None) -> None:
+    def __init__(
+        self,
+        steps: Sequence[Rule | Pass],
+        options: Options,
+        target: Target | None,
+        watched: Rule | Pass | None = None,
+    ) -> None:
         # A level runs only once those above it have settled. At equal priority, the user's go first.
         rank = lambda step: (-step.priority, step not in options.rules and type(step) not in options.rules)
         self.levels = [list(level) for _, level in itertools.groupby(sorted(steps, key=rank), rank)]
         self.options, self.target = options, target
         self.fired: list[str] = []
-        self.costs = True
-        self.watched: Rule | Pass | None = None  # `why` wants this one's attempts
+        self.watched = watched  # `why` wants this one's attempts
         self.attempts: list[Attempt] = []
+        self._refused: set[tuple] = set()
         self._warned: set[str] = set()
         self._families: dict[fx.Node, _Family] = {}
         self._makers: dict[fx.Node, tuple[Rule, int, str]] = {}
 
     def run(self, gm: fx.GraphModule, region: Region, inputs: Sequence[Any] | None = None) -> None:
-        site = Site(Facts(gm.graph, region), self.target, self.options.fast, costs=self.costs)
+        site = Site(Facts(gm.graph, region), self.target, self.options.fast)
         if cause := site.facts.untracked:
             self._note(self.watched, Attempt(cause, MATCHED, f"no graph that calls {cause} is rewritten"))
             return
         verifier = Verifier(gm, inputs) if inputs is not None and all(map(is_real, inputs)) else None
-        start, level = len(self.fired), 0
-        seen: dict[int, int] = {}  # each state that a pass left the graph in, and when
+        start = len(self.fired)
+        self._settle(site, verifier)
+        if len(self.fired) > start:
+            gm.recompile()
+        for node, body in checkpoints(gm):
+            values = verifier.arguments(node, site.facts)[1:] if verifier else None
+            self.run(body, replace(site.facts.info[node].region, opener=None), values)
+
+    def _settle(self, site: Site, verifier: Verifier | None) -> None:
+        graph, level = site.facts.graph, 0
+        ran: dict[int, int] = {}  # by step, the number of firings when it last started
+        seen: dict[int, int] = {}  # by each state that a pass left the graph in, the number of firings then
         stopped: set[str] = set()
-        limit = MAX_DESCENDANTS + len(gm.graph.nodes)
+        limit = MAX_DESCENDANTS + len(graph.nodes)  # a pass may change one node in each call
         while level < len(self.levels):
             count = len(self.fired)
             for step in self.levels[level]:
-                if step.name in stopped or self._spent():
+                if step.name in stopped or self._spent() or ran.get(id(step)) == len(self.fired):
                     continue
+                ran[id(step)] = len(self.fired)
                 if isinstance(step, Rule):
                     self._sweep(step, site, verifier)
                 elif self._pass(step, site, verifier) and not isinstance(step, BuiltinPass):
-                    since = seen.setdefault(snapshot(gm.graph), len(self.fired))
+                    since = seen.setdefault(snapshot(graph), len(self.fired))
                     if since < len(self.fired) or len(seen) > limit:
-                        stopped.update(self.fired[min(since, len(self.fired) - 1) :])
-                        self._stop(self.fired[min(since, len(self.fired) - 1) :])
+                        circle = self.fired[since:] or [step.name]
+                        stopped.update(circle)
+                        self._stop(circle)
             level = 0 if len(self.fired) > count else level + 1
-        if len(self.fired) > start:
-            gm.recompile()
-        for node in gm.graph.nodes:
-            if body := checkpointed_body(gm, node):
-                values = verifier.arguments(node, site.facts)[1:] if verifier else None
-                self.run(body, replace(site.facts.info[node].region, opener=None), values)
 
     def _spent(self) -> bool:
         return self.options.max_rewrites is not None and len(self.fired) >= self.options.max_rewrites
@@ -112,35 +125,44 @@ class Engine:
 
     def _sweep(self, rule: Rule, site: Site, verifier: Verifier | None) -> None:
         facts = site.facts
-        roots = [node for op in {pattern.op for pattern in rule.patterns} for node in facts.by_op.get(op, ())]
+        watched = rule is self.watched
         on_miss = lambda progress, node, reason: self._note(rule, Attempt(node, progress, reason))
-        matchers = [Matcher(each, facts, on_miss if rule is self.watched else None) for each in rule.patterns]
-        for root in sorted(roots):
-            if self._spent():
-                return
-            if root in facts.info and root.users:
-                op = facts.op(root)
-                matches = (match for each in matchers if each.pattern.op == op for match in each.at(root))
+        matchers = [Matcher(each, facts, on_miss if watched else None) for each in rule.patterns]
+        work: dict[fx.Node, list[Matcher]] = defaultdict(list)
+        for matcher in matchers:
+            marks = set() if watched else matcher.pattern.marks
+            for root in facts.by_op.get(matcher.pattern.op, ()):
+                if marks <= facts.marks(root):
+                    work[root].append(matcher)
+        for root in sorted(work):
+            if root in facts.info and root.users and not self._spent():
+                matches = (match for matcher in work[root] for match in matcher.at(root))
                 any(self._try(rule, match, site, verifier) for match in matches)
 
     def _try(self, rule: Rule, match: Match, site: Site, verifier: Verifier | None) -> bool:
         root = match.root
+        # A refusal stands until something around the match changes.
+        setting = (
+            match.pattern,
+            repr(match.bound),
+            *(x for node in match.nodes for x in (node, *node.users)),
+        )
+        if setting in self._refused:
+            return False
         try:
             rule.check_annotations(match.values())
             constants = self._check_progress(rule, match)
             patch = Patch(rule, match, site.facts)
             with replace(site, match=match).entered():
                 patch.build()
-            if patch.launches and self.target is None and not patch.old.is_cuda:
-                patch.discard()
-                raise Miss('it launches a Triton kernel: that needs CUDA tensors, or {"interpret": True}')
-        except (Miss, GuardOnDataDependentSymNode) as miss:
-            self._note(rule, Attempt(root, MATCHED, str(miss).splitlines()[0]))
-            return False
+            self._check_device(patch)
         except Exception as error:
-            reason = f"its replacement raised {type(error).__name__}: {error}"
+            reason = str(error).partition("\n")[0]
+            if not isinstance(error, Miss | GuardOnDataDependentSymNode):
+                reason = f"its replacement raised {type(error).__name__}: {error}"
+                self._warn(rule.name, f"rule {rule.name!r} was skipped, as {reason}")
             self._note(rule, Attempt(root, MATCHED, reason))
-            self._warn(rule.name, f"rule {rule.name!r} was skipped, as {reason}")
+            self._refused.add(setting)
             return False
         if verifier:
             verifier.check_rule(patch, site.facts)
@@ -150,6 +172,12 @@ class Engine:
         for node in patch.commit():
             self._families[node], self._makers[node] = family, (rule, len(self.fired), constants)
         return True
+
+    def _check_device(self, patch: Patch) -> None:
+        device = patch.old.device if patch.launches else None
+        if device and device.type != "cuda" and not (self.target and self.target.device == device):
+            patch.discard()
+            raise Miss('it launches a Triton kernel: that needs CUDA tensors, or {"interpret": True}')
 
     def _check_progress(self, rule: Rule, match: Match) -> str:
         """Raise Miss if firing here would go round in a circle. Returns the match's constants."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -19,8 +20,7 @@ from fxfuse.rewrite.spelling import Call, has_tag, kind_of, spell
 SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _KEPT = "fxfuse_kept"  # in the meta of a node that was replaced, and stays only for its gradient
 _DEVICES = ("cpu", "cuda")
-# Ops that write to a tensor, or draw random numbers, although no schema or tag of theirs says so.
-_HIDDEN_WRITES = ("batch_norm", "instance_norm", "embedding")
+# Ops that draw random numbers, although no tag of theirs says so.
 _HIDDEN_DRAWS = ("dropout", "gumbel", "fractional_max_pool", "multi_head_attention", "lowrank", "lobpcg")
 _RAW = ("as_strided", "as_strided_copy", "as_strided_scatter", "storage_offset")
 _RELABELS = ("requires_grad", "detach", "swapaxes", "transpose")
@@ -54,6 +54,10 @@ class Region:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
+        if not self.autocast and not Region.current().autocast:
+            with torch.set_grad_enabled(self.grad):
+                yield
+            return
         # `torch.autocast` would turn itself off where there is no GPU, although the tensors are fake.
         before = [
             (each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in _DEVICES
@@ -84,6 +88,13 @@ class Storage:
     last_write: fx.Node | None = None
     merged: Storage | None = None
 
+    def current(self) -> Storage:
+        found = self
+        while found.merged is not None:
+            found = found.merged
+        self.merged = None if found is self else found
+        return found
+
     def written_after(self, node: fx.Node) -> bool:
         return self.last_write is not None and self.last_write > node
 
@@ -93,7 +104,9 @@ class Info:
     call: Call | None
     kind: Kind
     region: Region
-    forms: list[dict[Any, Any]] | None = field(default=None, repr=False)
+    storages: list[Storage]
+    forms: list[dict[Any, Any]] | None = None
+    marks: set[Any] | None = None
 
 
 def value_of(arg: Any) -> Any:
@@ -120,6 +133,13 @@ class Facts:
         self._alive: list[Any] = []  # storages are known by their address, which must not be reused
         latest: dict[fx.Node, fx.Node] = {}
         for node in graph.nodes:
+            if (
+                node.target is operator.getitem
+                and not node.users
+                and isinstance(value_of(node.args[0]), tuple | list)
+            ):
+                graph.erase_node(node)  # Dynamo unpacks every tuple. These would count as users.
+                continue
             if latest:
                 # An in-place op returns its operand. Naming the result makes the order of reads explicit.
                 for old in [each for each in node.all_input_nodes if each in latest]:
@@ -133,21 +153,28 @@ class Facts:
 
     def storage(self, tensor: Tensor) -> Storage:
         key = compat.storage_id(tensor)
-        found = self._storages.get(key)
-        if found is None:
-            found = self._storages[key] = Storage()
+        if key not in self._storages:
+            self._storages[key] = Storage()
             self._alive.append(tensor)
-        while found.merged is not None:
-            found = self._storages[key] = found.merged
-        return found
+        return self._storages[key].current()
 
     def storages(self, node: fx.Node) -> list[Storage]:
-        return [self.storage(each) for each in tensors_in(value_of(node)) if compat.is_plain(each)]
+        return [each.current() for each in self.info[node].storages]
+
+    def marks(self, node: fx.Node) -> set[Any]:
+        """The ops that feed a node and the numbers that it is given, which rule out most patterns at once."""
+        info = self.info[node]
+        if info.marks is None:
+            inputs = node.all_input_nodes
+            inputs += [each.args[0] for each in inputs if each.target is operator.getitem]  # type: ignore[misc]
+            given = (*info.call.args, *info.call.kwargs.values()) if info.call else ()
+            info.marks = {*map(self.op, inputs), *(x for x in given if type(x) in (int, float))}
+        return info.marks
 
     def forms(self, node: fx.Node) -> list[dict[Any, Any]]:
         info = self.info[node]
         if info.forms is None:
-            info.forms = info.call.forms(lambda arg: kind_of(value_of(arg))) if info.call else []
+            info.forms = info.call.forms(_kind) if info.call else []
         return info.forms
 
     def op(self, node: Any) -> str:
@@ -168,7 +195,7 @@ class Facts:
             if info.call is not None:
                 call = spell(user.op, user.target, user.args, user.kwargs)
                 assert call is not None
-                info.call.args, info.call.kwargs, info.forms = call.args, call.kwargs, None
+                info.call.args, info.call.kwargs, info.forms, info.marks = call.args, call.kwargs, None, None
         # Views of the old value keep its storage in their example values.
         source, sink = self.storage(value_of(old)), self.storage(value_of(new))
         if source is not sink:
@@ -190,18 +217,22 @@ class Facts:
     def _visit(self, node: fx.Node, region: Region) -> Info:
         call = spell(node.op, node.target, node.args, node.kwargs)
         value = value_of(node)
-        info = self.info[node] = Info(call, Kind.OPAQUE, region)
+        results = tensors_in(value)
+        count = len(self._storages)
+        storages = [self.storage(each) for each in results if compat.is_plain(each)]
+        plain = 0 < len(storages) == len(results)
+        info = self.info[node] = Info(call, Kind.OPAQUE, region, storages)
         if node.op in ("placeholder", "get_attr"):
             for storage in self.storages(node):
                 storage.external = True
             return info
         if getattr(node.target, "__name__", node.target) in compat.UNTRACKED:
             self.untracked = node
-        results = tensors_in(value)
-        plain = bool(results) and all(map(compat.is_plain, results))
-        if call is None or not (plain or isinstance(value, SCALARS) or call.inplace):
-            if node.op == "output" or not isinstance(value, SCALARS) or self._operands(node):
+        if call is None or not (plain or _is_number(value) or call.inplace):
+            if node.op == "output" or not _is_number(value) or self._operands(node):
                 info.kind = Kind.EFFECT
+                for storage in storages:
+                    storage.viewed = True
                 for storage in self._operands(node):
                     storage.escapes = storage.viewed = True
                     storage.last_write = storage.last_write if node.op == "output" else node
@@ -213,15 +244,17 @@ class Facts:
             call.inplace = False  # `total += x`, where total is still the number 0
         if call.rank and call.op == "transpose" and plain and value.dim() != 2:
             call.op, call.args, call.rank = "T", call.args[:1], None
-        if written := self.writes(node, call):
+        written: list[fx.Node] = []
+        if any(arguments := call.written(_kind)):
+            fx.map_arg(arguments, written.append)
+        if written:
             info.kind = Kind.OVERWRITE if plain and self._is_private(node, call, region) else Kind.EFFECT
             for storage in (storage for each in written for storage in self.storages(each)):
                 storage.last_write = node
                 storage.stale |= call.op in _RELABELS or has_tag(call.op + "_", "inplace_view")
         elif plain:
-            for each in results:
-                known = compat.storage_id(each) in self._storages
-                self.storage(each).viewed |= known
+            for storage in storages if len(self._storages) - count < len(storages) else ():
+                storage.viewed = True
             if "unbacked_bindings" not in node.meta:
                 info.kind = Kind.RANDOM if self._draws(node, call) else Kind.PURE
         if plain and _KEPT not in node.meta:
@@ -230,24 +263,6 @@ class Facts:
 
     def _operands(self, node: fx.Node) -> list[Storage]:
         return [storage for each in node.all_input_nodes for storage in self.storages(each)]
-
-    def writes(self, node: fx.Node, call: Call) -> list[fx.Node]:
-        """The nodes whose tensors a call may write to."""
-        found: list[fx.Node] = []
-        if _may_mutate(call.op):
-            form = self.forms(node)[0]
-            if "embedding" in call.op:
-                return node.all_input_nodes if form.get("max_norm") is not None else []
-            if "_norm" not in call.op or "::" in call.op:
-                return node.all_input_nodes
-            if form.get("train", form.get("use_input_stats", True)) is not False:
-                stats = [form.get(name, node.args) for name in ("running_mean", "running_var")]
-                fx.map_arg(stats, found.append)
-        elif "out" in call.kwargs:
-            fx.map_arg(call.kwargs["out"], found.append)
-        elif call.inplace:
-            fx.map_arg(call.args[:1] or call.kwargs, found.append)
-        return found
 
     def _is_private(self, node: fx.Node, call: Call, region: Region) -> bool:
         """Whether nothing can tell an in-place op from its out-of-place form."""
@@ -279,7 +294,7 @@ class Facts:
         if node.target is compat.ENTER_INFERENCE:
             return replace(region, grad=not args[0])
         if node.target is compat.ENTER_AUTOCAST:
-            device, dtype, enabled = (*args, *(None, True)[len(args) - 1 :])[:3]
+            device, dtype, enabled = args[:3]
             dtypes = dict(region.autocast)
             inherited = dtypes.pop(device, None) or torch.get_autocast_dtype(device)
             return replace(region, autocast=(*dtypes.items(), *[(device, dtype or inherited)] * enabled))
@@ -290,18 +305,21 @@ class Facts:
         return region
 
 
+def _kind(arg: Any) -> str:
+    return kind_of(value_of(arg))
+
+
+def _is_number(value: Any) -> bool:
+    """Or several, as `x.size()` is."""
+    return isinstance(value, SCALARS) or (isinstance(value, tuple) and all(map(_is_number, value)))
+
+
 def _last(latest: dict[fx.Node, fx.Node], start: fx.Node) -> fx.Node:
     node = start
     while node in latest:
         node = latest[node]
     latest[start] = node
     return node
-
-
-@functools.cache
-def _may_mutate(op: str) -> bool:
-    hidden = "::" not in op and any(name in op for name in _HIDDEN_WRITES)
-    return hidden or any(schema.is_mutable for schema, _ in compat.overloads(op))
 
 
 @functools.cache

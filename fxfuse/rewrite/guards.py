@@ -18,6 +18,11 @@ class Miss(Exception):
     """The rule does not apply here. The message says why."""
 
 
+class NoGradient(Miss):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"a gradient is needed here, and {cause}")
+
+
 @dataclass(frozen=True)
 class Guard:
     name: str
@@ -40,7 +45,7 @@ Bool = Annotated[Tensor, _tensor("Bool", lambda dtype: dtype is torch.bool)]
 Const = Annotated[float, Guard("Const", "const", lambda value: type(value) in (int, float))]
 Dim = Annotated[int, Guard("Dim", "dim", lambda value: type(value) is int)]
 
-_CLASSES = {Tensor: "tensor", int: "const", float: "const", bool: "const", torch.dtype: "dtype"}
+_CLASSES = {Tensor: "tensor", int: "const", float: "const", bool: "flag", torch.dtype: "dtype"}
 
 
 def guards_of(annotation: Any) -> list[Guard]:

@@ -16,7 +16,7 @@ from fxfuse.rewrite.pattern import Pattern
 from fxfuse.rewrite.spelling import kind_of
 
 _DIMS = ("dim", "dims", "dim0", "dim1", "dim2", "start_dim", "end_dim")
-_ADDS_A_DIM = ("unsqueeze", "stack", "diag_embed")
+_ADDS_A_DIM = ("unsqueeze", "unsqueeze_copy", "stack", "diag_embed")
 
 # (part of the pattern, part of the graph, the node that it is an argument of, the parameter's name)
 Goal = tuple[Any, Any, fx.Node, Any]
@@ -62,11 +62,6 @@ class Matcher:
         self.pattern, self.facts, self.on_miss = pattern, facts, on_miss
 
     def at(self, root: fx.Node) -> Iterator[Match]:
-        feeders = self.pattern.feeders
-        if feeders and not self.on_miss:
-            ops = {self.facts.op(node) for node in root.all_input_nodes}
-            if not feeders <= ops and "getitem" not in ops:
-                return iter(())
         return self._solve([(self.pattern.root, root, root, None)], {}, (), [])
 
     def _solve(self, goals: list[Goal], bound: dict, nodes: tuple, later: list[Goal]) -> Iterator[Match]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse._compat.rewriting import interpreted, triton_launches
+from fxfuse._compat.rewriting_triton import interpret, triton_launches
 
 _library = torch.library.Library("fxfuse", "FRAGMENT")
 
@@ -20,7 +20,6 @@ def barrier(x: Tensor) -> Tensor:
 
 _library.define("barrier(Tensor x) -> Tensor")
 _library.impl("barrier", torch.clone, "CompositeExplicitAutograd")
-torch.library.register_fake("fxfuse::barrier", torch.empty_like, lib=_library)
 torch.library.register_autograd("fxfuse::barrier", lambda ctx, grad: grad, lib=_library)
 
 
@@ -44,6 +43,8 @@ _names: dict[Any, str] = {}
 
 
 def register_launcher(key: Any, label: str, launcher: Callable[[list[Tensor], list[int]], Tensor]) -> str:
+    if not _names:  # not at import, as it walks the stack and every loaded module
+        torch.library.register_fake("fxfuse::triton_replacement", _pretend_to_launch, lib=_library)
     name = _names.setdefault(key, f"{label} #{len(_names)}")
     _launchers.setdefault(name, launcher)
     return name
@@ -53,7 +54,7 @@ def run_with_kernels(function: Callable[[], Tensor], on_gpu: bool) -> Tensor:
     """Call a function that may launch Triton kernels. Without a GPU, they run in Triton's interpreter."""
     if on_gpu:
         return function()
-    with triton_launches(lambda kernel, launch: launch(interpreted(kernel))):
+    with triton_launches(interpret):
         return function()
 
 
@@ -62,10 +63,9 @@ def _launch(name: str, tensors: list[Tensor], sizes: list[int]) -> Tensor:
 
 
 def _pretend_to_launch(name: str, tensors: list[Tensor], sizes: list[int]) -> Tensor:
-    with triton_launches(lambda kernel, launch: None):
+    with triton_launches(lambda *launch: None):
         return _launchers[name](tensors, sizes)
 
 
 _library.define("triton_replacement(str name, Tensor[] tensors, SymInt[] sizes) -> Tensor")
 _library.impl("triton_replacement", _launch, "CompositeExplicitAutograd")
-torch.library.register_fake("fxfuse::triton_replacement", _pretend_to_launch, lib=_library)

@@ -11,10 +11,11 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fxfuse._compat import rewriting as compat
+from fxfuse._compat.rewriting_triton import triton_launches
 from fxfuse.rewrite import ops
 from fxfuse.rewrite.definitions import Rule
 from fxfuse.rewrite.facts import Facts, Kind, tensors_in, value_of
-from fxfuse.rewrite.guards import Miss, describe
+from fxfuse.rewrite.guards import Miss, NoGradient, describe
 from fxfuse.rewrite.match import Match
 from fxfuse.rewrite.record import Recorder
 from fxfuse.rewrite.spelling import has_tag
@@ -90,8 +91,8 @@ class Patch:
         facts, nodes = self.facts, self.match.nodes
         if not isinstance(self.old, Tensor):
             raise Miss("the pattern's result is not one tensor")
-        if not all(map(compat.is_plain, self._input_tensors())):
-            raise Miss("an operand is a tensor subclass, or is not strided")
+        if not all(compat.is_plain(each) and not each.is_complex() for each in self._input_tensors()):
+            raise Miss("an operand is complex, sparse or of a tensor subclass")
         if any(storage.stale for node in (*nodes, *self.inputs) for storage in facts.storages(node)):
             raise Miss("one of its tensors has its shape or requires_grad changed in place")
         if self.rule.exclusive and (used := set(nodes) - self.match.dying()):
@@ -112,7 +113,7 @@ class Patch:
 
     def _record(self) -> None:
         recorder = Recorder(self.facts.graph, self.inputs)
-        with recorder, compat.triton_launches(self._note_launch):
+        with recorder, triton_launches(self._note_launch):
             detached = {node: _detach(value_of(node)) for node in self.inputs} if self.keeps else {}
             new = self.rule.replacement(**self.match.values(lambda node: detached.get(node, value_of(node))))
         if not isinstance(new, Tensor):
@@ -128,13 +129,13 @@ class Patch:
             new = fix(new)
         self.result = recorder.node_of(new)
 
-    def _note_launch(self, kernel: Any, launch: Any) -> None:
+    def _note_launch(self, *launch: Any) -> None:
         self.launches = True
 
     def _call_by_name(self, new: Tensor) -> Tensor:
         """The whole replacement as one op. Only a rule's own source says what its kernels read and write."""
         if self.needs_grad and not self.keeps:
-            raise Miss("a gradient is needed here, and a Triton kernel has no gradient")
+            raise NoGradient("a Triton kernel has no gradient")
         if any(compat.storage_id(new) == compat.storage_id(each) for each in self._input_tensors()):
             raise Miss("a replacement that launches a Triton kernel must return a new tensor")
         tensors = [node for node in self.inputs if isinstance(value_of(node), Tensor)]
@@ -145,7 +146,7 @@ class Patch:
         template = self.match.values(slots.__getitem__)
 
         def launcher(tensors: list[Tensor], sizes: list[int]) -> Tensor:
-            given = [*tensors, *sizes]
+            given: list[Any] = [*tensors, *sizes]
             filled: Any = fx.node.map_aggregate(template, lambda x: given[x] if type(x) is _Slot else x)
             return replacement(**filled)
 
@@ -165,8 +166,10 @@ class Patch:
         if not self.needs_grad:
             if new.requires_grad and (not old.requires_grad or id(new) in map(id, self._input_tensors())):
                 raise Miss("the replacement would pass on a gradient that the pattern stops")
-        elif recorder.no_gradient or not new.requires_grad:
-            raise Miss(f"a gradient is needed here, and {recorder.no_gradient or 'the replacement has none'}")
+        elif recorder.no_gradient:
+            raise NoGradient(recorder.no_gradient)
+        elif not new.requires_grad:
+            raise Miss("a gradient is needed here, and the replacement stops it")
         elif self.nodes():
             for node in self.inputs:
                 writes = [
@@ -216,6 +219,8 @@ class Patch:
             raise Miss("this copy is needed")
         if same_layout and compat.is_dense(new):
             return lambda x: x.clone()
+        if _known_equal(old.stride(), compat.contiguous_strides(old.shape)):
+            return lambda x: x.clone(memory_format=torch.contiguous_format)
         return lambda x: x.new_empty_strided(old.shape, old.stride()).copy_(x)
 
     def _only_read(self) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import fx
 
-from fxfuse.rewrite.spelling import COMMUTATIVE, Call, kind_of, spell
+from fxfuse.rewrite.spelling import ARITHMETIC, COMMUTATIVE, Call, kind_of, spell
 
 _METADATA = {"dtype", "device", "shape", "ndim", "size", "dim", "numel"}
 
@@ -50,9 +51,16 @@ class Pattern:
         if self.root not in self.calls:
             raise TypeError("a pattern must return a tensor")
         self.op = self.calls[self.root].op
-        self.forms = {node: self._forms(call) for node, call in self.calls.items()}
-        # A quick first test: the ops that must feed the root.
-        self.feeders = {self.calls[node].op for node in self.root.all_input_nodes if node in self.calls}
+        # A quick first test, against `Facts.marks`.
+        root = self.calls[self.root]
+        self.marks: set[Any] = {
+            self.calls[node].op for node in self.root.all_input_nodes if node in self.calls
+        }
+        self.marks |= {x for x in root.args if root.op in ARITHMETIC and type(x) in (int, float) and x == x}
+
+    @functools.cached_property
+    def forms(self) -> dict[fx.Node, list[dict[Any, Any]]]:
+        return {node: self._forms(call) for node, call in self.calls.items()}
 
     def _forms(self, call: Call) -> list[dict[Any, Any]]:
         """Every way to name a call's arguments, with its operands in either order where that is the same."""

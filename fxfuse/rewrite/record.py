@@ -14,7 +14,7 @@ from fxfuse._compat import rewriting as compat
 from fxfuse.rewrite.facts import Region, tensors_in, value_of
 from fxfuse.rewrite.guards import Miss
 from fxfuse.rewrite.pattern import run_node
-from fxfuse.rewrite.spelling import spell
+from fxfuse.rewrite.spelling import kind_of, spell
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DUNDERS = {"div": "truediv", "idiv": "itruediv", "and": "and_", "or": "or_"}
@@ -35,12 +35,12 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        how, target, given = _as_node(func, args)
+        how, target, given = as_node(func, args)
         call = spell(how, target, given, kwargs)
         operands = tensors_in([*args, *kwargs.values()])
         if not all(map(compat.is_plain, operands)):
             raise Miss("the replacement uses a tensor that is not an argument of the rule")
-        written = tensors_in([given[:1] if call and call.inplace else (), kwargs.get("out")])
+        written = tensors_in(call.written(kind_of)) if call else []
         if any(compat.storage_id(each) in self.borrowed for each in written):
             raise Miss("the replacement writes to one of its arguments")
         result = func(*args, **kwargs)
@@ -51,7 +51,9 @@ class Recorder(TorchFunctionMode):
                 raise Miss("the replacement changes the autocast mode")
             if any(each.requires_grad for each in operands):
                 if now.grad != self.region.grad:
-                    self.no_gradient = "the replacement uses no_grad or an autograd.Function"
+                    self.no_gradient = (
+                        "rules cannot keep that of no_grad or an autograd.Function: use a custom op"
+                    )
                 elif call and custom and not compat.has_gradient(call.op):
                     self.no_gradient = f"{call.op} has no gradient"
             self._add(how, target, given, kwargs, result)
@@ -61,7 +63,9 @@ class Recorder(TorchFunctionMode):
         if isinstance(value, _SYMBOLIC):
             return self._symbolic(value)
         if isinstance(value, Tensor) and id(value) not in self.known:
-            raise Miss(self.no_gradient or "the replacement made a tensor by other means than torch ops")
+            raise Miss(
+                "the replacement uses a tensor that is neither an argument nor the result of a torch op"
+            )
         return self.known[id(value)] if isinstance(value, Tensor) else value
 
     def _add(self, how: str, target: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
@@ -109,7 +113,7 @@ def _fill_in(node: fx.Node) -> Any:
     return value_of(node)
 
 
-def _as_node(func: Callable[..., Any], args: tuple) -> tuple[str, Any, tuple]:
+def as_node(func: Callable[..., Any], args: tuple) -> tuple[str, Any, tuple]:
     """A call that a torch function mode saw, as Dynamo would have recorded it."""
     name = getattr(func, "__name__", "")
     if name == "__get__":

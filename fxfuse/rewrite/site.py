@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, fx
 
@@ -46,7 +45,7 @@ def current_site() -> Site | None:
     return _current.get()
 
 
-def worthwhile(pays: Any, reason: str) -> None:
+def worthwhile(pays: Callable[[Site], bool], reason: str) -> None:
     """Like `require(pays(site))`, for a condition that is about speed and not about being right."""
     site = current_site()
     if site is not None and site.costs and not pays(site):

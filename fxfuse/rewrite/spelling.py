@@ -52,6 +52,7 @@ _CASES: dict[str, tuple[str, tuple, int | None]] = {
     "mm": ("matmul", (), 2),
     "bmm": ("matmul", (), 3),
 }
+_EMBEDDINGS = ("embedding", "embedding_bag")
 _KINDS: dict[type, str] = {
     **{bool: "bool", int: "int", float: "float", complex: "float", type(None): "none", str: "str"},
     **{torch.SymBool: "bool", torch.SymInt: "int", torch.SymFloat: "float", torch.dtype: "dtype"},
@@ -81,6 +82,18 @@ class Call:
             args = (*self.args[: len(names) - 1], self.args[len(names) - 1 :]) if packs else self.args
             found.append({**defaults, **dict(zip(names, args)), **self.kwargs})
         return found or [{**dict(enumerate(self.args)), **self.kwargs}]
+
+    def written(self, kind: Callable[[Any], str]) -> list[Any]:
+        """The arguments that the call may write to."""
+        first = [*self.args[:1], self.kwargs.get("self")] if self.inplace else []
+        if not (names := _mutated(self.op, self.inplace)):
+            return [*first, self.kwargs.get("out")]
+        form = self.forms(kind)[0]
+        if "::" not in self.op and form.get("train", form.get("use_input_stats")) is False:
+            return first
+        if self.op in _EMBEDDINGS and form.get("max_norm") is None:
+            return []
+        return [*first, *(value for name, value in form.items() if name in names or isinstance(name, int))]
 
 
 def kind_of(value: Any) -> str:
@@ -133,6 +146,20 @@ def has_tag(op: str, tag: str) -> bool:
     return any(getattr(torch.Tag, tag) in tags for _, tags in overloads(op))
 
 
+@functools.cache
+def _mutated(op: str, inplace: bool) -> frozenset[str]:
+    """The parameters that an op writes to, besides the first of an in-place one."""
+    # No schema tells of these.
+    if "::" not in op and ("batch_norm" in op or "instance_norm" in op):
+        return frozenset(("running_mean", "running_var"))
+    if op in _EMBEDDINGS:
+        return frozenset(("weight",))
+    parameters = (each for schema, _ in overloads(op + "_" * inplace) for each in schema.arguments[inplace:])
+    return frozenset(
+        keyword(op, each.name) for each in parameters if each.alias_info and each.alias_info.is_write
+    )
+
+
 def _is_tensor(arg: Any) -> bool:
     return isinstance(arg, fx.Node) and isinstance(arg.meta.get("example_value"), torch.Tensor)
 
@@ -165,12 +192,16 @@ def _name(target: Any) -> tuple[str | None, bool, inspect.Signature | None]:
     return _SYNONYMS.get(op, op), op != name, signature
 
 
+def type_name(parameter: Any) -> str:
+    """A schema's type for a parameter, such as "List[int]", whether or not it is optional."""
+    name = str(parameter.real_type)
+    return name.removeprefix("Optional[")[:-1] if name.startswith("Optional[") else name
+
+
 def _accepts(parameter: Any, kind: str, op: str) -> bool:
-    wanted = str(parameter.real_type)
-    if wanted.startswith("Optional["):
-        if kind == "none":
-            return True
-        wanted = wanted.removeprefix("Optional[")[:-1]
+    wanted = type_name(parameter)
+    if kind == "none":
+        return wanted != str(parameter.real_type)
     if wanted == "Tensor" and op in ARITHMETIC and kind in _ACCEPTS["number"]:
         return True
     return kind == "any" or kind in _ACCEPTS.get(wanted, {"list" if wanted.startswith("List") else "other"})

@@ -8,7 +8,7 @@ from torch import Tensor
 from fxfuse.rewrite.definitions import rule
 from fxfuse.rewrite.guards import Const, Float, Int, require
 
-WIDE = (torch.float32, torch.float64)
+ROUNDS_ONCE = "the CPU computes powers of float16 in float32, and rounds once"
 
 # The powers keep pow's gradient. Autograd would turn x * x into g * x + g * x, which underflows and
 # overflows at other values than eager's g * (2 * x).
@@ -21,7 +21,7 @@ def square(x: Float | Int) -> Tensor:
 
 @rule(lambda x: x**3, numerics="exact", keep_gradient=True)
 def cube(x: Float | Int) -> Tensor:
-    require(x.dtype in WIDE or not x.is_floating_point(), "in half precision, pow may round only once")
+    require(x.dtype is not torch.float16, ROUNDS_ONCE)
     return x * x * x
 
 
@@ -32,26 +32,28 @@ def power_to_reciprocal(x: Float) -> Tensor:
 
 @rule(lambda x: x**-2, numerics="exact", keep_gradient=True)
 def inverse_square(x: Float) -> Tensor:
-    require(x.dtype in WIDE, "in half precision, pow may round only once")
+    require(x.dtype is not torch.float16, ROUNDS_ONCE)
     return (x * x).reciprocal()
 
 
 @rule(lambda x: x**0.5, numerics="exact", keep_gradient=True)
 def power_to_sqrt(x: Float) -> Tensor:
-    require(x.dtype in WIDE, "in half precision, the CPU's pow differs from sqrt at -0.0 and -inf")
+    require(x.dtype is not torch.float16, ROUNDS_ONCE)
     return x.sqrt()
 
 
 @rule(lambda x: x**-0.5, numerics="exact", keep_gradient=True)
 def power_to_rsqrt(x: Float) -> Tensor:
-    require(x.dtype in WIDE, "in half precision, the CPU's pow differs from rsqrt at -0.0 and -inf")
+    require(x.dtype is not torch.float16, ROUNDS_ONCE)
     return x.rsqrt()
 
 
 def has_exact_reciprocal(c: float, dtype: torch.dtype) -> bool:
     """Whether `c` is a power of two, and it and its reciprocal are both normal numbers of `dtype`."""
     tiny = torch.finfo(dtype).tiny
-    return tiny <= abs(c) <= 1 / tiny and math.frexp(abs(c))[0] == 0.5 and float(c) == c
+    return (
+        tiny <= abs(c) <= 1 / tiny and math.frexp(abs(c))[0] == 0.5 and float(c) == c
+    )  # a huge int may not be one
 
 
 @rule(lambda x, c: x / c, numerics="exact")

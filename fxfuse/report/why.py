@@ -1,0 +1,119 @@
+"""`why`: where a rule fires in a function, or how near it comes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuse.backend import devices_in
+from fxfuse.lower.origins import _user_line
+from fxfuse.options import Options, check_choice
+from fxfuse.report.explain import _target
+from fxfuse.report.isolation import preserved, private_compile
+from fxfuse.rewrite import as_step, steps_for
+from fxfuse.rewrite.definitions import Pass, Rule
+from fxfuse.rewrite.engine import MATCHED, Attempt, Engine
+from fxfuse.rewrite.facts import Region
+from fxfuse.rules import BUILTIN
+from fxfuse.target import H100
+
+SHOWN = 5  # lines of each kind; a model repeats the same few
+
+
+@dataclass(frozen=True)
+class Why:
+    name: str
+    fired: list[str]  # the user's line at each firing
+    misses: list[str]  # the nearest ones, each with what stopped it
+
+    def __repr__(self) -> str:
+        times = "once" if len(self.fired) == 1 else f"{len(self.fired)} times"
+        lines = [f"{self.name} fired {times}" if self.fired else f"{self.name} did not fire"]
+        lines += _listed([f"at {place}" for place in self.fired]) + _listed(self.misses)
+        return "\n  ".join(lines)
+
+
+def why(
+    rule: Rule | Pass | str,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    options: Mapping[str, Any] | Options | None = None,
+) -> Why:
+    """Try a rule, a pass or a built-in one's name on `fn(*args, **kwargs)`, in the current grad mode.
+
+    Like `explain`, it plans for a GPU, runs `fn` once in eager, and then undoes whatever that changed.
+    """
+    chosen = Options.parse(options)
+    if isinstance(rule, str):
+        named = {step.name: step for step in (*BUILTIN, *map(as_step, chosen.rules))}
+        check_choice("rule", rule, named)
+        rule = named[rule]
+    step = as_step(rule)
+    if step not in (*chosen.rules, *BUILTIN):
+        chosen = replace(chosen, rules=(step, *(each for each in chosen.rules if each is not rule)))
+    steps = steps_for(chosen)
+    if step not in steps:
+        cause = "the option 'disable' names it" if step.name in chosen.disable else None
+        return Why(
+            step.name, [], [cause or 'it is relaxed, so it runs only under options={"numerics": "fast"}']
+        )
+    attempts: list[Attempt] = []
+    others: list[str] = []
+
+    def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        original = fx.GraphModule(gm, copy.deepcopy(gm.graph))
+        engine = Engine(steps, chosen, _target(devices_in(gm, inputs), H100, chosen), watched=step)
+        engine.run(gm, Region.current())
+        attempts.extend(engine.attempts)
+        others.extend(engine.fired)
+
+        def protected(*given: Any) -> Any:
+            snapshot.add([each for each in given if isinstance(each, torch.Tensor)])
+            return original(*given)
+
+        return protected
+
+    with (
+        preserved(fn, args, kwargs) as (args, kwargs, snapshot),
+        private_compile(fn, backend=backend) as compiled,
+    ):
+        compiled(*args, **kwargs)
+        graphs = compiled.graphs
+    fired = [_place(each.node) for each in attempts if each.reason is None]
+    misses = _nearest(attempts)
+    if not attempts and isinstance(step, Rule):
+        ops = " or ".join(dict.fromkeys(pattern.op for pattern in step.patterns))
+        misses = [f"its pattern ends in {ops}, which none of the function's {graphs} graphs has"]
+    if graphs > 1 and not fired:
+        misses.append(f"graph breaks cut the function into {graphs} graphs, and a match can't span them")
+    if others and not fired:
+        misses.append(f"other rewrites: {', '.join(dict.fromkeys(others))}")
+    return Why(step.name, fired, misses)
+
+
+def _nearest(attempts: list[Attempt]) -> list[str]:
+    """The misses that got furthest. Once a rule has fired, only whole matches are of interest."""
+    done = {each.node for each in attempts if each.reason is None}
+    missed = [each for each in attempts if each.reason and each.node not in done]
+    best = MATCHED if done else max((each.progress for each in missed), default=0)
+    verb = "matched" if best == MATCHED else "nearest miss"
+    first: dict[Any, str] = {}  # commuted operands and later rounds give further reasons for one node
+    for each in missed:
+        if each.progress == best:
+            first.setdefault(each.node, f"{verb} at {_place(each.node)}\n    but {each.reason}")
+    return list(first.values())
+
+
+def _place(node: fx.Node | None) -> str:
+    return "the whole graph" if node is None else f"{_user_line(node.stack_trace or '')}  (node {node})"
+
+
+def _listed(lines: list[str]) -> list[str]:
+    return lines[:SHOWN] + [f"and {len(lines) - SHOWN} more"] * (len(lines) > SHOWN)
