@@ -12,6 +12,7 @@ from fxfuse._compat import aot
 from fxfuse.capture.cleanup import clean_up
 from fxfuse.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA, LAYOUTS
 from fxfuse.capture.expand import expand
+from fxfuse.capture.layouts import match_layouts
 from fxfuse.capture.partition import choose_saved
 from fxfuse.lower.choice import choose_eager
 from fxfuse.options import Options
@@ -39,6 +40,8 @@ def capture(
     def saved(graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node]) -> list[fx.Node]:
         return choose_saved(graph, forward, backward, choose_eager(graph, target, options.fusion_threshold))
 
+    if target and not planning:
+        match_layouts(gm)
     forms = AS_IN_EAGER | AS_ON_CUDA if planning else AS_IN_EAGER
     if any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs):
         forms = aot.lost_on_meta() | forms

@@ -26,7 +26,9 @@ def expand(graph: fx.Graph, target: Target) -> None:
     unroll_foreach(graph, target)
     templates: dict[Hashable, fx.Graph | None] = {}
     seeds = Seeds(graph)
-    for node in list(graph.nodes):
+    pending = list(graph.nodes)[::-1]
+    while pending:
+        node = pending.pop()
         random = target.fast and is_random(node.target)
         expansion = (RANDOM_EXPANSIONS if random else EXPANSIONS).get(node.target)
         if expansion is None or tensor_refusal(node, target, expanding=True):
@@ -40,7 +42,11 @@ def expand(graph: fx.Graph, target: Target) -> None:
         if key not in templates:
             templates[key] = _trace(expansion, args, node, operands)
         if (template := templates[key]) is not None:
-            _splice(graph, node, template, operands)
+            pending += [
+                part
+                for part in _splice(graph, node, template, operands)[::-1]
+                if part.target is not node.target
+            ]
     seeds.draw()
 
 
@@ -78,7 +84,7 @@ def _conformed(result: Tensor | None, like: Tensor | None) -> Tensor | None:
     return result.to(like.dtype)
 
 
-def _splice(graph: fx.Graph, node: fx.Node, template: fx.Graph, operands: list[fx.Node]) -> None:
+def _splice(graph: fx.Graph, node: fx.Node, template: fx.Graph, operands: list[fx.Node]) -> list[fx.Node]:
     inherited = meta_for_parts(node)
     copies = dict(zip(template.find_nodes(op="placeholder"), operands))
     with graph.inserting_before(node):
@@ -104,3 +110,4 @@ def _splice(graph: fx.Graph, node: fx.Node, template: fx.Graph, operands: list[f
                 result.meta["val"] = traced
             results.append(result)
     replace_results(graph, node, results)
+    return [copy for step, copy in copies.items() if step.op == "call_function"]

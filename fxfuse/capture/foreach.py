@@ -26,7 +26,9 @@ def unroll_foreach(graph: fx.Graph, target: Target) -> None:
         name = name_of(node.target)
         if not (is_aten(node.target) and name.startswith("_foreach_")) or name.endswith("_"):
             continue
-        if tensor_refusal(node, target) or any(user.target is not operator.getitem for user in node.users):
+        if tensor_refusal(node, target, host_operands=True) or any(
+            user.target is not operator.getitem for user in node.users
+        ):
             continue
         arguments = named_arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
         calls = [_one(name.removeprefix("_foreach_"), arguments, at) for at in range(len(node.meta["val"]))]

@@ -17,7 +17,7 @@ _OWN = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals", "example_
 def meta_for_parts(node: fx.Node) -> dict[Any, Any]:
     """They keep its source line, and its side of a checkpoint."""
     kept = {key: value for key, value in node.meta.items() if key not in _OWN}
-    return kept | {GENERATED: True, PART_OF: (name_of(node.target).strip("_"), node.name)}
+    return {GENERATED: True, PART_OF: (name_of(node.target).strip("_"), node.name)} | kept
 
 
 def replace_results(graph: fx.Graph, node: fx.Node, results: list[fx.Node]) -> None:

@@ -15,10 +15,10 @@ from fxfuse.codegen.indexing import Argument, Indexing, Scalar
 from fxfuse.codegen.values import atom, constant, fill_in, literal, type_text
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.expr import HALVES, INDEX, TRUE, Expr, reduce, walk
-from fxfuse.ir.index import bounds, guards, strides_of
+from fxfuse.ir.index import bounds, guards, is_strided, strides_of
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import at_most
-from fxfuse.ir.steps import Store, volume
+from fxfuse.ir.steps import Kernel, Store, volume
 from fxfuse.schedule.tile import WARP, Dim, Tiled
 
 LONGEST_INLINE = 60  # characters of an expression that is written inside its user
@@ -94,30 +94,40 @@ class _Writer:
         stores = [store for store in self.kernel.stores if store.axes & self.loop_axes]
         earliest = [max(waits[store.value], waits[store.address]) for store in stores]
         last = max(earliest + [waits[x] - 1 for x in self.kernel.reductions])
+        stored: dict[Expr, Store] = {}  # values that take fewer loads to read back than to compute again
         for number in range(last + 1):
             due = [s for s, at in zip(stores, earliest) if number == (last if self.is_in_place(s) else at)]
-            self.write_loop(
-                dim, number, [x for x in self.nodes if self.is_looped(x) and waits[x] == number + 1], due
-            )
+            reductions = [x for x in self.nodes if self.is_looped(x) and waits[x] == number + 1]
+            self.write_loop(dim, number, reductions, due, stored)
+            for store in due:
+                streams = [load for load in store.value.loads if load.axes == self.kernel.axes]
+                stored |= {store.value: store} if len(streams) > 1 and is_strided(store.address) else {}
 
-    def write_loop(self, dim: Dim, number: int, reductions: list[Expr], stores: list[Store]) -> None:
-        roots = [arg for x in reductions for arg in x.args] + [
-            x for s in stores for x in (s.address, s.value)
-        ]
-        needed = walk(roots, self.known.__contains__)
-        outside = [
-            arg for x in needed if x.axes & self.loop_axes for arg in x.args if not arg.axes & self.loop_axes
-        ]
-        for x in outside:
-            if x.op != "const" and x.dtype != INDEX:
+    def hoist(self, needed: list[Expr]) -> None:
+        """Compute before the loop what doesn't change in it."""
+        for x in (arg for user in needed if user.axes & self.loop_axes for arg in user.args):
+            if not x.axes & self.loop_axes and x.op != "const" and x.dtype != INDEX:
                 self.known[x] = _Text(self.named(self.value(x).text), self.value(x).dims)
-        maxima = {
-            reduce("max", x.args[0], x.attr[1], x.args[1]): x for x in reductions if x.attr[0] == "sumexp"
-        }
+
+    def write_loop(
+        self, dim: Dim, number: int, reductions: list[Expr], stores: list[Store], stored: dict[Expr, Store]
+    ) -> None:
+        roots = [arg for x in reductions for arg in x.args] + Kernel(tuple(stores)).roots
+        needed = walk(roots, lambda x: x in self.known or x in stored)
+        self.hoist(needed)
+        reread = [
+            stored[x] for x in dict.fromkeys([*roots, *(a for x in needed for a in x.args)]) if x in stored
+        ]
+        self.emit(*["tl.debug_barrier()  # the next pass loads what the last one stored"] * bool(reread))
+        sums = [x for x in reductions if x.attr[0] == "sumexp"]
+        maxima = {reduce("max", x.args[0], x.attr[1], x.args[1]): x for x in sums}
         known, header = dict(self.known), len(self.lines)
         self.emit(f"for start in range(0, {self.indexing.length(dim)}, {self.indexing.block(dim)}):")
         self.indent, self.pass_number = "    ", number
         self.emit(*self.indexing.define(dim, "start"))
+        for store in reread:
+            load = self.load(store.buffer, store.address)
+            self.known[store.value] = _Text(self.named(load.text, "x"), load.dims)
         self.load_early(roots)
         running, starts = {}, []
         for x in (x for x in reductions if x not in maxima):
@@ -186,6 +196,10 @@ class _Writer:
         text = pointer if offset.text == "0" else f"{pointer} + {atom(offset.text)}"
         return _Text(text, offset.dims), self.mask(address.axes, guards(address))
 
+    def load(self, buffer: Buffer, address: Expr) -> _Text:
+        place, mask = self.access(buffer, address, stored=False)
+        return _Text(f"tl.load({place.text}{f', {mask.text}' if mask else ''})", place.dims)
+
     def mask(self, axes: Iterable[Expr], conditions: Iterable[Expr]) -> _Text | None:
         parts = [_Text(name, frozenset([dim])) for dim, name in self.indexing.masks(axes).items()]
         for condition in dict.fromkeys(each for each in conditions if each is not TRUE):
@@ -234,8 +248,7 @@ class _Writer:
             case "load" if x.attr.device != self.kernel.stores[0].buffer.device:
                 return self.by_value((x.attr, x.args[0].attr[0]), x.dtype)
             case "load":
-                place, mask = self.access(x.attr, x.args[0], stored=False)
-                return _Text(f"tl.load({place.text}{f', {mask.text}' if mask else ''})", place.dims)
+                return self.load(x.attr, x.args[0])
             case "affine":
                 found = self.affine(x)
                 return (

@@ -146,6 +146,12 @@ def ceil_div(a: Size, b: int) -> Size:
     return symbol(f"(({a} + {b - 1}) // {b})", -(-example(a) // b), int(at_most(1, a)), is_early(a))
 
 
+def modulo(a: Size, b: Size) -> Size:
+    if isinstance(a, int) and isinstance(b, int):
+        return a % b
+    return symbol(f"({a} % max({b}, 1))", example(a) % max(example(b), 1), 0, is_early(a) and is_early(b))
+
+
 def magnitude(size: Size) -> Size:
     """The absolute value of a stride, whose sign doesn't change from call to call."""
     return -size if example(size) < 0 else size

@@ -83,7 +83,9 @@ def _why_no_lowering(node: fx.Node) -> str:
     return next((why for why, known in _LIBRARY_WORDS.items() if set(known) & set(words)), "has no lowering")
 
 
-def tensor_refusal(node: fx.Node, target: Target, expanding: bool = False) -> str | None:
+def tensor_refusal(
+    node: fx.Node, target: Target, expanding: bool = False, host_operands: bool = False
+) -> str | None:
     """Why no kernel can touch this node's tensors."""
     results = tensors_of(node)
     operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
@@ -92,7 +94,7 @@ def tensor_refusal(node: fx.Node, target: Target, expanding: bool = False) -> st
             return "a sparse, quantized, nested or conjugated tensor"
         if tensor.dtype not in DTYPES:
             return f"a {str(tensor.dtype).removeprefix('torch.')} tensor"
-    takes_host_scalars = node.target in ELEMENTWISE or node.target is aten.copy_.default
+    takes_host_scalars = host_operands or node.target in ELEMENTWISE or node.target is aten.copy_.default
     moved = [t for t in operands if not (takes_host_scalars and t.ndim == 0 and t.device.type == "cpu")]
     if elsewhere := [tensor.device for tensor in results + moved if tensor.device != target.device]:
         return f"a tensor on {elsewhere[0]}"

@@ -9,7 +9,7 @@ import torch
 from fxfuse.ir.buffers import View
 from fxfuse.ir.expr import HALVES, TRUE, Expr, apply, const, where
 from fxfuse.ir.index import affine, inside, rem, shifted, within
-from fxfuse.ir.sizes import Size, at_most
+from fxfuse.ir.sizes import Size, modulo
 from fxfuse.lower.table import Builder, Index, axes, lowering, need, opmath, put, scalar
 from fxfuse.rewrite import ops  # noqa: F401  It defines the barrier.
 
@@ -90,10 +90,7 @@ def roll(b: Builder, x: View, shifts: list[Size], dims: list[int] | None = None)
     def element(index: Index) -> Expr:
         for shift, dim in zip(shifts, map(x.dim, dims)):
             size = x.sizes[dim]
-            ahead = -shift % size if isinstance(shift, int) and isinstance(size, int) else -shift
-            ahead = ahead if at_most(0, ahead) else ahead + size
-            need(at_most(0, ahead), "a shift that may exceed a dynamic size")
-            index = put(index, dim, rem(shifted(index[dim], ahead), size))
+            index = put(index, dim, rem(shifted(index[dim], modulo(-shift, size)), size))
         return x[index]
 
     b.fill(b.out, element)

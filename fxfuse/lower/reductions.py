@@ -12,7 +12,7 @@ import torch
 
 from fxfuse.ir.buffers import View
 from fxfuse.ir.expr import Expr, apply, bitcast, const, reduce, where
-from fxfuse.ir.index import affine, flatten, number, substitute
+from fxfuse.ir.index import affine, after, asserted, flatten, number, substitute
 from fxfuse.ir.reductions import COMBINE
 from fxfuse.ir.sizes import at_most, product
 from fxfuse.lower.table import ALWAYS, Builder, axes, lowering, need, opmath, scalar
@@ -173,3 +173,21 @@ def vector_norm(b: Builder, x: View, ord: Any = 2, dim: Dims = None, keepdim: bo
     else:
         total = over("sum", apply("pow", size, const(ord, value.dtype)))
         over.give(apply("pow", total, const(1 / ord, value.dtype)))
+
+
+@lowering(aten.binary_cross_entropy.default, weight=ALWAYS, recomputable=False)
+def binary_cross_entropy(
+    b: Builder, x: View, target: View, weight: View | None = None, reduction: int = 1
+) -> None:
+    """Lowered, not expanded, so that it keeps eager's check."""
+    need(x.sizes == target.sizes and x.dtype == target.dtype, "its operands differ")
+    over = Over(b, x, None)
+    p, y = _widened(over.x), _widened(target[over.index])
+    valid = asserted((p >= 0) & (p <= 1) & (y >= 0) & (y <= 1), "probabilities must be between 0 and 1")
+    log_p, log_q = (apply("maximum", log, -100) for log in (apply("log", p), apply("log1p", -p)))
+    loss = after((y - 1) * log_q - y * log_p, valid)
+    loss = loss if weight is None else loss * weight[over.index].to(loss.dtype)
+    if reduction == 0:
+        b.emit((b.out, over.index, loss))
+    else:
+        over.give(over.mean(loss) if reduction == 1 else over("sum", loss))

@@ -36,7 +36,7 @@ def misfit(kernel: Kernel, gpu: Gpu) -> str | None:
             return "each waits for a reduction across the other's"
         static = all(isinstance(extent(each), int) for each in row)
         strided = any(each not in row for each in cost.fast_axes(kernel))
-        if not static or strided or not cost.row_fits(kernel, row, 2 * power_of_two_above(volume(row)), gpu):
+        if not static or strided or not cost.row_fits(kernel, row, power_of_two_above(volume(row)), gpu):
             return "the row doesn't fit in registers beside the column totals"
     return None
 

@@ -29,9 +29,10 @@ def _relaxed(kernel: Kernel) -> Kernel:
         if x.dtype in HALVES and x.op == "cast":
             wide[x] = x.args[0]
         elif x.dtype in HALVES and x.op in ("add", "sub", "mul", "where"):
-            wide[x] = apply(x.op, *map(widened, x.args))
+            exact = apply(x.op, *map(widened, x.args))
             # One op on loaded values rounds only once as it is, and takes two elements at a time.
-            return Expr("cast", (wide[x],), x.dtype) if any(arg in wide for arg in x.args) else x
+            x = Expr("cast", (exact,), x.dtype) if any(arg in wide for arg in x.args) else x
+            wide[x] = exact
         return x
 
     return kernel.with_roots(transform(kernel.roots, visit))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import statistics
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -79,8 +80,11 @@ def _layout(t):
     return t.layout == torch.strided and [s for n, s in zip(t.shape, t.stride()) if n > 1 and t.numel()]
 
 
-def assert_same(got, want, exact=False, **tolerance):
+def assert_same(got, want, exact=False, scaled=None, **tolerance):
+    """`scaled` is for deep programs, whose errors go by the size of a whole role, not of one element."""
     for role in want:
+        if scaled and (sizes := [t.detach().abs().max().item() for t in want[role] if t.is_floating_point()]):
+            tolerance = {"rtol": scaled, "atol": scaled * statistics.median(sizes)}
         assert len(got[role]) == len(want[role]), f"the number of {role}s differs"
         for position, (a, b) in enumerate(zip(got[role], want[role])):
             where = f"{role} {position}"

@@ -1,0 +1,42 @@
+"""Gives results eager's strides, for the few ops whose fake kernels predict others.
+
+An eager call decides its own layout, but a kernel writes the one that tracing recorded.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, fx
+
+from fxfuse._compat.aot import memory_format_of
+from fxfuse._compat.aten import name_of
+
+
+def match_layouts(gm: fx.GraphModule) -> None:
+    for node in list(gm.graph.nodes):
+        traced = node.meta.get("example_value")
+        if (
+            node.op not in ("call_function", "call_method")
+            or not isinstance(traced, Tensor)
+            or traced.ndim < 2
+        ):
+            continue
+        wanted = _eager_format(node, traced)
+        if wanted and traced.layout == torch.strided and not traced.is_contiguous(memory_format=wanted):
+            with gm.graph.inserting_after(node):
+                packed = gm.graph.call_method("contiguous", (node,), {"memory_format": wanted})
+            packed.meta = node.meta | {"example_value": traced.contiguous(memory_format=wanted)}
+            node.replace_all_uses_with(packed, lambda user, packed=packed: user is not packed)  # type: ignore[misc]
+            gm.recompile()
+
+
+def _eager_format(node: fx.Node, traced: Tensor) -> torch.memory_format | None:
+    name, first = name_of(node.target), node.args[0] if node.args else None
+    first = first.meta.get("example_value") if isinstance(first, fx.Node) else first
+    if name == "pow" and not isinstance(first, Tensor):
+        return torch.contiguous_format
+    if traced.device.type != "cpu" or not isinstance(first, Tensor):
+        return None
+    if name in ("batch_norm", "group_norm") or (name == "roll" and len(node.args) + len(node.kwargs) > 2):
+        return memory_format_of(first)
+    return torch.contiguous_format if name == "log_sigmoid" else None

@@ -1,0 +1,120 @@
+"""What the generated source and its machine code look like."""
+
+import re
+import runpy
+
+import pytest
+import torch
+
+import fxfuse
+from fxfuse.runtime.build import build
+from tests.support.agree import STRICT
+
+pytest.importorskip("triton")
+
+
+def kernel_of(fn, *sizes, dtype=torch.bfloat16):
+    (kernel,) = fxfuse.explain(fn, [torch.empty(size, dtype=dtype, device="meta") for size in sizes]).kernels
+    return kernel
+
+
+def widths(kernel):
+    """The bits of each global load and store."""
+    accesses = re.findall(r"(?:ld|st)\.global[\w.:]*?(?:\.v(\d))?\.b(\d+)", kernel.binary.ptx)
+    return {int(count or 1) * int(bits) for count, bits in accesses}
+
+
+def test_contiguous_axes_merge_and_an_even_size_needs_no_mask():
+    kernel = kernel_of(lambda x, y: x * y + 1, (8, 64, 32, 128), (8, 64, 32, 128))
+    assert "row" not in kernel.source and "_ok" not in kernel.source and "int64" not in kernel.source
+    assert widths(kernel) == {128} and kernel.grid >= 4 * 132
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.float64])
+def test_a_ragged_size_keeps_wide_accesses(dtype):
+    kernel = kernel_of(lambda x: x * x + 1, (1000, 1008), dtype=dtype)
+    assert "col_ok" in kernel.source and widths(kernel) == {128}
+
+
+@pytest.mark.parametrize(
+    ("fn", "second"),
+    [(lambda x, y: x + y.t(), (2048, 4096)), (lambda x, y: x * y + 1, (2048,))],
+    ids=["transposed", "broadcast"],
+)
+def test_transposed_and_broadcast_operands_get_two_dimensional_tiles(fn, second):
+    kernel = kernel_of(fn, (4096, 2048), second)
+    assert "[:, None]" in kernel.source and "[None, :]" in kernel.source and widths(kernel) == {128}
+
+
+def test_a_small_tensor_gets_small_blocks_to_fill_the_gpu():
+    assert kernel_of(lambda x: x * 2 + 1, (256, 1024)).grid >= 132
+
+
+def test_indices_widen_only_past_two_to_the_31():
+    assert "int64" not in kernel_of(lambda x: x * 2 + 1, (2**31 - 2**22,)).source
+    huge = kernel_of(lambda x, y: x * y + 1, (2**20, 2**12), (2**12,))
+    assert (
+        "int64" in huge.source and widths(huge) == {128} and not re.search(r"(div|rem)\.s64", huge.binary.ptx)
+    )
+
+
+def test_dynamic_sizes_keep_wide_accesses_and_narrow_indices():
+    x, bias = torch.empty(512, 1024, device="meta"), torch.empty(1024, device="meta")
+    torch._dynamo.mark_dynamic(x, (0, 1))
+    torch._dynamo.mark_dynamic(bias, 0)
+    (kernel,) = fxfuse.explain(lambda x, bias: (x + bias).relu(), (x, bias)).kernels
+    assert (
+        widths(kernel) == {128}
+        and "int64" not in kernel.source
+        and not re.search(r"(div|rem)\.s64", kernel.binary.ptx)
+    )
+
+
+def test_no_multiply_and_add_are_contracted_unless_fast():
+    x = torch.empty(4096, device="meta")
+    for numerics, contracted in (("eager", False), ("fast", True)):
+        (kernel,) = fxfuse.explain(lambda x: x * x + x, (x,), options={"numerics": numerics}).kernels
+        assert ("FFMA" in kernel.binary.sass) == contracted
+
+
+@pytest.mark.parametrize("capability", [80, 100])
+def test_other_gpus(capability):
+    source = kernel_of(lambda x, y: (x * y - 1).softmax(-1), (64, 768), (768,)).compiled_from
+    assert build([source], capability)[0].spills == 0
+
+
+def test_the_source_of_a_shared_launch_does_not_grow_with_its_tensors():
+    def source(count):
+        tensors = [torch.empty(64 * n, 64, device="meta") for n in range(1, count)]
+        report = fxfuse.explain(lambda xs: torch._foreach_mul_(xs, 0.5), (tensors,))
+        assert [call.op for call in report.eager_calls] == ["upload_table"] and report.launches == 2
+        assert widths(report.kernels[0]) >= {128}
+        return report.kernels[0].source
+
+    assert len(source(200)) <= len(source(10)) + 10
+
+
+def test_repeated_layers_share_a_binary():
+    def layers(x, w):
+        for _ in range(5):
+            x = (x @ w).tanh() * 2
+        return x
+
+    report = fxfuse.explain(layers, [torch.empty(64, 64, device="meta")] * 2)
+    assert len(report.kernels) == 5 and len({kernel.compiled_from for kernel in report.kernels}) == 1
+
+
+def test_the_users_names_and_lines_stay_text(tmp_path):
+    path = tmp_path / "a \"b'\né.py"
+    source = (
+        'def fn(args, torch, lambda_, s0):\n    return args * torch + lambda_ - s0  # """ \\ \x0c {0} ü\n'
+    )
+    path.write_text(source, encoding="utf-8")
+    fn, x = runpy.run_path(str(path))["fn"], torch.randn(4, 5).unbind()
+    assert torch.equal(torch.compile(fn, backend="fxfuse", options=STRICT)(*x), fn(*x))
+    (kernel,) = fxfuse.explain(fn, x).kernels
+    assert [line for line in kernel.source.splitlines() if "ü" in line or "é" in line] == [
+        f"    # {line}" for line in kernel.lines
+    ]
+    (tmp_path / "pasted.py").write_text(kernel.source, encoding="utf-8")
+    assert kernel.name in runpy.run_path(str(tmp_path / "pasted.py")) and kernel.spills == 0

@@ -1,0 +1,124 @@
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.profiler import ProfilerActivity, profile
+
+import fxfuse
+from benchmarks.models import MODELS
+from fxfuse.program.arena import place
+from tests.support.agree import assert_agrees, assert_same, observe, watching
+
+MODES = ["naive", "reuse", "arena"]
+
+
+def network(x, w):
+    for _ in range(3):
+        x = x + F.gelu(F.layer_norm(x, x.shape[-1:]) @ w) * 2
+    return x, (x @ w).t()[1:]
+
+
+def chain(x):
+    return 0.5 * x * (1 + torch.tanh(0.79 * (x + 0.044 * x * x * x)))
+
+
+def arguments(device="cpu", rows=16, grad=False):
+    return tuple(
+        torch.randn(n, 32, device=device, dtype=torch.float64, requires_grad=grad) for n in (rows, 32)
+    )
+
+
+@pytest.mark.parametrize("memory", MODES)
+@pytest.mark.parametrize("grad", [False, True])
+def test_every_mode_gives_eagers_results(memory, grad, device):
+    assert_agrees(network, [arguments(device, grad=grad)] * 2, options={"memory": memory}, eager={"mm"})
+    args = arguments(grad=grad)
+    assert_same(
+        observe(torch.compile(network, backend="fxfuse", options={"memory": memory}), args),
+        observe(network, args),
+    )
+
+
+@pytest.mark.parametrize("memory", MODES)
+def test_a_later_call_leaves_earlier_results_alone(memory):
+    compiled = torch.compile(network, backend="fxfuse", options={"memory": memory})
+    first = compiled(*(args := arguments()))
+    compiled(*arguments())
+    torch.testing.assert_close(first, network(*args))
+    assert all(t.untyped_storage().nbytes() == args[0].nbytes for t in first)
+
+
+def measured_peak(fn, args):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        result = fn(*args)
+    events = sorted(
+        (e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"),
+        key=lambda e: e.start_ns(),
+    )
+    del result
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+@pytest.mark.parametrize("memory", MODES)
+@pytest.mark.parametrize("interpret", [False, True])
+def test_peak_bytes_is_what_is_allocated(memory, interpret, device):
+    args = arguments(rows=2048)
+    compiled = torch.compile(network, backend="fxfuse", options={"memory": memory, "interpret": interpret})
+    with watching() as built:
+        compiled(*args)
+    assert measured_peak(compiled, args) == pytest.approx(built.plans[0].program.peak_bytes, rel=0.02)
+
+
+def test_an_eager_chain_runs_in_place():
+    x = torch.randn(512, 512)
+    compiled = torch.compile(chain, backend="fxfuse")
+    assert torch.equal(compiled(x), chain(x))
+    assert measured_peak(compiled, (x,)) <= 2.01 * x.nbytes < measured_peak(chain, (x,))
+
+
+def test_a_kernel_overwrites_an_operand_that_dies_in_it():
+    x = torch.empty(512, 512, device="meta")
+    peak = lambda fn, **options: fxfuse.explain(fn, (x,), options=options).peak_bytes // x.nbytes
+    assert (peak(lambda x: chain(x @ x)), peak(lambda x: chain(x @ x), memory="naive")) == (1, 2)
+    assert peak(lambda x: (y := x @ x) * 2 + y.t()) == 2
+
+
+def test_producers_write_straight_into_a_cat_and_an_argument():
+    x = torch.empty(512, 512, device="meta")
+    joined = fxfuse.explain(lambda x: torch.cat([x.sin(), x.cos()]), (x,))
+    assert (joined.launches, joined.bytes_moved, joined.peak_bytes) == (1, 3 * x.nbytes, 2 * x.nbytes)
+    updated = fxfuse.explain(lambda x: x.copy_(chain(x)).sum(1), (x,))
+    assert updated.launches == 1 and updated.peak_bytes == 512 * 4 and "in-out" in str(updated.program)
+
+
+def test_a_second_backward_sees_what_the_first_did(device):
+    args = arguments(device, grad=True)
+    loss = torch.compile(network, backend="fxfuse", options={"interpret": True})(*args)[0].sum()
+    first = torch.autograd.grad(loss, args, retain_graph=True)
+    assert all(map(torch.equal, first, torch.autograd.grad(loss, args)))
+
+
+def test_the_arena_never_overlaps_live_intervals():
+    draw = random.Random(0)
+    intervals = [
+        (first := draw.randrange(50), first + draw.randrange(9), draw.randrange(1, 9000)) for _ in range(200)
+    ]
+    offsets, total = place(intervals)
+    for (a, at), (b, other) in itertools.combinations(zip(intervals, offsets), 2):
+        assert a[1] < b[0] or b[1] < a[0] or at + a[2] <= other or other + b[2] <= at
+    assert all(at % 512 == 0 and at + interval[2] <= total for interval, at in zip(intervals, offsets))
+
+
+@pytest.mark.parametrize("name", ["llama_b16", "resnet_b128", "bert_b32_train"])
+def test_the_arena_is_within_a_tenth_of_the_largest_live_total(name):
+    model = MODELS[name]
+    for program in fxfuse.explain(
+        *model.make("meta"), backward=model.train, options={"memory": "arena"}
+    ).programs:
+        inside = [each for each in program.allocations if each.offset is not None]
+        live = lambda at, inside=inside: sum(
+            {each.offset: each.nbytes for each in inside if each.first <= at <= each.last}.values()
+        )
+        assert inside and program.arena_bytes <= 1.1 * max(map(live, range(len(program.commands))))
