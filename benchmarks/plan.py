@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import importlib.metadata
 import json
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch._dynamo.utils import compilation_time_metrics
 from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 import fxfuse
 from benchmarks import workers
 from benchmarks.cases import CASES, SET_OF, VARIATIONS, Case
-from benchmarks.models import Model
+from benchmarks.models import MODELS, Model
 from benchmarks.targets import TARGETS, is_library_call
 from fxfuse.report.caches import caches_in
 from fxfuse.report.tables import Table, duration, size
@@ -36,7 +37,7 @@ Counts = dict[str, Any]  # launches, bytes, peak, seconds, all_seconds and eager
 def fxfuse_plan(case: Case) -> Counts:
     fn, args = case.make("meta")
     with tempfile.TemporaryDirectory() as folder, caches_in(Path(folder)):
-        start = time.perf_counter()
+        before = _dynamo_seconds()
         try:
             report = fxfuse.explain(fn, args, backward=case.train, options={"on_error": "raise"})
         except Exception as error:
@@ -46,9 +47,14 @@ def fxfuse_plan(case: Case) -> Counts:
         "bytes": int(report.bytes_moved),
         "peak": int(report.peak_bytes),
         "seconds": report.seconds,
-        "all_seconds": time.perf_counter() - start,
+        "all_seconds": _dynamo_seconds() - before,
         "eager_calls": [str(call.op) for call in report.eager_calls],
     }
+
+
+def _dynamo_seconds() -> float:
+    """Spent compiling so far. A clock around `explain` would also count its eager run."""
+    return sum(compilation_time_metrics.get("_compile.compile_inner", ()))
 
 
 def inductor_plans(names: Sequence[str], fresh: bool) -> dict[str, Counts]:
@@ -101,6 +107,7 @@ class Row:
                 "launches": (self.gain("launches") or 1) < 1,
                 "bytes": (self.gain("bytes") or 1) * SAME_BYTES < 1,
             }
+            worse["memory"] = self.name in MODELS and (self.gain("peak") or 1) * SAME_BYTES < 1
             return [what for what, is_worse in worse.items() if is_worse]
         launches, traffic = TARGETS[self.name]
         rounded = float(f"{self.ours['bytes'] / self.floor:.3g}")  # as the targets are
@@ -118,6 +125,7 @@ class Row:
 def rows_for(names: Sequence[str], *, quick: bool, fresh: bool) -> list[Row]:
     theirs = {} if quick else inductor_plans(names, fresh)
     fxfuse_plan(CASES["bias_gelu_train@small"])  # so that no case is charged for imports
+    gc.freeze()  # or for a collection that walks them, as in Inductor's process
     bar = tqdm(names, desc="fxfuse", leave=False, smoothing=0)
     return [Row(name, CASES[name].floor(), fxfuse_plan(CASES[name]), theirs.get(name, {})) for name in bar]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import math
 import os
@@ -82,6 +83,7 @@ def serve(
 ) -> None:
     """The child's side. It ends early, to be started afresh, after a result that `restart` is true of."""
     job = json.load(sys.stdin)
+    gc.freeze()  # so that no case is charged for a collection that walks the imported modules
     for name, path in job.pop("files").items():
         try:
             result = work(name, **job)

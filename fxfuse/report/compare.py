@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
+import itertools
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,7 +27,6 @@ from fxfuse.report.result import EAGER, Agreement, Arm, Comparison, Interpreted
 from fxfuse.report.subject import Observation, Subject
 from fxfuse.report.timing import Runner, Timer, blamed, cause
 
-QUIET_SECONDS = 3  # a comparison that is over by then shows no progress bar
 BUSY = 40  # preemptions a second. A process with cores to itself has a few, and one that shares them 100
 _started: set[tuple[str, Any]] = set()  # backends by name, each with a device that it has compiled for
 
@@ -230,19 +230,11 @@ def _noted(notes: list[str], what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _stages(count: int, shown: bool) -> Iterator[Callable[[str], None]]:
-    layout = "{bar:20} {n}/{total} {elapsed} {desc}"
-    with tqdm(
-        total=count,
-        disable=not shown,
-        delay=QUIET_SECONDS,
-        mininterval=0,
-        miniters=1,
-        leave=False,
-        bar_format=layout,
-    ) as bar:
+    layout, done = "{bar:20} {n}/{total} {elapsed} {desc}", itertools.count()
+    with tqdm(total=count, disable=not shown, leave=False, bar_format=layout) as bar:
 
         def stage(name: str) -> None:
-            bar.set_description_str(name, refresh=False)
-            bar.update()
+            bar.n = next(done)
+            bar.set_description_str(name)
 
         yield stage

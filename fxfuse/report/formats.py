@@ -37,8 +37,9 @@ def _tabulate(table: Table, escape: Callable[[str], str], style: str) -> str:
 
 
 def _markdown(text: str) -> str:
-    # An underscore between letters is never emphasis, and `www.` and `://` would become links.
-    special = r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+]|(?<=^\d)[.)](?= )"
+    # An underscore between letters is never emphasis.
+    special = r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])|^[-+]|(?<=^\d)[.)](?= )"
+    special += r"|:(?=//)|(?<=www)\.|\B@|@(?=\S*\.)"  # these would become links
     return re.sub(special, r"\\\g<0>", printable(text)) if text != "-" else text
 
 
