@@ -33,7 +33,7 @@ def steps_for(options: Options) -> list[Rule | Pass]:
     """The rules and passes that these options turn on."""
     from fxfuse.rules import BUILTIN  # they are written with this package
 
-    steps = [*dict.fromkeys([*map(as_step, options.rules), *BUILTIN])]
+    steps = list({id(step): step for step in (*map(as_step, options.rules), *BUILTIN)}.values())
     for name in options.disable:
         check_choice("rule to disable:", name, [step.name for step in steps])
     return [

@@ -175,6 +175,11 @@ class Facts:
         info = self.info[node]
         if info.forms is None:
             info.forms = info.call.forms(_kind) if info.call else []
+            for form in info.forms[:1] if self.op(node) == "to" else ():
+                # `x.type_as(y)` is also `x.to(y.dtype)`.
+                if "other" in form and value_of(form["other"]).device == value_of(form["self"]).device:
+                    rest = {name: value for name, value in form.items() if name != "other"}
+                    info.forms.append({**rest, "dtype": value_of(form["other"]).dtype})
         return info.forms
 
     def op(self, node: Any) -> str:
@@ -197,7 +202,9 @@ class Facts:
                 assert call is not None
                 info.call.args, info.call.kwargs, info.forms, info.marks = call.args, call.kwargs, None, None
         # Views of the old value keep its storage in their example values.
-        source, sink = self.storage(value_of(old)), self.storage(value_of(new))
+        self._merge(self.storage(value_of(old)), self.storage(value_of(new)))
+
+    def _merge(self, source: Storage, sink: Storage) -> None:
         if source is not sink:
             source.merged = sink
             sink.external |= source.external
@@ -257,6 +264,11 @@ class Facts:
                 storage.viewed = True
             if "unbacked_bindings" not in node.meta:
                 info.kind = Kind.RANDOM if self._draws(node, call) else Kind.PURE
+            if call.op == "dropout" and info.kind is Kind.PURE:
+                # Idle dropout returns its argument, although on torch 2.11 the example value is a copy.
+                node.meta["example_value"] = source = value_of(call.args[0])
+                self._merge(storages[0], self.storage(source))
+                self.storage(source).viewed = True
         if plain and _KEPT not in node.meta:
             self.by_op[call.op][node] = None
         return info

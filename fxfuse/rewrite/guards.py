@@ -45,7 +45,7 @@ Bool = Annotated[Tensor, _tensor("Bool", lambda dtype: dtype is torch.bool)]
 Const = Annotated[float, Guard("Const", "const", lambda value: type(value) in (int, float))]
 Dim = Annotated[int, Guard("Dim", "dim", lambda value: type(value) is int)]
 
-_CLASSES = {Tensor: "tensor", int: "const", float: "const", bool: "flag", torch.dtype: "dtype"}
+_CLASSES = {Tensor: "tensor", int: "const", bool: "flag", torch.dtype: "dtype"}
 
 
 def guards_of(annotation: Any) -> list[Guard]:
@@ -60,6 +60,8 @@ def guards_of(annotation: Any) -> list[Guard]:
         each = lambda item: any(guard.admits(item) for guard in inner)
         name = f"list[{' | '.join(guard.name for guard in inner)}]"
         return [Guard(name, inner[0].sort + "s", lambda value: type(value) is list and all(map(each, value)))]
+    if annotation is float:  # as in typing, an int will do
+        return guards_of(Const)
     if annotation is Any:
         return [Guard("Any", "", lambda value: True)]
     if not isinstance(annotation, type):

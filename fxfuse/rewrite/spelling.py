@@ -130,6 +130,8 @@ def spell(how: str, target: Any, args: tuple, kwargs: dict[str, Any]) -> Call | 
         args = (*args, *more)
     elif op in ("max", "min") and len(args) == 2 and _is_tensor(args[1]):
         op += "imum"
+    elif op == "type_as" or (op == "type" and len(args) == 2 and not isinstance(args[1], str | type)):
+        op = "to"
     elif op == "where" and how == "call_method" and len(args) > 1:
         args = (args[1], args[0], *args[2:])
     elif op in ("gt", "ge") and len(args) == 2 and not inplace:

@@ -195,6 +195,16 @@ def test_it_passes_check_rule(step):
     assert check.ok, check
 
 
+def test_idle_dropout_is_its_argument():
+    def fn(x):
+        y = x + 1
+        first = y.relu() * 1
+        F.dropout(y, 0.5, training=False).mul_(3)
+        return first, y * 2, F.dropout(x, 0.0)
+
+    assert fired(fn, R(5)).count("idle_dropout") == 2
+
+
 def test_relaxed_rules_run_only_when_asked_for():
     fn = lambda x: (x / 3, x.log().exp(), x.exp().log(), attend(x, x, x))
     assert fired(fn, leaf(2, 4, 4)) == []
