@@ -158,6 +158,11 @@ def on_host(x):
 
 
 def run_on_host(op, *args, **kwargs):
+    if any(
+        isinstance(x, int | float) and str(slot.type) == "Tensor"
+        for x, slot in zip(args, op._schema.arguments)
+    ):
+        op = op.overloadpacket  # torch has unwrapped a scalar, which not every Tensor overload takes back
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     device = next(x.device for x in tensors if x.is_cuda)
     stream = torch.cuda.current_stream(device).cuda_stream
