@@ -124,6 +124,12 @@ def test_small_powers_are_exact(device, dtype):
     assert_agrees(fn, (values(dtype).to(device),), exact=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_ldexp_of_an_integer_is_exact(device, dtype):
+    x, exponent = values(dtype).to(device), values(torch.int16, 1).to(device)
+    assert_agrees(lambda x, n: (x.ldexp(n.int()), x.ldexp(n.long() * 2)), (x, exponent), exact=True)
+
+
 ROUGH = {
     "sigmoid": torch.sigmoid,
     "silu": F.silu,

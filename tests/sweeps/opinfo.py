@@ -22,15 +22,15 @@ from pathlib import Path
 
 import torch
 from tabulate import tabulate
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
 import fxfuse
 from fxfuse.runtime import interpreter
+from tests.support.agree import STRICT, watching
 
 UFUNCS = (UnaryUfuncInfo, BinaryUfuncInfo)
-OPTIONS = {"interpret": True, "fusion_threshold": 1, "on_error": "raise"}
 SPECIAL = re.compile(r"special\.|i0$|.*gamma")
 NOT_REAL = re.compile(r"complex|polar|cdouble|cfloat|chalf|imag|.*\.complex")
 MOST_ELEMENTS = 20_000  # the interpreter is slow, and larger samples only repeat smaller ones
@@ -194,10 +194,10 @@ def check(op, dtype, count, seed):
     record = {"samples": len(calls), "failed": [], "excluded": []}
     if not calls:
         return record
-    with interpreter.recording() as launches:
-        if together := failure(op, calls, backend="fxfuse", options=OPTIONS):
+    with interpreter.recording() as launches, watching() as built:
+        if together := failure(op, calls, backend="fxfuse", options=STRICT):
             for call in calls:
-                if ours := failure(op, [call], backend="fxfuse", options=OPTIONS):
+                if ours := failure(op, [call], backend="fxfuse", options=STRICT):
                     theirs = failure(op, [call], backend="aot_eager")
                     brief = pytree.tree_map_only(
                         torch.Tensor,
@@ -212,7 +212,9 @@ def check(op, dtype, count, seed):
             if not (record["failed"] or record["excluded"] or failure(op, calls, backend="aot_eager")):
                 record["failed"].append(f"only when compiled together: {together}")
     record["launches"] = len(launches)
-    if not (record["failed"] or record["excluded"]):
+    if not built.plans:
+        record["plan"] = "no graph"  # Dynamo gave the backend nothing, so nothing was tested
+    elif not (record["failed"] or record["excluded"]):
         largest = max(calls[:count], key=lambda call: min((t.numel() for t in tensors_in(call)), default=0))
         try:
             record["plan"] = plan(op, [largest])
@@ -239,7 +241,17 @@ def summary(records):
         row = rows.setdefault((record["dtype"], record["family"]), Counter())
         row.update(["entries", record.get("plan", "no plan")], samples=record["samples"])
         row.update(failed=bool(record["failed"]), excluded=bool(record["excluded"]))
-    columns = ["entries", "samples", "failed", "excluded", "fused", "partly", "eager", "no launch"]
+    columns = [
+        "entries",
+        "samples",
+        "failed",
+        "excluded",
+        "fused",
+        "partly",
+        "eager",
+        "no launch",
+        "no graph",
+    ]
     table = [[*key, *(row[column] for column in columns)] for key, row in sorted(rows.items())]
     return tabulate(table, ["dtype", "family", *columns], "github")
 
@@ -258,13 +270,15 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     faulthandler.enable()
+    # Dynamo can't trace this wrapper of random ops, and each run here is seeded anyway.
+    database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
     options.journal.touch()
     records = {(r["op"], r["dtype"]): r for r in map(json.loads, options.journal.read_text().splitlines())}
     jobs = [
         (op, name)
         for name in options.dtypes
-        for op in op_db
+        for op in database.op_db
         if op.supports_dtype(getattr(torch, name), "cpu")
         and re.search(options.match, op.full_name)
         and (isinstance(op, UFUNCS) or not options.ufuncs)

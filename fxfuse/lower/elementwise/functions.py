@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from fxfuse.ir.expr import Expr, Number, apply, const, where
 from fxfuse.lower.elementwise import devices
 from fxfuse.lower.elementwise.logic import shift_left
 from fxfuse.lower.elementwise.table import (
     FLOATS,
+    INTEGERS,
     NUMBERS,
     WIDE_FLOATS,
     Argument,
@@ -77,8 +80,12 @@ def _general_power(ctx: Context, base: Argument, exponent: Element) -> Expr:
 
 @lowers("ldexp.Tensor", FLOATS, weight=2)
 def _ldexp(ctx: Context, x: Element, exponent: Element) -> Expr:
+    if x.value.dtype == ctx.dtype != torch.float64 and exponent.value.dtype in INTEGERS:
+        # Float64 holds the product exactly, and any exponent past 300 ends in zero or infinity.
+        near = apply("minimum", apply("maximum", exponent.value.to(torch.int32), -300), 300)
+        return x.value.to(torch.float64) * apply("exp2", near.to(torch.float64))
     if {x.value.dtype, exponent.value.dtype} != {ctx.dtype}:
-        raise Unsupported("it has no kernel for operands of different dtypes")
+        raise Unsupported("it has no kernel for these two dtypes")
     return ctx.operand(x) * ctx.operand(apply("exp2", ctx.operand(exponent)))
 
 
