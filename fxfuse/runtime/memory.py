@@ -76,7 +76,8 @@ class Memory:
             run = outside.argmax()
             where = self._describe(int(starts[run]), int(ends[run]), span)
             raise KernelCheckError(f"{verb} out of bounds: {where}")
-        if (starts % width).any():
+        # A tensor mapped from a file may itself start anywhere, which the CPU allows.
+        if span and ((starts - span.start) % width).any():
             raise KernelCheckError(f"{verb} of {width} bytes from a misaligned address")
         runs = union([(starts, ends)])
         log[self.site].append(runs)
