@@ -56,7 +56,7 @@ class _Writer:
         self.nodes = walk(self.kernel.roots)
         self.uses = Counter([*self.kernel.roots, *(arg for x in self.nodes for arg in x.args)])
         self.loop_axes = frozenset(tiled.loop.axes if tiled.loop else ())
-        self.pass_number = -1  # outside any loop
+        self.pass_number, self.last_pass = -1, 0  # the first is -1 outside any loop
         self.touched: Counter[tuple[int, Buffer, bool]] = Counter()
 
     def write(self) -> None:
@@ -93,7 +93,7 @@ class _Writer:
             waits[x] = max((waits[arg] for arg in x.args), default=0) + self.is_looped(x)
         stores = [store for store in self.kernel.stores if store.axes & self.loop_axes]
         earliest = [max(waits[store.value], waits[store.address]) for store in stores]
-        last = max(earliest + [waits[x] - 1 for x in self.kernel.reductions])
+        self.last_pass = last = max(earliest + [waits[x] - 1 for x in self.kernel.reductions])
         stored: dict[Expr, Store] = {}  # values that take fewer loads to read back than to compute again
         for number in range(last + 1):
             due = [s for s, at in zip(stores, earliest) if number == (last if self.is_in_place(s) else at)]
@@ -198,7 +198,19 @@ class _Writer:
 
     def load(self, buffer: Buffer, address: Expr) -> _Text:
         place, mask = self.access(buffer, address, stored=False)
-        return _Text(f"tl.load({place.text}{f', {mask.text}' if mask else ''})", place.dims)
+        spanned, fastest = self.indexing.spanned, self.tiled.dims[-1:]
+        along = any(strides_of(address).get(dim.axes[-1]) == 1 and dim in place.dims for dim in fastest)
+        if along and len(place.dims) < len(spanned):
+            # Else Triton gives this load a layout of its own, and moves the whole tile to and from it.
+            place = _Text(
+                f"tl.broadcast_to({place.text}, {self.indexing.shape(spanned)})", frozenset(spanned)
+            )
+        options = [mask.text] if mask else []
+        if self.pass_number >= 0 and self.last_pass > 0:
+            options.append(
+                f'eviction_policy="evict_{"first" if self.pass_number == self.last_pass else "last"}"'
+            )
+        return _Text(f"tl.load({', '.join([place.text, *options])})", place.dims)
 
     def mask(self, axes: Iterable[Expr], conditions: Iterable[Expr]) -> _Text | None:
         parts = [_Text(name, frozenset([dim])) for dim, name in self.indexing.masks(axes).items()]

@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
-from fxfuse.ir.expr import INDEX, TRUE, Expr, apply, bitcast, cast, const, reduce, walk
+from fxfuse.ir.expr import INDEX, INTEGERS, TRUE, Expr, apply, bitcast, cast, const, reduce, walk, where
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import Size, at_most, example
 
@@ -157,9 +157,29 @@ def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
             return after(*args)
         case "rem":
             return rem(args[0], x.attr[0])
+        case "reduce":
+            return _one_hot_sum(x, args[0]) or Expr(x.op, args, x.dtype, x.attr)
         case op if op in PRIMITIVES:
             return apply(op, *args)
     return Expr(x.op, args, x.dtype, x.attr)
+
+
+def _one_hot_sum(x: Expr, term: Expr) -> Expr | None:
+    """A sum that has at most one term, as the gradient of a negative log likelihood does."""
+    choice = term.args[0] if term.op == "cast" else term
+    if x.attr[0] != "sum" or len(x.attr[1]) != 1 or x.args[1] is not TRUE or choice.op != "where":
+        return None
+    (each,), (test, value, otherwise) = x.attr[1], choice.args
+    if test.op != "eq" or each in value.axes or otherwise is not const(0, choice.dtype):
+        return None
+    position, chosen = test.args
+    if (
+        position is not cast(shifted(each), position.dtype)
+        or each in chosen.axes
+        or chosen.dtype not in INTEGERS[3:]
+    ):
+        return None
+    return cast(where(inside(chosen, extent(each)), value, 0), x.dtype) + 0
 
 
 def transform(

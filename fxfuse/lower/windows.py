@@ -16,7 +16,7 @@ from fxfuse.ir.buffers import View
 from fxfuse.ir.expr import Expr, apply, const, where
 from fxfuse.ir.index import affine, flatten, inside, number, quot, rem, shifted, within
 from fxfuse.ir.reductions import identity
-from fxfuse.ir.sizes import exact_quotient, example
+from fxfuse.ir.sizes import at_most, exact_quotient, example, product
 from fxfuse.lower.positions import padded
 from fxfuse.lower.table import Builder, Index, axes, lowering, need, opmath
 
@@ -65,6 +65,11 @@ class Window:
             yield [*index[:-2], row, column], in_row & in_column
 
 
+def _counter(image: View) -> torch.dtype:
+    """A type for positions in an image. 64-bit arithmetic takes twice the instructions."""
+    return torch.int32 if at_most(product(image.sizes[-2:]), 2**30) else torch.int64
+
+
 def _total(terms: Iterator[Expr]) -> Expr:
     return functools.reduce(operator.add, terms)
 
@@ -82,14 +87,15 @@ def max_pool(
     need(x.dtype.is_floating_point, "pools integers")
     window, index = Window.of(size, stride, padding, dilation), axes(b.out.sizes)
     need(list(window.dilation) == [1, 1] or not any(window.padding), "a dilated window with padding")
+    counter = _counter(x)
     places = list(window.covered(index))
-    first = [apply("maximum", at.to(torch.int64), 0) for at in places[0][-2:]]
-    best, place = identity("max", opmath(x.dtype)), first[0] * number(x.sizes[-1], torch.int64) + first[1]
+    first = [apply("maximum", at.to(counter), 0) for at in places[0][-2:]]
+    best, place = identity("max", opmath(x.dtype)), first[0] * number(x.sizes[-1], counter) + first[1]
     for at in places:
         value = padded(x, at, identity("max", x.dtype)).to(best.dtype)
         better = (value > best) | value.ne(value)
         best = where(better, value, best)
-        place = where(better, flatten(at[-2:], x.sizes[-2:]).to(torch.int64), place)
+        place = where(better, flatten(at[-2:], x.sizes[-2:]).to(counter), place)
     b.emit((b.results[0], index, best), (b.results[1], index, place))
 
 
@@ -106,10 +112,11 @@ def max_pool_backward(
     indices: View,
 ) -> None:
     window, index = Window.of(size, stride, padding, dilation), axes(b.out.sizes)
-    here = flatten(index[-2:], x.sizes[-2:]).to(torch.int64)
+    counter = _counter(x)
+    here = flatten(index[-2:], x.sizes[-2:]).to(counter)
 
     def share(at: Index) -> Expr:
-        chosen = padded(indices, at, const(-1, torch.int64)).eq(here)
+        chosen = padded(indices, at, const(-1, torch.int64)).to(counter).eq(here)
         return where(chosen, padded(grad, at, const(0, grad.dtype)), 0).to(opmath(grad.dtype))
 
     b.emit((b.out, index, _total(share(at) for at, _ in window.covering(index, grad))))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfuse._compat.convolution import laid_out_as_by_cudnn
 from fxfuse.backend import devices_in
 from fxfuse.capture import capture
 from fxfuse.capture.restore import restore_ops
@@ -68,6 +69,7 @@ def explain(
         preserved(fn, args, kwargs) as (args, kwargs, snapshot),
         private_compile(fn, backend=backend) as compiled,
         torch.set_grad_enabled(backward),
+        laid_out_as_by_cudnn(),
     ):
         compiled(*args, **kwargs)
     if backward and plans and not any(each.program.name == "backward" for each in plans):

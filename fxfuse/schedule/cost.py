@@ -9,7 +9,7 @@ from collections import Counter
 
 from fxfuse.ir.buffers import SECTOR, Buffer
 from fxfuse.ir.expr import Expr, walk
-from fxfuse.ir.index import ZERO, extent
+from fxfuse.ir.index import ZERO, extent, strides_of
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import example
 from fxfuse.ir.steps import Kernel, volume
@@ -18,7 +18,8 @@ from fxfuse.target import Gpu
 
 INSTRUCTIONS = 128 * 1.7e9 * 0.7  # a second, for one multiprocessor: lanes, clock and the share achieved
 DIVISION = {True: 4, False: 25}  # instructions for an integer division by a constant, and by a variable
-REUSE = 4  # elements in a thread that share one broadcast value
+ROWS_EACH, COLUMNS_EACH = 2, 8  # of a tile, in one thread
+SCATTERED = 4  # instructions for a load that takes one element at a time, with its address
 UNHIDDEN = 0.05  # of the arithmetic counts even under the memory time, so that a tie goes to less work
 MINOR = 16  # an access this many times smaller than the largest lives in the cache
 
@@ -54,12 +55,24 @@ def _waste(buffer: Buffer, address: Expr) -> float:
     return 1.0
 
 
-def _instructions(x: Expr) -> float:
+def _instructions(x: Expr, fast: Expr) -> float:
     if x.op in PRIMITIVES:
         return PRIMITIVES[x.op].cost * (2 if x.args[-1].dtype.itemsize == 8 else 1)
     if x.op in ("quot", "rem"):
         return DIVISION[isinstance(x.attr[-1], int)]
-    return x.op in ("cast", "load", "inside", "reduce")
+    if x.op == "load":
+        return 1 if strides_of(x.args[0]).get(fast) == 1 else SCATTERED
+    return x.op in ("cast", "inside", "reduce")
+
+
+def _evaluations(x: Expr, kernel: Kernel, fast: Expr) -> float:
+    """A value that is broadcast is still computed by every thread that needs it."""
+    domain = volume(kernel.axes)
+    if x.reductions and x.op != "reduce" and not any(over & x.axes for over in kernel.reduced):
+        return volume(x.axes)
+    if x.op == "reduce" or (fast in x.axes and len(x.axes) > 1):
+        return domain
+    return max(volume(x.axes), domain / (ROWS_EACH if fast in x.axes else COLUMNS_EACH))
 
 
 def seconds(kernel: Kernel, gpu: Gpu) -> float:
@@ -70,12 +83,7 @@ def seconds(kernel: Kernel, gpu: Gpu) -> float:
         coalesced = (buffer, address) not in major or fastest(address) in tiled
         waste = _waste(buffer, address) if coalesced else SECTOR / buffer.dtype.itemsize
         moved += nbytes(buffer, address) * waste
-    domain = volume(kernel.axes)
-    work = 0.0
-    for x in walk(kernel.roots):
-        per_row = x.reductions and not any(over & x.axes for over in kernel.reduced) and x.op != "reduce"
-        shared = volume(x.axes) if per_row else domain / (REUSE if x.axes else REUSE * REUSE)
-        work += _instructions(x) * (domain if x.op == "reduce" else max(volume(x.axes), shared))
+    work = sum(_instructions(x, tiled[0]) * _evaluations(x, kernel, tiled[0]) for x in walk(kernel.roots))
     arithmetic = work / (gpu.processors * INSTRUCTIONS)
     return gpu.launch_seconds + max(moved / gpu.bandwidth, arithmetic) + UNHIDDEN * arithmetic
 

@@ -12,7 +12,7 @@ from fxfuse.ir.expr import Expr
 from fxfuse.ir.index import extent, transform
 from fxfuse.ir.reductions import COMBINE, one_pass
 from fxfuse.ir.sizes import Size, ceil_div, example, power_of_two_above, power_of_two_below, product
-from fxfuse.ir.steps import Kernel
+from fxfuse.ir.steps import Kernel, volume
 from fxfuse.schedule import cost
 from fxfuse.schedule.facts import Facts
 from fxfuse.schedule.forms import row_of
@@ -22,6 +22,7 @@ from fxfuse.target import Gpu
 WARP = 32
 VECTOR = 16  # bytes in a thread's widest access
 IN_FLIGHT = 32  # bytes of loads for each thread: at full occupancy, twice what the memory's latency needs
+BUSY_BYTES = 32 << 10  # of loads under way for each multiprocessor: 3 TB/s over 1.4 microseconds
 ROW_TILE = 2048  # elements that four warps reduce at a time, 16 to a thread
 LONGEST_WHOLE = 4096  # a longer row that is read only once is streamed
 WIDEST_COLUMNS = 256  # a warp reads one row of this many 16-bit elements in one access
@@ -62,7 +63,10 @@ class Tiled:
 
 def tile(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
     kernel = kernel.coalesced()
-    tiled = _reduction(kernel, gpu, facts) if kernel.reduced else _elementwise(kernel, gpu)
+    if len(kernel.reduced) == 2 and (row := row_of(kernel)):
+        tiled = _rows_and_columns(kernel, row)
+    else:
+        tiled = _reduction(kernel, gpu, facts) if kernel.reduced else _elementwise(kernel, gpu)
     if tiled.loop:
         tiled = replace(tiled, kernel=streamed(kernel, frozenset(tiled.loop.axes)))
     return _fewer_programs(tiled, gpu.max_programs) if gpu.max_programs else tiled
@@ -156,73 +160,80 @@ def _elementwise(kernel: Kernel, gpu: Gpu) -> Tiled:
     return Tiled(kernel, (Dim(tuple(order), block),), 4, uniform=block >= threads * vector)
 
 
+def _fastest_last(kernel: Kernel, axes: frozenset[Expr]) -> tuple[Expr, ...]:
+    fast = cost.fast_axes(kernel)[:2]
+    order = [each for each in memory_order(kernel, kernel.axes) if each not in fast] + fast[::-1]
+    return tuple(each for each in order if each in axes)
+
+
+def _rows_and_columns(kernel: Kernel, row: frozenset[Expr]) -> Tiled:
+    """A program holds whole rows, and loops over its share of them."""
+    (over,) = kernel.reduced - {row}
+    parts, rows, columns = (_fastest_last(kernel, each) for each in (kernel.axes - row - over, over, row))
+    held = Dim(columns, _room(columns), "held")
+    looped = Dim(rows, max(1, min(_room(rows), ROW_TILE // held.block)), "looped")
+    return Tiled(kernel, (Dim(parts, 1),) * bool(parts) + (looped, held), _warps(looped.block * held.block))
+
+
 def _reduction(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
-    order, fast = memory_order(kernel, kernel.axes), cost.fast_axes(kernel)[:2]
-    order = [each for each in order if each not in fast] + fast[::-1]
-
-    def among(axes: frozenset[Expr]) -> tuple[Expr, ...]:
-        return tuple(each for each in order if each in axes)
-
-    kept = among(kernel.axes.difference(*kernel.reduced))
-    if len(kernel.reduced) == 2:
-        row = row_of(kernel)
-        assert row is not None
-        (over,) = kernel.reduced - {row}
-        held = Dim(among(row), _room(among(row)), "held")
-        rows = max(1, min(_room(among(over)), ROW_TILE // held.block))
-        dims = (Dim(kept, 1),) * bool(kept) + (Dim(among(over), rows, "looped"), held)
-        return Tiled(kernel, dims, _warps(rows * held.block))
-
     (over,) = kernel.reduced
-    reduced, vector = among(over), _vector(kernel)
-    length, results = product(map(extent, reduced)), product(map(extent, kept))
-    rows = results if isinstance(results, int) else max(example(results), LARGE // max(example(length), 1))
-    batch: tuple[Expr, ...] = ()
-    least = 1
-    if columns := [each for each in fast if each in kept]:
-        least = min(_room(kept), vector * SECTOR // VECTOR)
-        if _room(columns[:1]) >= WARP:
-            batch, kept = kept[:-1], kept[-1:]
+    fast, vector = cost.fast_axes(kernel)[:2], _vector(kernel)
+    kept, reduced = _fastest_last(kernel, kernel.axes - over), _fastest_last(kernel, over)
+    results = product(map(extent, kept))
+    rows = results if isinstance(results, int) else max(example(results), LARGE // volume(reduced))
+
+    # Where memory runs across the rows, a program must take several side by side.
+    columns = [each for each in fast if each in kept]
+    narrowest = min(_room(kept), vector * SECTOR // VECTOR) if columns else 1
+    batch, kept = (kept[:-1], kept[-1:]) if columns and _room(columns[:1]) >= WARP else ((), kept)
+
+    # Where it runs along two reduced axes, the shorter is a dimension of its own.
+    short = sorted((each for each in fast if isinstance(extent(each), int)), key=lambda each: _room([each]))
+    short = short[:1] if len(fast) == 2 and not columns and _room(short[:1]) <= WIDEST_COLUMNS else []
+    long, depth = tuple(each for each in reduced if each not in short), _room(short)
 
     def filling(most: int) -> int:
         """Rows for each program: fewer than `most` if that would leave processors idle."""
-        return max(least, min(most, _room(kept), power_of_two_below(rows / (gpu.processors * 2))))
+        return max(narrowest, min(most, _room(kept), power_of_two_below(rows / (gpu.processors * 2))))
 
-    def result(width: int, along: Sequence[Dim], warps: int) -> Tiled:
-        across = (Dim(kept, width),) * bool(kept)
-        dims = (*along, *across) if columns and fast[0] in kept else (*across, *along)
+    def tiled(width: int, dim: Dim, warps: int) -> Tiled:
+        along, across = (
+            (dim, *(Dim((each,), depth, "held") for each in short)),
+            (Dim(kept, width),) * bool(kept),
+        )
+        dims = along + across if columns and fast[0] in kept else across + along
         return Tiled(kernel, (Dim(batch, 1),) * bool(batch) + dims, warps)
 
-    crossed = len(fast) == 2 and not columns  # contiguous along two of the reduced axes
-    short = min(fast, key=lambda each: example(extent(each))) if crossed else None
-    if short is not None and not (isinstance(extent(short), int) and _room([short]) <= WIDEST_COLUMNS):
-        short = None
-    inner = [Dim((short,), _room([short]), "held")] if short is not None else []
-    long = tuple(each for each in reduced if each is not short)
-    across = math.prod(dim.block for dim in inner)
-    streaming = any(x.attr[0] not in COMBINE for x in kernel.reductions)
-    bound = None if streaming else facts.bound(product(map(extent, long)))
-    whole = power_of_two_above(bound or 1) * across
-    once = not _needs_second_pass(streamed(kernel, over), over)
-    words = cost.live_words(kernel, over)
-    if (
-        bound
-        and cost.row_fits(kernel, over, whole * least, gpu)
-        and not (once and whole * least > LONGEST_WHOLE)
-    ):
-        width = filling(max(ROW_TILE // power_of_two_below(words / 2) // whole, 1))
-        return result(width, [Dim(long, whole // across, "held"), *inner], _warps(width * whole))
+    looping = streamed(kernel, over)
+    twice = _needs_second_pass(looping, over)
     width = filling(WIDEST_COLUMNS) if columns else 1
-    few = rows < width * gpu.processors * 2  # then each program needs more loads in flight
-    warps = 16 if few else 4 if columns else 8
-    accumulators = sum(2 if x.attr[0] in ("sumexp", "m2") else 1 for x in streamed(kernel, over).reductions)
-    loads = sum(bool(load.axes & over) for load in kernel.loads)
-    each = max(vector, 2 * vector // power_of_two_below((accumulators + loads) / 2)) // (
-        1 + (accumulators > 8)
+    plain = all(x.attr[0] in COMBINE for x in kernel.reductions)
+    if plain and (bound := facts.bound(product(map(extent, long)))):
+        whole = power_of_two_above(bound) * depth
+        longest = LONGEST_WHOLE // power_of_two_below(len(kernel.loads) / 4)
+        if cost.row_fits(kernel, over, whole * narrowest, gpu) and (twice or whole * width <= longest):
+            room = ROW_TILE // power_of_two_below(cost.live_words(kernel, over) / 2)
+            width = filling(max(room // whole, 1 if twice else width))
+            return tiled(width, Dim(long, whole // depth, "held"), _warps(width * whole))
+    elements, warps = _loop_tile(looping, over, -(-rows // width), twice, gpu)
+    block = min(max(elements // (width * depth), 1), _room(long))
+    return tiled(
+        width, Dim(long, block, "looped"), max(4, min(warps, warps * width * depth * block // elements))
     )
-    block = min(max(warps * WARP * each // (width * across), 1), _room(long), gpu.registers // 8)
-    warps = min(warps, max(4, width * across * block // (WARP * each)))
-    return result(width, [Dim(long, block, "looped"), *inner], warps)
+
+
+def _loop_tile(
+    kernel: Kernel, over: frozenset[Expr], programs: int, twice: bool, gpu: Gpu
+) -> tuple[int, int]:
+    """The elements and warps of one step of a loop: enough that the whole grid keeps the memory busy."""
+    streams = [load.dtype.itemsize for load in kernel.loads if load.axes & over]
+    words = len(streams) + sum(1 if x.attr[0] in COMBINE else 2 for x in kernel.reductions)
+    each = _vector(kernel) * (2 if words * _vector(kernel) <= 32 else 1)
+    wanted = gpu.processors * BUSY_BYTES / programs / max(sum(streams), 1)
+    most = 16 if words * each <= 64 else 4 if words * each > 96 else 8
+    # With fewer rows under way, more of them are still in the L2 cache for their second pass.
+    warps = most if twice else min(max(power_of_two_above(int(wanted / (WARP * each))), 4), most)
+    return min(warps * WARP * each, gpu.registers // 8), warps
 
 
 def _warps(elements: int) -> int:

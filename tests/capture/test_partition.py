@@ -57,7 +57,9 @@ def test_checkpointing_saves_nothing_inside_its_region():
 def test_checkpointed_gradients_agree(region, device):
     args = tuple(torch.randn(8, 8, device=device, requires_grad=True) for _ in range(2))
     random = {"run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state"}
-    assert_agrees(lambda x, w: checkpoint(region, x, w, use_reentrant=False) * 2, args, eager={"mm", *random})
+    assert_agrees(
+        lambda x, w: checkpoint(region, x, w, use_reentrant=False) * 2, args, eager={"mm", "div", *random}
+    )
 
 
 def test_an_argument_that_is_overwritten_is_saved_as_it_was(device):

@@ -18,6 +18,10 @@ def kernel_of(fn, *sizes, dtype=torch.bfloat16):
     return kernel
 
 
+def code(kernel):
+    return re.sub("#.*", "", kernel.source)
+
+
 def widths(kernel):
     """The bits of each global load and store."""
     accesses = re.findall(r"(?:ld|st)\.global[\w.:]*?(?:\.v(\d))?\.b(\d+)", kernel.binary.ptx)
@@ -26,14 +30,14 @@ def widths(kernel):
 
 def test_contiguous_axes_merge_and_an_even_size_needs_no_mask():
     kernel = kernel_of(lambda x, y: x * y + 1, (8, 64, 32, 128), (8, 64, 32, 128))
-    assert "row" not in kernel.source and "_ok" not in kernel.source and "int64" not in kernel.source
+    assert "row" not in code(kernel) and "_ok" not in code(kernel) and "int64" not in code(kernel)
     assert widths(kernel) == {128} and kernel.grid >= 4 * 132
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.float64])
 def test_a_ragged_size_keeps_wide_accesses(dtype):
     kernel = kernel_of(lambda x: x * x + 1, (1000, 1008), dtype=dtype)
-    assert "col_ok" in kernel.source and widths(kernel) == {128}
+    assert "col_ok" in code(kernel) and widths(kernel) == {128}
 
 
 @pytest.mark.parametrize(
@@ -43,7 +47,11 @@ def test_a_ragged_size_keeps_wide_accesses(dtype):
 )
 def test_transposed_and_broadcast_operands_get_two_dimensional_tiles(fn, second):
     kernel = kernel_of(fn, (4096, 2048), second)
-    assert "[:, None]" in kernel.source and "[None, :]" in kernel.source and widths(kernel) == {128}
+    assert "[:, None]" in code(kernel) and "[None, :]" in code(kernel) and widths(kernel) == {128}
+
+
+def test_a_broadcast_operand_needs_no_shared_memory():
+    assert kernel_of(lambda x, y, z: x * y + z, (4096, 2048), (2048,), (4096, 1)).binary.shared == 0
 
 
 def test_a_small_tensor_gets_small_blocks_to_fill_the_gpu():
@@ -51,10 +59,10 @@ def test_a_small_tensor_gets_small_blocks_to_fill_the_gpu():
 
 
 def test_indices_widen_only_past_two_to_the_31():
-    assert "int64" not in kernel_of(lambda x: x * 2 + 1, (2**31 - 2**22,)).source
+    assert "int64" not in code(kernel_of(lambda x: x * 2 + 1, (2**31 - 2**22,)))
     huge = kernel_of(lambda x, y: x * y + 1, (2**20, 2**12), (2**12,))
     assert (
-        "int64" in huge.source and widths(huge) == {128} and not re.search(r"(div|rem)\.s64", huge.binary.ptx)
+        "int64" in code(huge) and widths(huge) == {128} and not re.search(r"(div|rem)\.s64", huge.binary.ptx)
     )
 
 
@@ -65,7 +73,7 @@ def test_dynamic_sizes_keep_wide_accesses_and_narrow_indices():
     (kernel,) = fxfuse.explain(lambda x, bias: (x + bias).relu(), (x, bias)).kernels
     assert (
         widths(kernel) == {128}
-        and "int64" not in kernel.source
+        and "int64" not in code(kernel)
         and not re.search(r"(div|rem)\.s64", kernel.binary.ptx)
     )
 

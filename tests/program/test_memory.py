@@ -119,6 +119,8 @@ def test_the_arena_is_within_a_tenth_of_the_largest_live_total(name):
     ).programs:
         inside = [each for each in program.allocations if each.offset is not None]
         live = lambda at, inside=inside: sum(
-            {each.offset: each.nbytes for each in inside if each.first <= at <= each.last}.values()
+            {
+                each.offset: -(-each.nbytes // 512) * 512 for each in inside if each.first <= at <= each.last
+            }.values()
         )
         assert inside and program.arena_bytes <= 1.1 * max(map(live, range(len(program.commands))))

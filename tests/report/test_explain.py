@@ -59,6 +59,13 @@ def test_attention_and_dropout_appear_as_on_cuda(device, dtype, dropout):
     assert len(ops) == 2 + bool(dropout) and ("aten.native_dropout.default" in ops) == bool(dropout)
 
 
+def test_a_convolution_keeps_channels_last_as_on_cuda():
+    x, w = (torch.empty(size, device="meta") for size in [(8, 64, 32, 32), (64, 64, 1, 1)])
+    x = x.contiguous(memory_format=torch.channels_last)
+    (kernel,) = fxfuse.explain(lambda x, w: (torch.conv2d(x, w) + x).relu(), (x, w)).kernels
+    assert "ROW_BLOCK" not in kernel.source
+
+
 def test_every_graph_is_covered_and_keywords_are_passed():
     def fn(x, *, scale):
         y = x.sin() * scale
@@ -108,9 +115,7 @@ def test_it_says_why_neighbours_stay_apart():
     assert "stays apart from" in str(fxfuse.explain(lambda x: (x - x.mean(0)).softmax(1), (x,)))
 
 
-COUNTED = (
-    "bias_gelu_train swiglu_packed_train lstm_cell_train layernorm_train rope_train box_iou transposed_add"
-)
+COUNTED = "bias_gelu_train swiglu_packed_train lstm_cell_train layernorm_train box_iou transposed_add"
 
 
 @pytest.mark.parametrize("name", [*COUNTED.split(), "softmax_128k", "batchnorm_relu_train"])

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import fxfuse
+from fxfuse.errors import VerifyError
+from fxfuse.ir.primitives import PRIMITIVES
 from tests.support.agree import STRICT, assert_agrees
 from tests.support.gpus import SMALL, planning_for
 
@@ -77,7 +79,7 @@ def test_many_tensors_share_a_launch_through_a_table(device):
         torch._foreach_add_(xs, ys, alpha=2)
         return torch._foreach_norm(xs)
 
-    make = lambda: [randn(n, 3, device=device) for n in (1, 5, 8, 16, 24, 40, 7, 64, 9, 11, 32, 13)]
+    make = lambda: [randn(n, 3, device=device) for n in (1, 11, 12, 13, 14, 15, 16, 17, 20, 21, 40)]
     built = assert_agrees(fn, [(make(), make()) for _ in range(2)])
     assert len(built.kernels) <= 2 and any(tiled.tabled for tiled in built.tiles)
 
@@ -109,15 +111,12 @@ def test_a_barrier_ends_a_kernel_and_copies_nothing(device):
 
 
 def test_verify_passes_right_kernels_and_names_a_wrong_one(device, monkeypatch):
-    from fxfuse.errors import VerifyError
-    from fxfuse.ir.primitives import PRIMITIVES
-
     def fn(x, w):
         return (F.layer_norm(x.mul_(2), [8]) @ w).relu() - 1
 
     args = torch.randn(5, 8, device=device), torch.randn(8, 8, device=device, requires_grad=True)
     assert_agrees(fn, [args, args], options={"verify": True}, eager={"mm"})
-    monkeypatch.setitem(PRIMITIVES, "maximum", PRIMITIVES["minimum"])
+    monkeypatch.setitem(PRIMITIVES, "lt", PRIMITIVES["ne"])
     torch.compiler.reset()
     with pytest.raises(VerifyError, match="kernel relu_sub differs from eager"):
         torch.compile(fn, backend="fxfuse", options=STRICT | {"verify": True})(*args)

@@ -81,13 +81,17 @@ def _layout(t):
 
 
 def assert_same(got, want, exact=False, scaled=None, **tolerance):
-    """`scaled` is for deep programs, whose errors go by the size of a whole role, not of one element."""
+    """`scaled` is for deep programs, whose errors go by the size of a tensor, or of its kind if it cancels to 0."""
     for role in want:
-        if scaled and (sizes := [t.detach().abs().max().item() for t in want[role] if t.is_floating_point()]):
-            tolerance = {"rtol": scaled, "atol": scaled * statistics.median(sizes)}
+        sizes = [t.detach().abs().max().item() for t in want[role] if scaled and t.is_floating_point()]
         assert len(got[role]) == len(want[role]), f"the number of {role}s differs"
         for position, (a, b) in enumerate(zip(got[role], want[role])):
             where = f"{role} {position}"
+            if sizes and b.is_floating_point():
+                tolerance = {
+                    "rtol": 0,
+                    "atol": scaled * max(b.detach().abs().max().item(), statistics.median(sizes)),
+                }
             usual = {"rtol": 1e-4, "atol": 1e-5} if b.dtype == torch.float32 else {}
             limits = (
                 {"rtol": 0, "atol": 0}
