@@ -111,7 +111,8 @@ def tensor_refusal(
 
 def weight(node: fx.Node) -> float:
     """How many primitive ops a node counts as."""
-    if node.meta.get(GENERATED) or node.meta.get("custom", {}).get(WORTH_A_KERNEL):
+    marked = node.meta.get("custom", {}).get(WORTH_A_KERNEL) and not schemas.only_allocates(node.target)
+    if marked or node.meta.get(GENERATED):
         return ALWAYS
     if node.target in ELEMENTWISE and _changes_layout(node):
         return ALWAYS  # a tiled transpose beats eager's, which reads or writes uncoalesced

@@ -1,0 +1,212 @@
+"""Each operation as plain torch code: the one form that is run in eager, traced by Dynamo, and compiled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fxfuse._compat.modes import any_autocast, is_static
+from fxfuse.modes import contraction
+from fxfuse.modes.chain import Chain, opened
+from fxfuse.modes.operation import Mode, Operation, category
+
+Factors = Sequence[Any]  # one for each term; None leaves it as it is
+Recipe = Callable[[Sequence[Tensor], Factors], Tensor]
+# The factors are all 1, any numbers, numbers of which the addend's is 0, or values that BLAS can't take.
+Form = Literal["ones", "numbers", "no addend", "tensors"]
+_COMBINE = {"add": torch.add, "mul": torch.mul, "min": torch.minimum, "max": torch.maximum}
+_HALVES = (torch.float16, torch.bfloat16)
+_FACTORS = ("alpha", "beta", "gamma")
+_NUMBERS = (bool, int, float, complex)
+
+
+def read_factors(operation: Operation, given: Factors) -> tuple[Form, list[Any]]:
+    """Checks the factors, and gives them as numbers of the kind that is computed in."""
+    kind, factors = category(operation.compute_dtype), []
+    form: Form = "ones"
+    terms = operation.terms()
+    for position, (name, factor) in enumerate(zip(_FACTORS, given)):
+        if isinstance(factor, Tensor):
+            if factor.ndim or category(factor.dtype) > kind:
+                raise ValueError(f"{name} must be a scalar that {operation.compute_dtype} can hold")
+            form = "tensors"
+        elif type(factor) is float and kind >= 2 and not is_static(factor):
+            form = "tensors"  # as an argument of addmm, each value would make Dynamo compile again
+        elif (factor := _number(name, factor, operation.compute_dtype)) == 1:
+            factor = None
+        elif form != "tensors":
+            form = "no addend" if position == 1 and operation.addend and factor == 0 else "numbers"
+        if position < terms:
+            factors.append(factor)
+        elif factor is not None:
+            raise ValueError(f"{name} is given, but not the operand that it scales")
+    return form, factors
+
+
+def _number(name: str, factor: Any, dtype: torch.dtype) -> Any:
+    if type(factor) not in _NUMBERS:
+        factor = factor.item() if hasattr(factor, "item") else factor  # numpy's scalars
+        if not isinstance(factor, _NUMBERS):
+            raise TypeError(f"{name} must be a number or a 0-d tensor, not {type(factor).__name__}")
+    kind = category(dtype)
+    if kind == 3 or (kind == 2 and not isinstance(factor, complex)):
+        return factor if isinstance(factor, complex) else float(factor)
+    least, most = (torch.iinfo(dtype).min, torch.iinfo(dtype).max) if kind == 1 else (0, 1)
+    if isinstance(factor, complex) or not least <= factor <= most or factor != int(factor):
+        raise ValueError(f"{name}={factor} is not a value of {dtype}: set compute_dtype or out_dtype")
+    return int(factor)
+
+
+def make_recipe(operation: Operation, form: Form, kernels: bool | None) -> Recipe:
+    """`kernels` says whether its ops will be fused. Under Dynamo that isn't known."""
+    chains = [opened(each) for each in operation.inputs()]
+    out = [mode for mode in operation.out if operation.extents[mode] != 1]
+    shape = [operation.extents[mode] for mode in operation.out]
+    if operation.kind == "elementwise":
+        body, after = _elementwise(operation, form, chains, out)
+    elif operation.kind == "contract":
+        body, after = _contraction(operation, form, chains, out, kernels)
+    else:
+        body, after = _reduction(operation, form, chains, out, kernels)
+    borrowed = operation.kind in ("reduce", "permute") and len(chains) == 1 and chains[0].strides is not None
+    if operation.compute_dtype == torch.bool:
+        after.cast(torch.bool)
+    after.pack(operation.out, shape, operation.out_dtype, borrowed)
+
+    def recipe(tensors: Sequence[Tensor], factors: Factors) -> Tensor:
+        return after.run(body(tensors, factors))
+
+    return recipe
+
+
+def in_own_dtypes(device: torch.device, function: Callable[..., Any], *args: Any) -> Any:
+    """Call it out of the reach of autocast."""
+    if not any_autocast() or device.type == "meta":
+        return function(*args)
+    with torch.autocast(device.type, enabled=False):
+        return function(*args)
+
+
+def _working_dtype(operation: Operation, rounds_once: bool) -> torch.dtype:
+    """One op on half precision computes in float32 by itself, and needs no widened copies."""
+    out = operation.out_dtype
+    alike = all(each.dtype == out for each in operation.inputs())
+    native = rounds_once and alike and out in _HALVES and operation.compute_dtype == torch.float32
+    return out if native else operation.compute_dtype
+
+
+def _scaled(x: Tensor, factor: Any) -> Tensor:
+    return x if factor is None else x * factor
+
+
+def _elementwise(op: Operation, form: Form, chains: list[Chain], out: list[Mode]) -> tuple[Recipe, Chain]:
+    dtype = _working_dtype(op, form == "ones" and len(chains) == 2)
+    for chain in chains:
+        chain.cast(dtype)
+        chain.align(out)
+    combines = [_COMBINE[name] for name in op.ops]
+
+    def body(tensors: Sequence[Tensor], factors: Factors) -> Tensor:
+        result = _scaled(chains[0].run(tensors[0]), factors[0])
+        for at, combine in enumerate(combines):
+            result = combine(result, _scaled(chains[at + 1].run(tensors[at + 1]), factors[at + 1]))
+        return result
+
+    return body, _after(form, out, dtype)
+
+
+def _reduction(
+    op: Operation, form: Form, chains: list[Chain], out: list[Mode], kernels: bool | None
+) -> tuple[Recipe, Chain]:
+    chain, (name,) = chains[0], op.ops or ("add",)
+    reduced = [mode for mode in chain.modes if mode not in out]
+    alone = form == "ones" and op.addend is None
+    # A copy keeps every bit, also of the dtypes that torch has no arithmetic for.
+    if not (alone and not reduced and chain.dtype == op.out_dtype and _is_lossless(op)):
+        chain.cast(_working_dtype(op, alone and name != "mul"))
+    if name in ("min", "max") and any(op.extents[mode] == 0 for mode in reduced):
+        chain.reduce("add", reduced)
+        chain.then(torch.add, _identity(name, op.out_dtype))
+        chain.then(lambda x, dtype: x.to(dtype), op.out_dtype)
+        chain.dtype = op.out_dtype
+    else:
+        chain.reduce(name, reduced, one_pass=kernels is not False)
+    return _with_addend(op, form, lambda tensors: tensors[0], chain, chains[1:], out)
+
+
+def _is_lossless(op: Operation) -> bool:
+    compute, out = op.compute_dtype, op.out_dtype
+    return compute == out or (category(compute) >= category(out) and compute.itemsize > out.itemsize)
+
+
+def _identity(name: str, dtype: torch.dtype) -> Any:
+    """What min or max gives for no elements."""
+    if category(dtype) == 1:
+        return torch.iinfo(dtype).max if name == "min" else torch.iinfo(dtype).min
+    return name == "min" if dtype == torch.bool else math.inf if name == "min" else -math.inf
+
+
+def _contraction(
+    op: Operation, form: Form, chains: list[Chain], out: list[Mode], kernels: bool | None
+) -> tuple[Recipe, Chain]:
+    pair, addends, extents = chains[:2], chains[2:], op.extents
+    on_cpu, empty = op.device.type == "cpu", any(size == 0 for size in extents.values())
+    one_sided = any(contraction.one_sided(chain, pair, out) for chain in pair)
+    shares_sum = any(mode in pair[1].modes and mode not in out for mode in pair[0].modes)
+    bound = contraction.is_memory_bound(pair, out, extents)
+    # cuBLAS has no integer product. A sum of 0s and 1s in float32 is 0 only if they all are.
+    has_blas = on_cpu or category(op.compute_dtype) != 1
+    fuses = empty or not (shares_sum or one_sided) or not has_blas or (bound and (kernels or not on_cpu))
+    # Dynamo's graph may or may not get kernels, and fxfuse's rule for einsum knows which.
+    defers = not shares_sum or (bound and kernels is None)
+    single = form == "ones" and not addends and not (fuses and shares_sum)
+    inside = not fuses and not defers and form != "tensors"
+    dtype = _working_dtype(op, (single or inside) and not one_sided)
+    dtype = torch.float32 if dtype == torch.bool and not fuses else dtype
+    for chain in pair:
+        chain.cast(dtype)
+    if fuses or defers:
+        product, after = (contraction.fused if fuses else contraction.by_einsum)(pair, out, extents)
+    elif inside:
+        for chain in addends:
+            chain.cast(dtype)
+        gemm, after = contraction.matmul(pair[0], pair[1], addends[0] if addends else None, out, extents)
+        return lambda tensors, factors: gemm(tensors, *factors), after
+    else:
+        product, after = contraction.matmul(pair[0], pair[1], None, out, extents)
+    return _with_addend(op, form, product, after, addends, out)
+
+
+def _with_addend(
+    op: Operation, form: Form, start: contraction.Product, chain: Chain, addends: list[Chain], out: list[Mode]
+) -> tuple[Recipe, Chain]:
+    """`alpha * result + beta * addend`."""
+    chain.align(out)
+    for addend in addends:
+        addend.cast(chain.dtype)
+        addend.align(out)
+
+    def body(tensors: Sequence[Tensor], factors: Factors) -> Tensor:
+        result = _scaled(chain.run(start(tensors)), factors[0])
+        if not addends:
+            return result
+        c, beta = addends[0].run(tensors[-1]), factors[1]
+        # As in BLAS, a beta of 0 keeps out the addend's NaNs. Its gradient is still zeros.
+        if form == "no addend":
+            c = c.masked_fill(c.new_ones((), dtype=torch.bool), 0)
+        elif form == "tensors" and beta is not None:
+            c = c.masked_fill((c.new_ones(()) * beta == 0) & ~c.isfinite(), 0)
+        return result + _scaled(c, beta)
+
+    return body, _after(form, out, chain.dtype)
+
+
+def _after(form: Form, out: list[Mode], dtype: torch.dtype) -> Chain:
+    after = Chain(out, dtype)
+    if form != "ones":  # a factor promotes a boolean or 0-d result
+        after.then(lambda x: x.to(dtype=dtype))
+    return after

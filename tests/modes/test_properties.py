@@ -1,0 +1,56 @@
+"""Random calls agree with torch.einsum and plain torch, in values and gradients, on every path."""
+
+import functools
+
+import pytest
+import torch
+
+from fxfuse import modes
+from tests.modes.problems import FLOATS, KINDS, check, problem
+from tests.support.agree import watching
+
+KERNELS = {"interpret": True, "on_error": "raise"}
+FUSIBLE = [*FLOATS, *FLOATS, torch.int64, torch.int8, torch.bool]
+
+
+def seeds(quick, long):
+    return [range(quick), pytest.param(range(quick, long), marks=pytest.mark.sweep)]
+
+
+def assert_the_rest_is_generated(built, case):
+    assert built.kernels or built.eager_calls, case
+    expected = {"mm", "bmm", "addmm", "baddbmm", "new_empty", "diagonal_backward", "cumprod"}
+    assert set(built.eager_calls) <= expected, case
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("some", seeds(150, 3000), ids=str)
+def test_the_cpu_path(kind, some):
+    for seed in some:
+        case = problem(kind, seed)
+        check(case, case.call)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("some", seeds(8, 150), ids=str)
+def test_generated_kernels(kind, some, device):
+    for seed in some:
+        modes.cache_clear()
+        case = problem(kind, seed, device, FUSIBLE, empty=False)
+        with watching() as built:
+            check(case, functools.partial(case.call, options=KERNELS))
+        assert_the_rest_is_generated(built, case)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("some", seeds(1, 25), ids=str)
+def test_inside_torch_compile(kind, some, device):
+    for seed in some:
+        torch.compiler.reset()
+        case = problem(kind, 100 + seed, device)
+        check(
+            case,
+            torch.compile(
+                case.call, backend="fxfuse", options=KERNELS, fullgraph=True, dynamic=seed % 2 == 1
+            ),
+        )
