@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from fxfuse._compat import bindings
+from fxfuse._compat.ownership import is_spare
 from fxfuse.codegen.indexing import Pointer, Scalar
 from fxfuse.codegen.kernel import Generated, Table
 from fxfuse.ir.buffers import Buffer, Value, View
@@ -157,7 +158,7 @@ class _Writer:
 
     def inherits(self, allocation: Allocation) -> bool:
         """Whether it keeps the variable of the buffer that it reuses. A call's result has its own."""
-        return isinstance(self.program.commands[allocation.first], Launch)
+        return isinstance(self.program.commands[allocation.first], Launch) and not allocation.borrows
 
     def arena(self) -> None:
         inside = [each.value for each in self.program.homes.values() if each.offset is not None]
@@ -181,7 +182,13 @@ class _Writer:
     def allocate(self, allocation: Allocation) -> None:
         buffer, name = allocation.value, allocation.name
         assert isinstance(buffer, Buffer)
-        if allocation.reuses:
+        if allocation.reuses and allocation.borrows:
+            saved, layout = allocation.reuses.name, self.layout(buffer)
+            spare = f"{self.constant(is_spare, 'is_spare')}({saved}, {buffer.span * buffer.dtype.itemsize})"
+            fresh = f"_empty({layout}, {self.text(buffer.dtype)})"
+            self.lines.append(f"{name} = _view({saved}, {layout}, 0) if {spare} else {fresh}")
+            self.arrive(buffer, name)
+        elif allocation.reuses:
             self.places[buffer] = self.places[allocation.reuses.value]
         elif allocation.offset is not None:
             self.places[buffer] = self.in_arena(allocation, buffer)

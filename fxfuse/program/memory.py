@@ -22,15 +22,19 @@ def plan_memory(name: str, graph: Graph, commands: Sequence[Command], mode: str)
     homes = _intervals(graph, commands)
     destinations: dict[Call, Any] = {}
     arena = 0
+    # AOTAutograd's names for the caller's tensors. The backward's other arguments are the forward's own.
+    saved = {v for v in graph.inputs if name == "backward" and not v.name.startswith(("primals", "tangents"))}
     if mode != "naive":
-        private = _private(graph, commands, homes)
+        unshared = _unshared(commands, homes)
+        private = {v for v in unshared if isinstance(v, Buffer) and (v.source == "kernel" or v.owned)}
+        spare = private | (unshared & saved)
         for position, command in enumerate(commands):
-            _overwrite_operands(position, command, homes, private, destinations)
+            _overwrite_operands(position, command, homes, spare if isinstance(command, Launch) else private, destinations)
         if mode == "arena":
             arena = _fill_arena(commands, homes, private, destinations)
         else:
-            _recycle(commands, homes, private, _in_use(commands, homes, name == "backward"))
-    in_use = _in_use(commands, homes, name == "backward")
+            _recycle(commands, homes, private, _in_use(commands, homes, saved))
+    in_use = _in_use(commands, homes, saved)
     return Program(
         name, graph, tuple(commands), homes, arena, max(in_use) + arena, in_use[len(commands)], destinations
     )
@@ -59,8 +63,8 @@ def _with_bases(values: Sequence[Value]) -> list[Value]:
     return [*values, *(base for v in values if isinstance(v, Buffer) and v.is_view for base in v.aliases)]
 
 
-def _private(graph: Graph, commands: Sequence[Command], homes: dict[Value, Allocation]) -> set[Value]:
-    """Buffers that the program made, and that nothing outside it can still hold."""
+def _unshared(commands: Sequence[Command], homes: dict[Value, Allocation]) -> set[Value]:
+    """Buffers that the program neither returns nor lets anything else hold."""
     held = {alias.home for value in homes for alias in value.aliases}
     held |= {
         v.home
@@ -68,10 +72,7 @@ def _private(graph: Graph, commands: Sequence[Command], homes: dict[Value, Alloc
         if isinstance(command, Call) and not command.trusted
         for v in command.reads
     }
-    made = {
-        value for value in homes if isinstance(value, Buffer) and (value.source == "kernel" or value.owned)
-    }
-    return {value for value in made - held if homes[value].last < len(commands)}
+    return {v for v in homes.keys() - held if isinstance(v, Buffer) and homes[v].last < len(commands)}
 
 
 def _kind(buffer: Value) -> tuple[Any, ...]:
@@ -146,7 +147,7 @@ def _call_pairs(call: Call) -> Iterator[tuple[Buffer, Buffer]]:
                 yield result, view.buffer
 
 
-def _in_use(commands: Sequence[Command], homes: dict[Value, Allocation], frees_saved: bool) -> list[int]:
+def _in_use(commands: Sequence[Command], homes: dict[Value, Allocation], saved: set[Value]) -> list[int]:
     """Bytes outside the arena during each command, and after the last."""
     changes = [0] * (len(commands) + 2)
     for each in homes.values():
@@ -154,7 +155,7 @@ def _in_use(commands: Sequence[Command], homes: dict[Value, Allocation], frees_s
         if each.first >= 0 and each.offset is None and not visible:
             changes[each.reuses.last + 1 if each.reuses else each.first] += each.nbytes
             changes[each.last + 1] -= each.nbytes
-        elif frees_saved and each.first < 0 and not each.name.startswith(("primals", "tangents")):
+        elif each.value in saved:
             changes[each.last + 1] -= each.nbytes
     return list(itertools.accumulate(changes))
 
@@ -196,7 +197,7 @@ def _fill_arena(
 ) -> int:
     chains: dict[Value, list[Allocation]] = {}  # buffers that overwrite one another, by the last of them
     for each in homes.values():
-        if each.first >= 0:
+        if each.first >= 0 or each.last >= 0:
             chains[each.value] = [*(chains.pop(each.reuses.value) if each.reuses else ()), each]
 
     def can_move(chain: list[Allocation]) -> bool:

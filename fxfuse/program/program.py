@@ -23,6 +23,11 @@ class Allocation:
     offset: int | None = None  # in bytes, if it lives in the arena
 
     @property
+    def borrows(self) -> bool:
+        """It takes a saved tensor's memory, on the calls in which nothing else holds that."""
+        return self.reuses is not None and self.reuses.first < 0
+
+    @property
     def nbytes(self) -> int:
         return self.value.nbytes if isinstance(self.value, Buffer) else 0
 

@@ -1,0 +1,37 @@
+"""Whether anything else can see a tensor's memory."""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+def _holders(tensor: Tensor) -> tuple[int, ...]:
+    storage = tensor.untyped_storage()
+    counts = sys.getrefcount(tensor), tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
+    # Memory that can't be resized belongs to NumPy, a file or another library.
+    return *counts, sys.getrefcount(storage), storage.resizable(), storage.data_ptr() == tensor.data_ptr()
+
+
+def _seen_by_callee(tensor: Tensor) -> tuple[int, ...]:
+    return _holders(tensor)
+
+
+@functools.cache
+def _alone() -> tuple[int, ...]:
+    """Measured, as the counts depend on the versions of Python and torch."""
+    with _disable_current_modes():
+        tensor = torch.empty(1, device="cpu")
+    return _seen_by_callee(tensor)
+
+
+def is_spare(tensor: Tensor, nbytes: int) -> bool:
+    """Whether the caller's one variable is all that holds the tensor, and it fills its storage.
+
+    A saved tensor is, once autograd has let go of it: so never under `retain_graph`.
+    """
+    return _holders(tensor) == _alone() and tensor.untyped_storage().nbytes() == nbytes
