@@ -154,6 +154,12 @@ CASES = {
         cats,
         CLOSE,
     ),
+    "plan_einsum": (
+        lambda x, w: torch.einsum("ij,ji->i", x, w),
+        lambda x, w: torch.einsum("ij,jk->ik", x, w),
+        lambda: [leaf(5, 12), leaf(12, 5)],
+        KERNELS,
+    ),
     "bias_into_addmm": (
         lambda x, w, b: (b + x @ w).transpose(0, 1),
         lambda x, w, b: ((x @ w + b).mT.relu(), x @ w + b[:1]),
