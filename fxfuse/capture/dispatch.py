@@ -67,7 +67,8 @@ def _attention(
         return aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal, scale=scale)[0]
     if attn_mask is not None:
         if attn_mask.dtype == torch.bool:
-            attn_mask = torch.where(attn_mask, q.new_zeros(()), q.new_full((), -math.inf))
+            scalars = (torch.scalar_tensor(x, dtype=q.dtype, device=q.device) for x in (0, -math.inf))
+            attn_mask = torch.where(attn_mask, *scalars)
         attn_mask = attn_mask.expand(*q.shape[:3], k.size(2))
     training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     return aten._scaled_dot_product_efficient_attention(
