@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from torch import fx
@@ -35,6 +37,19 @@ class Plan:
         return write_kernel(launch, overwriting, self.facts, self.fast)
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The IR is many small objects, and each full collection that they set off walks all of torch's too."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
 def fused_graph(
     module: fx.GraphModule, target: Target | None, options: Options, failed: Mapping[fx.Node, str] = {}
 ) -> Graph:
@@ -47,6 +62,7 @@ def fused_graph(
     return relax(kernels) if options.fast else kernels
 
 
+@_without_collection()
 def plan(name: str, graph: Graph, target: Target | None, options: Options, facts: Facts) -> Plan:
     """The program and kernels for the calls of which `facts` hold."""
     commands = order_launches(graph, target.gpu if target else H100, facts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -118,3 +119,17 @@ def padded(x: View, index: Index, fill: Expr) -> Expr:
     for at, size in zip(index, x.sizes):
         present = present & inside(at, size)
     return where(present, x[[within(at, size) for at, size in zip(index, x.sizes)]], fill)
+
+
+@lowering(aten.as_strided_scatter.default)
+def as_strided_scatter(
+    b: Builder, base: View, src: View, size: list[Size], stride: list[Size], offset: Any = None
+) -> None:
+    """As the backward of a channels-last global pooling makes it: the window is the whole tensor."""
+    window = View(b.out.buffer, b.out.dtype, tuple(size), tuple(stride))
+    whole = replace(b.out.buffer, sizes=window.sizes, strides=window.strides).span == b.out.buffer.span
+    need(
+        whole and window.numel == b.out.buffer.span and window.has_distinct_elements(),
+        "writes to raw storage",
+    )
+    b.copy(window, src)

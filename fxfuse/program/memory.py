@@ -29,7 +29,9 @@ def plan_memory(name: str, graph: Graph, commands: Sequence[Command], mode: str)
         private = {v for v in unshared if isinstance(v, Buffer) and (v.source == "kernel" or v.owned)}
         spare = private | (unshared & saved)
         for position, command in enumerate(commands):
-            _overwrite_operands(position, command, homes, spare if isinstance(command, Launch) else private, destinations)
+            _overwrite_operands(
+                position, command, homes, spare if isinstance(command, Launch) else private, destinations
+            )
         if mode == "arena":
             arena = _fill_arena(commands, homes, private, destinations)
         else:

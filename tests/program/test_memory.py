@@ -100,6 +100,26 @@ def test_a_second_backward_sees_what_the_first_did(device):
     assert all(map(torch.equal, first, torch.autograd.grad(loss, args)))
 
 
+def test_a_backward_overwrites_a_saved_tensor_only_if_nothing_else_holds_it(device):
+    fn = torch.compile(lambda x, w: (x @ w).sin().sum(), backend="fxfuse", options={"interpret": True})
+    x, w = arguments(rows=2048)
+    step = lambda **keywords: torch.autograd.grad(fn(x, w), w, **keywords)
+    w.requires_grad_()
+    torch.testing.assert_close(step(), want := torch.autograd.grad((x @ w).sin().sum(), w))
+    assert (
+        measured_peak(step, ())
+        < 1.1 * x.nbytes
+        < 2 * x.nbytes
+        <= measured_peak(lambda: step(retain_graph=True), ())
+    )
+    held = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: held.append((t.detach(), t.clone())) or t, lambda t: t
+    ):
+        torch.testing.assert_close(step(), want)
+    assert held and all(torch.equal(*pair) for pair in held)
+
+
 def test_the_arena_never_overlaps_live_intervals():
     draw = random.Random(0)
     intervals = [
