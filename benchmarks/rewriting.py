@@ -7,6 +7,7 @@ Needs no GPU.
 """
 
 import argparse
+import re
 import time
 from collections import Counter
 from unittest import mock
@@ -75,9 +76,9 @@ def measure(layers):
 def savings(name):
     model = MODELS[name]
     module, args = model.make("meta")
-    on, off = (
-        fxfuse.explain(module, args, backward=model.train, options={"max_rewrites": limit})
-        for limit in (None, 0)
+    on = fxfuse.explain(module, args, backward=model.train)
+    off = (
+        fxfuse.explain(module, args, backward=model.train, options={"max_rewrites": 0}) if on.rewrites else on
     )
     fired = ", ".join(f"{rule} x{count}" for rule, count in Counter(on.rewrites).items())
     return [name, fired or "none", off.launches - on.launches, (off.bytes_moved - on.bytes_moved) / 1e6]
@@ -88,16 +89,14 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("what", nargs="?", choices=["time", "models"], default="time")
-    parser.add_argument(
-        "-k", default="_b1", help="only the models whose name ends in this, or in this and _train"
-    )
+    parser.add_argument("-k", default="_b1(_train)?$", help="only the models whose name matches this")
     args = parser.parse_args()
     if args.what == "time":
         measure(1)  # imports and first calls
         headers = ["nodes", "firings", "walking and matching, s", "replacements, s", "Dynamo, s"]
         print(tabulate(map(measure, tqdm(LAYERS)), headers, floatfmt=".2f"))
     else:
-        names = [name for name in MODELS if name.removesuffix("_train").endswith(args.k)]
+        names = [name for name in MODELS if re.search(args.k, name)]
         print(
             tabulate(
                 map(savings, tqdm(names)), ["model", "rules", "launches saved", "MB saved"], floatfmt=".1f"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 __all__ = ["contiguous_strides", "is_dense"]
 
+_FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 SET_GRAD = torch._C._set_grad_enabled
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
 ENTER_INFERENCE = torch.autograd.grad_mode._enter_inference_mode
@@ -105,8 +107,12 @@ def faking(like: Any) -> Iterator[None]:
     """Run ops as Dynamo did when it made the example value `like`."""
     env = like.fake_mode.shape_env
     unbacked = env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()
-    with like.fake_mode, enable_python_dispatcher(), unbacked:
-        yield
+    muted, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True  # it logs a traceback for each error that it raises
+    try:
+        with like.fake_mode, enable_python_dispatcher(), unbacked:
+            yield
+    finally:
+        _FAKE_LOG.disabled = muted
 
 
 def expression(value: Any) -> sympy.Expr:

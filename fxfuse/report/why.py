@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fxfuse.backend import devices_in
+from fxfuse.capture.restore import restore_ops
 from fxfuse.lower.origins import _user_line
 from fxfuse.options import Options, check_choice
 from fxfuse.report.explain import _target
@@ -69,6 +70,7 @@ def why(
 
     def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         original = fx.GraphModule(gm, copy.deepcopy(gm.graph))
+        restore_ops(gm)
         engine = Engine(steps, chosen, _target(devices_in(gm, inputs), H100, chosen), watched=step)
         engine.run(gm, Region.current())
         attempts.extend(engine.attempts)

@@ -22,6 +22,8 @@ Side = Callable[[Values], Tensor]
 ERROR_RATIO = 2
 # On small tensors eager can be right by luck, so a few roundings are allowed beyond that.
 SLACK_ULPS = 4
+# Small enough for a linear response, and large enough to survive a cast to float32 in the pattern.
+NUDGE = 2.0**-16
 # A relaxed rule may approximate. This admits GELU as x * sigmoid(1.702 * x), the roughest in common use.
 RELAXED_ERROR = 0.02
 
@@ -46,14 +48,14 @@ def fault(numerics: str, pattern: Side, replacement: Side, values: Values, grads
         for before, after in zip(tensors_in(value), tensors_in(given[name])):
             if (index := value_fault("exact", after, before)) is not None:
                 return Fault(f"{name}, which the replacement wrote to,", index, before, after)
-    ideal = lambda: run(pattern, copied(values, torch.float64))
+    ideal = lambda nudge: run(pattern, _in_float64(values, nudge))
     if (index := value_fault(numerics, got, want, ideal)) is not None:
         return Fault("the result", index, want, got)
     if not grads:
         return None
     # Another formula's gradient rounds in other places, so even an exact rule's is held to "reorder".
     numerics = numerics.replace("exact", "reorder")
-    ideals = functools.cache(lambda: _gradients(pattern, values, torch.float64))
+    ideals = functools.cache(lambda nudge: _gradients(pattern, _in_float64(values, nudge)))
     try:
         wants = _gradients(pattern, values)
     except RuntimeError:  # the pattern has no gradient to keep
@@ -63,16 +65,19 @@ def fault(numerics: str, pattern: Side, replacement: Side, values: Values, grads
     except Miss:  # the rule keeps out of training
         return None
     for position, ((name, want), (_, got)) in enumerate(pairs):
-        ideal = functools.partial(lambda position: ideals()[position][1], position)
+        ideal = functools.partial(lambda position, nudge: ideals(nudge)[position][1], position)
         if (index := value_fault(numerics, got, want, ideal)) is not None:
             return Fault(f"the gradient of {name}", index, want, got)
     return None
 
 
 def value_fault(
-    numerics: str, got: Tensor, want: Tensor, ideal: Callable[[], Tensor] | None = None
+    numerics: str, got: Tensor, want: Tensor, ideal: Callable[[int], Tensor] | None = None
 ) -> tuple[int, ...] | None:
-    """None if `got` may stand for eager's `want`, else the index of its worst element."""
+    """None if `got` may stand for eager's `want`, else the index of its worst element.
+
+    `ideal(0)` is the result in float64, and `ideal(n)` the same with the inputs nudged in the nth way.
+    """
     got, want = got.detach(), want.detach()
     if want.is_complex():
         parts = [value_fault(numerics, part(got), part(want)) for part in (torch.real, torch.imag)]
@@ -87,9 +92,9 @@ def value_fault(
     if lost.any():
         return _first(lost)
     try:
-        best = (ideal() if ideal else want).detach().double()
+        best = (ideal(0) if ideal else want).detach().double()
     except RuntimeError:  # the pattern has an op with no float64 form
-        best = want.double()
+        best, ideal = want.double(), None
     counted = finite & best.isfinite()
     # Dividing by the largest value keeps squares in range.
     limits = torch.finfo(want.dtype)
@@ -100,18 +105,30 @@ def value_fault(
         slack = max(slack, limits.eps**0.5)
     if error.norm() <= ERROR_RATIO * eager.norm() + slack * size.norm().clamp(min=1):
         return None
+    if ideal:
+        # Where terms cancel, the result's size says little. One rounding of each input is the yardstick then.
+        moves = (
+            torch.where(counted, ideal(n).detach() - best, 0).nan_to_num(0, 0, 0) / scale for n in range(1, 5)
+        )
+        if error.norm() <= SLACK_ULPS * limits.eps * max(move.norm().item() for move in moves) / NUDGE:
+            return None
     return _first(error.abs() == error.abs().max())
 
 
-def copied(values: Values, dtype: torch.dtype | None = None) -> dict[str, Any]:
-    """The values with each tensor copied, and with floats perhaps in another dtype."""
+def copied(values: Values) -> dict[str, Any]:
+    return map_values(values, lambda x: x.detach().clone() if isinstance(x, Tensor) else x)
 
-    def copy(x: Any) -> Any:
-        if isinstance(x, Tensor):
-            return x.detach().to(dtype if dtype and x.is_floating_point() else x.dtype, copy=True)
-        return dtype if dtype and isinstance(x, torch.dtype) and x.is_floating_point else x
 
-    return map_values(values, copy)
+def _in_float64(values: Values, nudge: int) -> dict[str, Any]:
+    generator = torch.Generator().manual_seed(nudge)
+
+    def widen(x: Any) -> Any:
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+        noise = torch.randn(x.shape, generator=generator, dtype=torch.float64).to(x.device) if nudge else 0
+        return x.detach().double() * (1 + NUDGE * noise)
+
+    return map_values(values, widen)
 
 
 def run(side: Side, values: Values) -> Tensor:
@@ -128,8 +145,8 @@ def same_draws(values: list[Any]) -> AbstractContextManager[None]:
 
 
 @torch.enable_grad()
-def _gradients(side: Side, values: Values, dtype: torch.dtype | None = None) -> list[tuple[str, Tensor]]:
-    values = copied(values, dtype)
+def _gradients(side: Side, values: Values) -> list[tuple[str, Tensor]]:
+    values = copied(values)
     named = [(name, x) for name, value in values.items() for x in tensors_in(value) if x.is_floating_point()]
     leaves = [leaf.requires_grad_() for _, leaf in named]
     # A pattern may work in place, which a leaf refuses.

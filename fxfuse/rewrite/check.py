@@ -172,22 +172,19 @@ def _patch(rule: Rule, pattern: Pattern, values: Values, grad: bool) -> Patch:
     recorder, remaining = Recorder(graph, inputs), iter(fakes)
     with faking(fakes[0]), recorder:
         # The copies let a pattern work in place.
-        result = pattern.evaluate(
-            map_values(values, lambda x: next(remaining).clone() if isinstance(x, Tensor) else x)
-        )
+        given = map_values(values, lambda x: next(remaining).clone() if isinstance(x, Tensor) else x)
+        result = pattern.evaluate(given)
     root = recorder.node_of(result)
     graph.output(None)
     facts = Facts(graph, Region.current())
-    obstacle: Exception = Miss("its pattern does not match the ops that it runs")
+    identities = lambda bound: [id(x) for name in given for x in tensors_in(bound[name])]
     for match in Matcher(pattern, facts).at(root):
-        try:
+        if identities(match.values()) == identities(given):  # and not with its operands commuted
             rule.check_annotations(match.values())
             with Site(facts, None, rule.numerics == "relaxed", match, costs=False).entered():
                 (patch := Patch(rule, match, facts)).build()
             return patch
-        except Miss as miss:
-            obstacle = miss
-    raise obstacle
+    raise Miss("its pattern does not match the ops that it runs")
 
 
 def _arguments(values: Values, found: Fault | None) -> str:

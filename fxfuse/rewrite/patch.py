@@ -18,7 +18,7 @@ from fxfuse.rewrite.facts import Facts, Kind, tensors_in, value_of
 from fxfuse.rewrite.guards import Miss, NoGradient, describe
 from fxfuse.rewrite.match import Match
 from fxfuse.rewrite.record import Recorder
-from fxfuse.rewrite.spelling import has_tag
+from fxfuse.rewrite.spelling import has_tag, spell
 
 # What tells where a node came from. AOTAutograd and the generated kernels carry these along.
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
@@ -48,6 +48,7 @@ class Patch:
             with self.facts.graph.inserting_before(self.root), self.region.entered(), compat.faking(self.old):
                 self._record()
             self._check_autocast()
+            self._check_promotion()
         except BaseException:
             self.discard()
             raise
@@ -237,6 +238,22 @@ class Patch:
         )
         if not after <= before or (self.rule.numerics == "exact" and len(before) > 1):
             raise Miss("autocast changes the dtype of its ops")
+
+    def _check_promotion(self) -> None:
+        """In `a + (b + c)` for `(a + b) + c`, two half-precision operands may meet before a wider one."""
+        floats = {each.dtype for each in self._input_tensors() if each.is_floating_point()}
+        if self.rule.numerics != "reorder" or len(floats) < 2:
+            return
+        narrowest = min(each.itemsize for node in self.match.nodes for each in tensors_in(value_of(node)))
+        for node in self.nodes():
+            call, value = spell(node.op, node.target, node.args, node.kwargs), value_of(node)
+            if (
+                call
+                and call.op in ("add", "sub")
+                and isinstance(value, Tensor)
+                and value.itemsize < narrowest
+            ):
+                raise Miss(f"the replacement would add in {value.dtype}, which is narrower than the pattern")
 
 
 class _Slot(int):

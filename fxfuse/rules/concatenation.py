@@ -247,6 +247,8 @@ def _pays(
             ) + call * bool(copies)
         elif axis is None:
             gain -= more * nbytes(x)
+        elif site.target is None:
+            gain -= call  # on a CPU, taking the slices costs as much as any other call
         if result.requires_grad and any(each.requires_grad for each in tensors_in(x)):
             # Each piece's gradient reads the result's. Those of a sliced operand are then joined.
             gain -= more * (nbytes(result) + call) + (0 if isinstance(x, list) else 2 * nbytes(x) + call)

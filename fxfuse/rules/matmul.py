@@ -137,7 +137,7 @@ def attention(
     if hidden is not None and fill != -math.inf:
         # A row that is all one finite value attends to every key equally, as a query of zeros does.
         blind = hidden.all(-1, keepdim=True)
-        q, mask = q.masked_fill(blind, 0), mask | blind
+        q, mask = q.masked_fill(blind, 0), _with_four_dims(~hidden | blind)
     q, k, v = map(_with_four_dims, (q, keys.mT, v))
     result = F.scaled_dot_product_attention(q, k, v, mask, p if training else 0.0, scale=scale / divisor)
     return result if rank == 4 else result.squeeze(0)

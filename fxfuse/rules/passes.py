@@ -119,7 +119,7 @@ def _element(facts: Facts, fill: fx.Node) -> Tensor | None:
     usable = (
         facts.info[fill].kind is Kind.PURE and tensor.dtype in (*FLOATS, *INTS) and not tensor.requires_grad
     )
-    if not usable or facts.storage(tensor).last_write or type(number) not in (int, float):
+    if not usable or facts.storage(tensor).last_write or not isinstance(number, int | float):
         return None
     try:
         return torch.full([1] * tensor.dim(), number, dtype=tensor.dtype, device="cpu")

@@ -42,6 +42,10 @@ def cheaper_order(a: Float, b: Float, c: Float):
     return a @ (b @ c)
 
 
+def regroup(a: Float, b: Float, c: Float):
+    return a + (b + c)
+
+
 def wrong_when_broadcast(x: Float, y: Float):
     return x.sum() + y.sum()
 
@@ -66,6 +70,8 @@ def one_wrong_value(x: Half):
         (lambda x, y: x + -y, lambda x, y: (require(x.dtype == y.dtype), x - y)[1], "exact"),
         (lambda mask, x, y: torch.where(~mask, x, y), select, "exact"),
         (lambda x, dim: x.sum(dim), as_mean, "reorder"),
+        (lambda x: x.sum(0).sum(0), lambda x: x.sum((0, 1)), "reorder"),
+        (lambda a, b, c: a + b + c, regroup, "reorder"),
         (lambda a, b, c: a @ b @ c, cheaper_order, "reorder"),
         (lambda x: x.log().exp(), lambda x: x, "relaxed"),
         (lambda x: F.gelu(x), lambda x: F.gelu(x, approximate="tanh"), "relaxed"),

@@ -271,6 +271,17 @@ def test_an_exact_rule_keeps_out_where_autocast_changes_a_dtype(inside):
     assert "last_product" not in names and "square" in names
 
 
+def test_a_sum_is_not_reordered_into_a_narrower_dtype():
+    @rule(lambda a, b, c: a + b + c, numerics="reorder")
+    def regroup(a: Float, b: Float, c: Float):
+        fxfuse.require(b.shape == c.shape != a.shape)
+        return a + (b + c)
+
+    fn, a = lambda a, b, c: a + b + c, torch.randn(3, 9)
+    assert fired(fn, a, torch.randn(9), torch.randn(9), rules=[regroup], exact=False) == ["regroup"]
+    assert fired(fn, a, torch.randn(9).half(), torch.randn(9).half(), rules=[regroup]) == []
+
+
 def test_a_replacement_computes_with_dynamic_sizes():
     @rule(lambda x: x.mean(-1), numerics="reorder")
     def by_sum(x: Float):
