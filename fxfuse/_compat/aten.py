@@ -6,17 +6,23 @@ import operator
 from typing import Any
 
 import torch
+from torch import fx
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._ops import OpOverload
 
 aten = torch.ops.aten
-# fmt: off
-_SIZE_READERS = {aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset, aten._assert_tensor_metadata}
-_ALLOCATORS = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
-# fmt: on
+_SIZE_READERS = {"sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "_assert_tensor_metadata"}
+_ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_RESIZE_STORAGE = "inductor::resize_storage_bytes_"  # how tracing spells it; its schema shows no write
 
 
 def is_aten(op: Any) -> bool:
     return isinstance(op, OpOverload) and op.namespace in ("aten", "prims")
+
+
+def is_trusted(op: Any) -> bool:
+    """Whether its results have the traced sizes, and it keeps no argument."""
+    return is_aten(op) and op.overloadpacket is not aten.set_
 
 
 def name_of(op: Any) -> str:
@@ -29,11 +35,11 @@ def is_random(op: Any) -> bool:
 
 
 def reads_only_sizes(op: Any) -> bool:
-    return getattr(op, "overloadpacket", None) in _SIZE_READERS
+    return is_aten(op) and name_of(op) in _SIZE_READERS
 
 
 def only_allocates(op: Any) -> bool:
-    return getattr(op, "overloadpacket", None) in _ALLOCATORS
+    return is_aten(op) and name_of(op) in _ALLOCATORS
 
 
 def launches_nothing(op: Any) -> bool:
@@ -45,18 +51,27 @@ def returns_nothing(op: Any) -> bool:
 
 
 def is_mutable(op: Any) -> bool:
-    return isinstance(op, OpOverload) and op._schema.is_mutable
+    return isinstance(op, OpOverload) and (op._schema.is_mutable or op.name() == _RESIZE_STORAGE)
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     if not is_mutable(op):
         return []
+    if op.name() == _RESIZE_STORAGE:
+        return [args[0]]
     given = named_arguments(op, args, kwargs)
     return [given.get(arg.name) for arg in op._schema.arguments if arg.alias_info and arg.alias_info.is_write]
 
 
 def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {argument.name: value for argument, value in zip(op._schema.arguments, args)} | dict(kwargs)
+
+
+def written_placeholders(joint: fx.Graph) -> set[fx.Node]:
+    """The arguments that a forward writes to. AOTAutograd does so itself for those with a gradient."""
+    outputs = joint.output_node().meta.get("desc", ())
+    written = [each.mutated_input for each in outputs if isinstance(each, InputMutationAOTOutput)]
+    return {node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in written}
 
 
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -16,6 +16,14 @@ from fxfuse._compat.aten import is_aten, is_random, name_of
 aten = torch.ops.aten
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 view: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+is_zero_tensor = (
+    torch.Tensor._is_zerotensor
+)  # one with no memory, as autograd makes for the gradient of `sgn`
+
+
+def is_lazy(name: str) -> str:
+    """Python for whether a tensor's values differ from what is in its memory, if it has any."""
+    return f"{name}.is_neg() or {name}._is_zerotensor()"
 
 
 def is_elementwise(op: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import is_nested_int
 from torch.utils._sympy.printers import PythonPrinter
 
 from fxfuse.ir.sizes import Size, example, product, symbol
@@ -26,6 +27,8 @@ def python_source(expr: sympy.Expr) -> str:
 def to_size(number: int | torch.SymInt) -> Size:
     if isinstance(number, int):
         return number
+    if is_nested_int(number):
+        return symbol(python_source(expression(number)), UNKNOWN_SIZE, early=False)
     env: Any = number.node.shape_env
 
     def convert(expr: sympy.Expr) -> Size:
@@ -72,7 +75,7 @@ def symbols_in(value: Any) -> set[str]:
 
 def solve(number: Any, source: str, known: set[str]) -> tuple[str, str] | None:
     """If the number has one unknown symbol, which `source` gives away: its name, and source for it."""
-    if not isinstance(number, Symbolic):
+    if not isinstance(number, Symbolic) or is_nested_int(number):  # a jagged size is no number
         return None
     expr = expression(number)
     unknown = [name for name in expr.free_symbols if name.name not in known]

@@ -12,27 +12,33 @@ from torch import fx
 from fxfuse._compat import aten as schemas
 from fxfuse.lower.choice import tensors_of
 
+aten = torch.ops.aten
+
 
 def clean_up(graph: fx.Graph) -> None:
     returned = _aliasing_outputs(graph)
     seen: dict[Hashable, fx.Node] = {}
     for node in graph.nodes:
+        if node.target is aten._efficientzerotensor.default:  # it has no memory to read or reuse
+            node.target = aten.zeros.default
         if schemas.is_mutable(node.target):
             seen.clear()
-        elif _is_repeatable(node) and node not in returned:
-            key = (
-                node.target,
-                _hashable(node.args),
-                _hashable(sorted(node.kwargs.items())),
-                node.meta.get("recompute"),
-            )
-            # A part of a larger op may have been given that op's layout.
-            earlier = seen.setdefault((*key, *(str(t.stride()) for t in tensors_of(node))), node)
-            if earlier is not node:
-                node.replace_all_uses_with(earlier)
+        elif (
+            _is_repeatable(node)
+            and node not in returned
+            and (earlier := seen.setdefault(_key(node), node)) is not node
+        ):
+            node.replace_all_uses_with(earlier)
     for node in reversed(graph.nodes):
         if not node.users and _is_repeatable(node):
             graph.erase_node(node)
+
+
+def _key(node: fx.Node) -> Hashable:
+    arguments = _hashable([node.args, sorted(node.kwargs.items())])
+    # A part of a larger op may have been given that op's layout.
+    strides = str([tensor.stride() for tensor in tensors_of(node) if tensor.layout == torch.strided])
+    return node.target, arguments, strides, node.meta.get("recompute")
 
 
 def _is_repeatable(node: fx.Node) -> bool:
@@ -51,9 +57,10 @@ def _is_repeatable(node: fx.Node) -> bool:
 
 
 def _aliasing_outputs(graph: fx.Graph) -> set[fx.Node]:
-    """Equal outputs must not come to share memory."""
+    """Equal outputs must not come to share memory, nor may arguments that are given equal tensors."""
     found: set[fx.Node] = set()
-    pending = graph.output_node().all_input_nodes
+    keepers = [graph.output_node(), *graph.find_nodes(op="call_function", target=aten.set_.source_Tensor)]
+    pending = [source for node in keepers for source in node.all_input_nodes]
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)

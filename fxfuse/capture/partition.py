@@ -11,7 +11,6 @@ import operator
 from collections.abc import Collection
 
 import networkx
-import torch
 from torch import fx
 
 from fxfuse._compat import aot, symbolic
@@ -23,34 +22,45 @@ from fxfuse.lower.table import LOWERINGS
 ACCESS = 100
 HELD = 20  # in memory until the backward; it breaks ties toward less memory
 RECOMPUTED = 2  # for each element and op: most of an instruction's time hides under the traffic
-UNSAVABLE = 1 << 80
+UNWANTED = 1 << 80  # saving what the user checkpointed
+UNSAVABLE = 1 << 100
 
 
 def choose_saved(
     graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node], eager: Collection[fx.Node]
 ) -> list[fx.Node]:
-    """`forward` are the nodes that the outputs need, and `backward` those that need a gradient or are one."""
+    """The outputs need the `forward` nodes. The `backward` ones are gradients, or need one."""
     cut = _Cut(graph, forward, backward, eager)
     saved, recomputed = cut.solve()
     # A value that an eager call reads is saved, but a kernel may still do better to recompute it.
+    in_backward = recomputed | cut.late
     for node in [node for node in graph.nodes if node in cut.read_by_eager and node in recomputed]:
-        _give_twin(graph, node, lambda user: user in recomputed or user in cut.late, eager)
+        _give_twin(node, in_backward, eager)
     return [node for node in graph.nodes if node in saved or node in cut.read_by_eager]
 
 
-def _give_twin(graph: fx.Graph, node: fx.Node, in_backward, eager: Collection[fx.Node]) -> None:  # type: ignore[no-untyped-def]
-    with graph.inserting_after(node):
-        twin = graph.node_copy(node)
-    for user in [user for user in node.users if in_backward(user) and user not in eager]:
+def _give_twin(node: fx.Node, in_backward: Collection[fx.Node], eager: Collection[fx.Node]) -> None:
+    with node.graph.inserting_after(node):
+        twin = node.graph.node_copy(node)
+    for user in [user for user in node.users if user in in_backward and user not in eager]:
         readers = [user] if not is_view(user) else list(users_of(user))
         if not any(reader in eager or reader.op == "output" for reader in readers):
             user.replace_input_with(node, twin)
+
+
+def _view_sizes(node: fx.Node) -> list[fx.Node]:
+    """The symbolic sizes that it takes to make a view from its base."""
+    return [*node.all_input_nodes[1:], *_view_sizes(node.all_input_nodes[0])] if is_view(node) else []
 
 
 def _nbytes(node: fx.Node) -> int:
     return sum(
         math.prod(map(symbolic.seen, tensor.shape)) * tensor.dtype.itemsize for tensor in tensors_of(node)
     )
+
+
+def _is_checkpointed(node: fx.Node) -> bool:
+    return aot.must_recompute(node) and bool(tensors_of(node))
 
 
 class _Cut:
@@ -64,14 +74,11 @@ class _Cut:
             sources = node.all_input_nodes
             opaque = node in eager and bool(tensors_of(node))
             self.depth[node] = max((self.depth[each] for each in sources), default=0) + opaque
-            if node not in forward and node.op != "output":
-                if node in backward or opaque or not self.late.isdisjoint(sources):
-                    self.late.add(node)
-        self.overwritten = {
-            node.args[0]
-            for node in graph.nodes
-            if node.target is torch.ops.aten.copy_.default and node in forward
-        }
+            tied = node in backward or opaque or not self.late.isdisjoint(sources)
+            if tied and node not in forward and node.op != "output":
+                self.late.add(node)
+        writes = [node for node in forward if schemas.is_mutable(node.target)]
+        self.overwritten = schemas.written_placeholders(graph) | {node.args[0] for node in writes}
         wanted = [each for node in graph.nodes if node in self.late for each in node.all_input_nodes]
         self.needed = [
             node
@@ -84,7 +91,11 @@ class _Cut:
             if node in eager and tensors_of(node)
             for each in node.all_input_nodes
         )
-        self.read_by_eager = {node for node in operands if node in forward and self.can_save(node)}
+        self.read_by_eager = {
+            node
+            for node in operands
+            if node in forward and self.can_save(node) and not _is_checkpointed(node)
+        }
 
     def is_fused(self, node: fx.Node) -> bool:
         source = node.all_input_nodes[0] if node.target is operator.getitem else node
@@ -93,14 +104,10 @@ class _Cut:
     def can_save(self, node: fx.Node) -> bool:
         traced = node.meta.get("val")
         held = not isinstance(traced, list | tuple) and node.op != "get_attr" and node not in self.overwritten
-        return (
-            held
-            and not (is_view(node) and not aot.must_save(node))
-            and not (aot.must_recompute(node) and tensors_of(node))
-        )
+        return held and (aot.must_save(node) or not is_view(node))
 
     def is_shared_widely(self, node: fx.Node) -> bool:
-        """Kernels on both sides of an eager call use it, so it is stored, and recomputing it would reach far."""
+        """Kernels on both sides of an eager call use it: it is stored, and recomputing would reach far."""
         users = [user for user in users_of(node) if user in self.forward]
         return len(users) > 1 and any(
             self.depth[user] > self.depth[node] and user not in self.eager for user in users
@@ -126,6 +133,8 @@ class _Cut:
     def saving_cost(self, node: fx.Node) -> int:
         if not self.can_save(node):
             return UNSAVABLE
+        if _is_checkpointed(node):
+            return UNWANTED + _nbytes(node)
         users = [user for user in users_of(node) if user in self.forward or user.op == "output"]
         kept = (
             node.op == "placeholder"
@@ -153,21 +162,21 @@ class _Cut:
 
     def solve(self) -> tuple[set[fx.Node], set[fx.Node]]:
         """The nodes to save, and those to run again."""
-        number = {
-            node: 2 * position for position, node in enumerate(self.graph.nodes)
-        }  # its operands; +1: its result
+        # Each node is an edge from its operands, which have this number, to its result, which has the next.
+        number = {node: 2 * position for position, node in enumerate(self.graph.nodes)}
         source, sink = -1, -2
         network = networkx.DiGraph()
         network.add_nodes_from([source, sink])
+        wanted = []
         for node in self.needed:
             readers = [user for user in node.users if user in self.late]
-            if not (
-                readers
-                and base_of(node) in self.read_by_eager
-                and all(user in self.eager for user in readers)
-            ):
-                network.add_edge(number[node] + 1, sink)
-        pending, seen = list(self.needed), set(self.needed)
+            at_hand = (
+                readers and base_of(node) in self.read_by_eager and all(r in self.eager for r in readers)
+            )
+            wanted += _view_sizes(node) if at_hand else [node]
+        network.add_edges_from((number[node] + 1, sink) for node in wanted)
+        pending = list(dict.fromkeys([*self.needed, *wanted]))
+        seen = set(pending)
         while pending:
             node = pending.pop()
             network.add_edge(number[node], number[node] + 1, capacity=self.saving_cost(node))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from fxfuse.ir.buffers import Buffer, Value
-from fxfuse.ir.steps import Kernel, Step
+from fxfuse.ir.steps import Call, Kernel, Step
 
 
 class Uses:
@@ -19,13 +20,16 @@ class Uses:
         self.aliased: set[Value] = set()
         self.bases: dict[Buffer, Buffer] = {}  # what each scatter's result is an updated copy of
 
-    def add(self, step: Step) -> None:
-        for value in step.reads:
-            self.readers[value].append(len(self.steps))
-        for value in step.writes:
-            self.writers[value].append(len(self.steps))
-            self.aliased.update(value.aliases)
-        self.steps.append(step)
+    def add(self, *steps: Step) -> None:
+        for step in steps:
+            for value in step.reads:
+                self.readers[value].append(len(self.steps))
+            for value in step.writes:
+                self.writers[value].append(len(self.steps))
+                self.aliased.update(value.aliases)
+            if isinstance(step, Call) and not step.trusted:  # it may have kept them
+                self.aliased.update(step.reads)
+            self.steps.append(step)
 
     def can_overwrite(self, new: Buffer, old: Buffer) -> bool:
         """Whether nothing needs `old` once `new` starts to be written, but the element being replaced."""
@@ -35,6 +39,8 @@ class Uses:
             return False
         writers = self.writers[first]
         if first.source != "kernel" or not writers or new.barrier:
+            return False
+        if any(position >= writers[0] for position in self.writers[old]):
             return False
         later = [position for position in self.readers[old] if position >= writers[0]]
         return all(position in writers and self._updates(position, first, old) for position in later)
@@ -50,12 +56,11 @@ class Uses:
         chain = [final]
         while chain[-1] in self.bases:
             chain.append(self.bases[chain[-1]])
-        for links in [chain] * (chain[-1] is argument) + [[final, argument]]:
-            pairs = list(zip(links, links[1:]))
-            if all(
-                new not in kept and new not in self.aliased and self.can_overwrite(new, old)
-                for new, old in pairs
-            ):
+        direct = [final, argument]
+        for links in (chain, direct) if chain[-1] is argument else (direct,):
+            pairs = list(itertools.pairwise(links))
+            private = not any(new in kept or new in self.aliased for new, _ in pairs)
+            if private and all(self.can_overwrite(new, old) for new, old in pairs):
                 for first, old in [(new.home, old) for new, old in pairs]:
                     first.overwrites = old
                 return True

@@ -29,9 +29,8 @@ def origin_of(node: fx.Node, position: int) -> Origin:
 def _user_line(trace: str) -> str:
     """The innermost frame outside torch and fxfuse.modes, as one line of printable text."""
     frames = _FRAME.findall(trace)
-    for path, number, code in [frame for frame in frames if not frame[0].startswith(_LIBRARIES)][
-        -1:
-    ] or frames[-1:]:
-        text = f"{PurePath(path).name}:{number}  {code.strip()}".rstrip()
-        return "".join(letter if letter.isprintable() else " " for letter in text)
-    return ""
+    if not frames:
+        return ""
+    path, number, code = ([frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames)[-1]
+    text = f"{PurePath(path).name}:{number}  {code.strip()}".rstrip()
+    return "".join(letter if letter.isprintable() else " " for letter in text)

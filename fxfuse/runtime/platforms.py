@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse._compat.bindings import view
+from fxfuse._compat.bindings import is_zero_tensor, view
 from fxfuse.codegen.host import Platform
 from fxfuse.codegen.source import KernelSource
 from fxfuse.runtime import cuda, interpreter
@@ -85,6 +85,7 @@ def conform(
         )
     laid_out = all(size == 1 or own == stride for size, own, stride in zip(sizes, tensor.stride(), strides))
     plain = tensor.dtype is dtype and not tensor.is_neg() and not tensor.is_conj()
+    plain = plain and not is_zero_tensor(tensor)
     if not tensor.numel() or (laid_out and plain and not (aligned and tensor.data_ptr() & 15)):
         return tensor
     result = torch.empty_strided(sizes, strides, dtype=dtype, device=tensor.device)

@@ -101,9 +101,9 @@ class Flow:
             for old in versions(value.overwrites):
                 found.update(self.writers[old])
                 # Its other writers read only the elements that they replace.
-                found.update(
-                    (reader, None) for reader in self.readers[old] if reader not in self.writers[value]
-                )
+                readers = (reader for reader in self.readers[old] if reader not in self.writers[value])
+                # A later step may read a possible alias. Two writes would then wait for each other.
+                found.update((r, None) for r in readers if r.position <= slot.position or old in r.step.reads)
         found.pop(slot, None)
         return found
 
