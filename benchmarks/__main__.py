@@ -15,6 +15,7 @@ from benchmarks import plan, timed, workers
 from benchmarks.cases import SETS, select
 from fxfuse.options import MODES
 from fxfuse.report import formats
+from fxfuse.report.meters import Cpu
 from fxfuse.report.tables import Table, clipped, header
 
 MINUTES = 7.0  # which leaves time for the imports and the table, within 8
@@ -79,7 +80,7 @@ def _plan(names: list[str], given: argparse.Namespace) -> int:
     rows = plan.rows_for(names, quick=given.quick, fresh=given.fresh)
     if given.update:
         plan.write_baseline(given.baseline, rows)
-    remarks = [f"Plans for an H100, with torch {torch.__version__}. Launches, traffic and memory are counts."]
+    remarks = [f"Plans for an H100, with torch {torch.__version__}. Compile times: {Cpu().hardware()}."]
     remarks.append("Traffic is bytes over the floor, where there is one. A target is launches, traffic.")
     remarks += [
         f"{row.name}: no plan from Inductor: {row.theirs['error']}" for row in rows if "error" in row.theirs

@@ -1,0 +1,210 @@
+"""The process in which benchmarks/startup.py times each compiler. It mocks an H100 for good."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import gc
+import resource
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+from torch import fx, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from benchmarks.cases import CASES, Case
+from benchmarks.inductor_plan import _on_fake_gpu
+from benchmarks.mock_h100 import mock_h100
+from benchmarks.models import Model
+from benchmarks.workers import serve
+from fxfuse.report.caches import caches_in
+from fxfuse.report.isolation import private_compile
+
+aten = torch.ops.aten
+WARM_UP = "bias_gelu_train@small"
+
+
+class _Compiled(Exception):
+    """Raised in place of running the compiled function."""
+
+
+def _stop(*_: Any) -> NoReturn:
+    raise _Compiled
+
+
+def _clock() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+class Times(Counter):
+    @contextlib.contextmanager
+    def of(self, stage: str) -> Iterator[None]:
+        start = _clock()
+        try:
+            yield
+        finally:
+            self[stage] += _clock() - start
+
+    def counting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.update(kernels=1) or function(*args, **kwargs)
+
+    def compile(self, case: Case, backend: Callable[..., Any]) -> None:
+        fn, args = _on_fake_gpu(case)
+        with (
+            torch.set_grad_enabled(case.train),
+            private_compile(fn, backend=self.of("backend")(backend), fullgraph=True) as compiled,
+            self.of("all"),
+            contextlib.suppress(_Compiled),
+        ):
+            compiled(*args)
+
+    def stages(self) -> dict[str, float]:
+        tracing = self["backend"] - self["planning"] - self["building"]
+        plain = {key: self[key] for key in ("all", "planning", "building", "kernels")}
+        return plain | {"dynamo": self["all"] - self["backend"], "tracing": tracing}
+
+
+def fxfuse(case: Case) -> Times:
+    times, graphs = Times(), []
+
+    def backend(gm: fx.GraphModule, inputs: list[Any]) -> Any:
+        from fxfuse import backend
+        from fxfuse._compat import triton_compiler
+        from fxfuse.runtime import cuda, graph, platforms
+
+        launcher = SimpleNamespace(direct=None, spell=lambda name, *args: f"{name}({', '.join(args[2])})")
+        with (
+            mock.patch.object(backend.Deferred, "__init__", lambda self, _: graphs.append(self)),
+            mock.patch.object(graph.Planned, "__init__", times.of("planning")(graph.Planned.__init__)),
+            mock.patch.object(platforms, "build", times.of("building")(platforms.build)),
+            mock.patch.object(
+                triton_compiler, "compile_kernel", times.counting(triton_compiler.compile_kernel)
+            ),
+            mock.patch.object(cuda, "launcher", lambda *_: launcher),
+        ):
+            backend.backend(gm, inputs, options={"on_error": "raise"})
+            for each in graphs:  # as the backward's first call would
+                each.start()
+        return _stop
+
+    times.compile(case, backend)
+    return times
+
+
+def inductor(case: Case) -> Times:
+    """Its default pipeline and configurations, but no matmul padding or autotuning, which need a GPU's clock."""
+    times = Times()
+
+    def backend(gm: fx.GraphModule, inputs: list[Any]) -> Any:
+        import triton
+        from torch._inductor import compile_fx, config
+        from torch._inductor.codecache import PyCodeCache
+        from torch._inductor.graph import GraphLowering
+
+        def generate(graph: GraphLowering) -> Any:
+            wrappers.append(graph.codegen()[0].value)
+            graph.cache_key, graph.cache_path, graph.cache_linemap = "", "", []
+            return SimpleNamespace(call=_stop)
+
+        wrappers: list[str] = []
+        with (
+            config.patch(fx_graph_cache=False, compile_threads=1, shape_padding=False),
+            torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
+            mock.patch.object(GraphLowering, "compile_to_module", generate),
+        ):
+            compile_fx.compile_fx(gm, inputs, inner_compile=times.of("planning")(compile_fx.compile_fx_inner))
+        with (
+            times.of("building"),
+            mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu"),
+            mock.patch.object(triton, "compile", times.counting(triton.compile)),
+        ):
+            for name, source in dict.fromkeys(kernel for text in wrappers for kernel in _kernels(text)):
+                getattr(PyCodeCache.load(source), name).precompile(warm_cache_only=True)
+        return _stop
+
+    times.compile(case, backend)
+    return times
+
+
+def _kernels(wrapper: str) -> Iterator[tuple[str, str]]:
+    for node in ast.parse(wrapper).body:
+        match node:
+            case ast.Assign(_, ast.Call(ast.Attribute(_, "triton"), [name, source, *_])):
+                yield name.value, source.value
+
+
+def _layers(count: int) -> Model:
+    def build(batch: int, tiny: bool) -> Any:
+        layers = (nn.TransformerEncoderLayer(512, 8, dropout=0.0, batch_first=True) for _ in range(count))
+        return nn.Sequential(*layers), [torch.randn(batch, 128, 512) for _ in range(2)]
+
+    return Model(build, 8, train=True)
+
+
+def aten_graph(kind: str, nodes: int, device: str) -> fx.GraphModule:
+    """A chain of elementwise ops, or a deep network of matmuls with such ops and a reduction between them."""
+    graph = fx.Graph()
+    with FakeTensorMode():
+        like = lambda columns=64: torch.empty(64, columns, device=device)
+
+        def add(op: Any, *args: Any, columns: int = 64) -> fx.Node:
+            node = graph.call_function(op, args)
+            node.meta["val"] = like(columns)
+            return node
+
+        x, weight = graph.placeholder("x"), graph.placeholder("weight")
+        x.meta["val"], weight.meta["val"] = like(), like()
+        while len(graph.nodes) < nodes:
+            y = add(aten.mm.default, x, weight) if kind == "deep" else x
+            y = add(aten.tanh.default, add(aten.add.Tensor, y, weight))
+            x = (
+                add(aten.sub.Tensor, y, add(aten.amax.default, y, [1], True, columns=1))
+                if kind == "deep"
+                else y
+            )
+    graph.output((x,))
+    return fx.GraphModule({}, graph)
+
+
+def from_aten(module: fx.GraphModule) -> Times:
+    """From cleaning up to the cache's entry and the host function."""
+    from fxfuse.capture.cleanup import clean_up
+    from fxfuse.options import Options
+    from fxfuse.runtime import graph, platforms, warm
+    from fxfuse.target import H100, Target
+
+    times, target = Times(), Target(torch.device("meta"), H100, like_cuda=True)
+    with times.of("all"), mock.patch.object(platforms.interpreter, "launcher", lambda source: None):
+        clean_up(module.graph)
+        slot = warm.Slot(target, Options(), "key")
+        with times.of("planning"):
+            planned = graph.Planned(module, "inference", (), target, Options(), slot.discard)
+        slot.keep(planned)
+        slot.read()()
+    return times
+
+
+def work(name: str, kind: str, folder: str, warm_up: bool) -> dict[str, float]:
+    compiler = {"fxfuse": fxfuse, "inductor": inductor}[kind]
+    if warm_up and not mock_h100.cache_info().currsize:  # so that no case is charged for imports
+        mock_h100()
+        compiler(CASES[WARM_UP])
+    mock_h100()
+    gc.collect()
+    gc.freeze()  # nor for collections that walk what earlier ones left
+    series, _, count = name.partition(":")
+    with caches_in(Path(folder, name)):
+        if series in ("deep", "chain"):
+            return from_aten(aten_graph(series, int(count), "meta")).stages()
+        return compiler(_layers(int(count)) if count else CASES[name]).stages()
+
+
+if __name__ == "__main__":
+    serve(work)
