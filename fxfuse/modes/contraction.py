@@ -13,7 +13,7 @@ from torch import Tensor
 from fxfuse._compat.modes import hint, is_static
 from fxfuse.modes.arrangement import Arrangement, Group, arrange
 from fxfuse.modes.chain import Chain
-from fxfuse.modes.operation import Mode, category, packed_strides
+from fxfuse.modes.operation import Mode, packed_strides
 
 Extents = Mapping[Mode, int]
 Product = Callable[[Sequence[Tensor]], Tensor]
@@ -31,14 +31,14 @@ def one_sided(chain: Chain, chains: Sequence[Chain], out: Sequence[Mode]) -> lis
 
 def is_memory_bound(chains: Sequence[Chain], out: Sequence[Mode], extents: Extents) -> bool:
     """Whether, after the one-sided sums, there are few products for each element of the largest tensor."""
-    summed = _summed(chains, out)
+    summed = summed_modes(chains, out)
     spanned = any(all(mode in chain.modes for mode in [*out, *summed]) for chain in chains)
     return spanned or _is_tiny(summed, extents)
 
 
 def fused(chains: Sequence[Chain], out: Sequence[Mode], extents: Extents) -> tuple[Product, Chain]:
     """Returns the function of the chains' tensors, and a chain that goes on from its result."""
-    summed = _summed(chains, out)
+    summed = summed_modes(chains, out)
     for chain, own in [(each, one_sided(each, chains, out)) for each in chains]:
         if own and _is_tiny(own, extents):
             _lead_with(chain, own, [mode for mode in chain.modes if mode not in own])
@@ -76,15 +76,11 @@ def _is_cheap_to_repeat(chain: Chain, own: Sequence[Mode], out: Sequence[Mode], 
     return _is_tiny(repeats, extents) or _is_tiny([*out, *own], extents, LAUNCH)
 
 
-def by_einsum(chains: Sequence[Chain], out: Sequence[Mode], extents: Extents) -> tuple[Product, Chain]:
-    """For a CPU, where the products would be written to memory before they were summed."""
-    dtype = chains[0].dtype
-    for chain in chains if category(dtype) < 2 else ():  # einsum would make these sums int64
-        chain.reduce("add", one_sided(chain, chains, out))
+def by_einsum(chains: Sequence[Chain], out: Sequence[Mode]) -> tuple[Product, Chain]:
     letters = dict(zip(dict.fromkeys([mode for each in chains for mode in each.modes]), ascii_letters))
     terms = ["".join([letters[mode] for mode in modes]) for modes in [*[each.modes for each in chains], out]]
     equation = ",".join(terms[:-1]) + "->" + terms[-1]
-    return lambda tensors: torch.einsum(equation, *_run(chains, tensors)), Chain(out, dtype)
+    return lambda tensors: torch.einsum(equation, *_run(chains, tensors)), Chain(out, chains[0].dtype)
 
 
 def hinted(sizes: Mapping[Mode, int]) -> dict[Mode, int]:
@@ -103,9 +99,10 @@ def best_arrangement(a: Chain, b: Chain, out: Sequence[Mode], extents: Extents) 
 def matmul(
     a: Chain, b: Chain, c: Chain | None, out: Sequence[Mode], extents: Extents
 ) -> tuple[Callable[..., Tensor], Chain]:
-    """`alpha * a @ b + beta * c`, as a function of the tensors and the factors. None is a factor of 1."""
-    for chain in (a, b):
-        chain.reduce("add", one_sided(chain, (a, b), out))
+    """`alpha * a @ b + beta * c`, as a function of the tensors and the factors. None is a factor of 1.
+
+    The one-sided sums must have been taken.
+    """
     batch, rows, columns, summed = best_arrangement(a, b, out, extents)
     swapped = bool(rows and columns) and out[-1] in rows
     if swapped:  # the transposed product has the output's fastest mode last
@@ -138,7 +135,7 @@ def _group(chain: Chain, groups: Sequence[Group], extents: Extents) -> None:
         chain.then(torch.reshape, [math.prod([extents[mode] for mode in group]) for group in groups])
 
 
-def _summed(chains: Sequence[Chain], out: Sequence[Mode]) -> list[Mode]:
+def summed_modes(chains: Sequence[Chain], out: Sequence[Mode]) -> list[Mode]:
     """The summed modes that operands share."""
     modes = [mode for chain in chains for mode in chain.modes]
     return [mode for mode in dict.fromkeys(modes) if mode not in out and modes.count(mode) > 1]

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxfuse._compat.modes import hint
+
 Mode = int | str
 Modes = str | Sequence[Mode]
-LARGEST = 2**63 - 1
+LARGEST = 2**63 - 1  # dynamic sizes are held against this by their hints, which adds no guard
 OPS = ("add", "mul", "min", "max")
 _ALIASES = {"sum": "add", "prod": "mul"}
 
@@ -145,7 +147,7 @@ def _modes(owner: str, modes: Any) -> tuple[Mode, ...]:
     if not isinstance(modes, (str, tuple, list, range)):
         raise ValueError(f"the modes of {owner} must be a string or a sequence, not {type(modes).__name__}")
     for mode in modes:
-        if isinstance(modes, str) and not mode.isalpha():
+        if isinstance(modes, str) and not str(mode).isalpha():
             raise ValueError(f"mode {mode!r} of {owner} is not a letter; give names as a tuple of strings")
         if not (isinstance(mode, str) or _is_integer(mode)):
             raise ValueError(f"mode {mode!r} of {owner} is neither a name nor an integer")
@@ -184,13 +186,13 @@ def _operand(name: str, given: Descriptor, modes: Any) -> Operand:
     )
     span = 1
     for mode, size, stride in zip(modes, shape, strides):
-        span = span + (size - 1) * stride
-        if span * given.dtype.itemsize > LARGEST or stride > LARGEST:
+        span = span + (hint(size) - 1) * hint(stride)
+        if span * given.dtype.itemsize > LARGEST or hint(stride) > LARGEST:
             raise ValueError(f"{owner} overflows 64-bit sizes at mode {mode!r}, whose stride is {stride}")
     return Operand(name, shape, strides, given.dtype, modes)
 
 
-def _counts(owner: str, what: str, modes: tuple[Mode, ...], numbers: Sequence[Any]) -> tuple[int, ...]:
+def _counts(owner: str, what: str, modes: tuple[Mode, ...], numbers: Sequence[Any]) -> tuple[Any, ...]:
     if len(numbers) != len(modes):
         raise ValueError(f"{owner} has {len(numbers)} {what}s for its {len(modes)} modes {modes}")
     for mode, n in zip(modes, numbers):
@@ -202,7 +204,7 @@ def _counts(owner: str, what: str, modes: tuple[Mode, ...], numbers: Sequence[An
 def _check_size(owner: str, modes: Sequence[Mode], shape: Sequence[int], dtype: torch.dtype) -> None:
     total = dtype.itemsize
     for mode, size in zip(modes, shape):
-        total = total * size if size != 0 else total  # an empty tensor's strides must fit too
+        total = total * max(hint(size), 1)  # an empty tensor's strides must fit too
         if total > LARGEST:
             raise ValueError(f"{owner} overflows 64-bit sizes at mode {mode!r}, whose extent is {size}")
 

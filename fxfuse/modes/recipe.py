@@ -18,7 +18,7 @@ Factors = Sequence[Any]  # one for each term; None leaves it as it is
 Recipe = Callable[[Sequence[Tensor], Factors], Tensor]
 # The factors are all 1, any numbers, numbers of which the addend's is 0, or values that BLAS can't take.
 Form = Literal["ones", "numbers", "no addend", "tensors"]
-_COMBINE = {"add": torch.add, "mul": torch.mul, "min": torch.minimum, "max": torch.maximum}
+_COMBINE: dict[str, Any] = {"add": torch.add, "mul": torch.mul, "min": torch.minimum, "max": torch.maximum}
 _HALVES = (torch.float16, torch.bfloat16)
 _FACTORS = ("alpha", "beta", "gamma")
 _NUMBERS = (bool, int, float, complex)
@@ -154,31 +154,46 @@ def _contraction(
     op: Operation, form: Form, chains: list[Chain], out: list[Mode], kernels: bool | None
 ) -> tuple[Recipe, Chain]:
     pair, addends, extents = chains[:2], chains[2:], op.extents
-    on_cpu, empty = op.device.type == "cpu", any(size == 0 for size in extents.values())
-    one_sided = any(contraction.one_sided(chain, pair, out) for chain in pair)
-    shares_sum = any(mode in pair[1].modes and mode not in out for mode in pair[0].modes)
-    bound = contraction.is_memory_bound(pair, out, extents)
-    # cuBLAS has no integer product. A sum of 0s and 1s in float32 is 0 only if they all are.
-    has_blas = on_cpu or category(op.compute_dtype) != 1
-    fuses = empty or not (shares_sum or one_sided) or not has_blas or (bound and (kernels or not on_cpu))
-    # Dynamo's graph may or may not get kernels, and fxfuse's rule for einsum knows which.
-    defers = not shares_sum or (bound and kernels is None)
-    single = form == "ones" and not addends and not (fuses and shares_sum)
-    inside = not fuses and not defers and form != "tensors"
-    dtype = _working_dtype(op, (single or inside) and not one_sided)
-    dtype = torch.float32 if dtype == torch.bool and not fuses else dtype
-    for chain in pair:
+    way = _way(op, pair, out, kernels)
+    one_sided = [contraction.one_sided(chain, pair, out) for chain in pair]
+    whole = way == "matmul" and form != "tensors"  # BLAS takes the factors and the addend too
+    one_op = form == "ones" and not addends and not (way == "fused" and contraction.summed_modes(pair, out))
+    dtype = _working_dtype(op, (whole or one_op) and not any(one_sided))
+    # BLAS has no booleans, but a sum of 0s and 1s in float32 is 0 only if they all are.
+    dtype = torch.float32 if dtype == torch.bool and way != "fused" else dtype
+    for chain, own in zip(pair, one_sided):
         chain.cast(dtype)
-    if fuses or defers:
-        product, after = (contraction.fused if fuses else contraction.by_einsum)(pair, out, extents)
-    elif inside:
+        # A kernel places these sums itself. einsum would make those of integers int64.
+        if way == "matmul" or kernels is False or category(dtype) < 2:
+            chain.reduce("add", own)
+    if whole:
         for chain in addends:
             chain.cast(dtype)
         gemm, after = contraction.matmul(pair[0], pair[1], addends[0] if addends else None, out, extents)
         return lambda tensors, factors: gemm(tensors, *factors), after
-    else:
+    if way == "matmul":
         product, after = contraction.matmul(pair[0], pair[1], None, out, extents)
+    elif way == "fused":
+        product, after = contraction.fused(pair, out, extents)
+    else:
+        product, after = contraction.by_einsum(pair, out)
     return _with_addend(op, form, product, after, addends, out)
+
+
+def _way(op: Operation, pair: list[Chain], out: list[Mode], kernels: bool | None) -> str:
+    on_cpu = op.device.type == "cpu"
+    if any(size == 0 for size in op.extents.values()) or (category(op.compute_dtype) == 1 and not on_cpu):
+        return "fused"  # cuBLAS has no product of integers
+    if not contraction.is_memory_bound(pair, out, op.extents):
+        return "matmul"
+    if kernels or not (on_cpu or op.compute_dtype.is_complex):
+        return "fused"
+    # With no kernel, the products would be written to memory before they were summed.
+    if kernels is False:
+        by_blas = "matmul" if out else "einsum"  # which calls `dot`, several times as fast as `mm` here
+        return by_blas if contraction.summed_modes(pair, out) else "fused"
+    # Dynamo's graph may or may not get kernels, and fxfuse's rule for einsum knows which.
+    return "einsum" if any(mode not in out for chain in pair for mode in chain.modes) else "fused"
 
 
 def _with_addend(

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import fxfuse
 from fxfuse import modes
 from tests.rewrite.support import meta
-from tests.support.agree import assert_agrees
+from tests.support.agree import assert_agrees, observe
 
 R = torch.randn
 EXTENTS = {"i": 1024, "j": 512, "k": 256, "b": 16, "s": 32, "t": 4}
@@ -35,6 +35,7 @@ def test_it_fuses_with_its_neighbours_and_a_plan_does_too(device):
         )
         return (plan(shifted) + modes.contract(shifted, (0, 1), y, (1,), (0,))).relu()
 
+    observe(fn, (x, y))  # on a GPU this compiles plans, which are not to be counted
     assert_agrees(fn, (x, y), options={"fusion_threshold": 2}, launches=2)  # forward and backward
 
 
