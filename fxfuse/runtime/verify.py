@@ -64,7 +64,7 @@ class Verifier:
             return
         if numerics == "reorder" and want.dtype == torch.float64:  # nothing wider can judge between the two
             got, want = got.float(), want.float()
-        place = value_fault(numerics, got, want, lambda: leaves([self.evaluate(node, exact=True)])[index])
+        place = value_fault(numerics, got, want, lambda _: leaves([self.evaluate(node, exact=True)])[index])
         if place is not None:
             kernel = self.plan.kernels[launch]
             lines = "".join(f"\n  {line}" for line in kernel.lines)
