@@ -22,9 +22,13 @@ def fresh_compiler():
 
 
 @pytest.fixture
-def device():
-    """Where generated kernels run: in the interpreter here, and on CUDA in tests/gpu."""
+def interpreter():
     pytest.importorskip("triton")
+
+
+@pytest.fixture
+def device(interpreter):
+    """Where generated kernels run: in the interpreter here, and on CUDA in tests/gpu."""
     return "cpu"
 
 

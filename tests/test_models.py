@@ -58,14 +58,14 @@ def assert_compiles_without_spills(model, args):
 
 
 @pytest.mark.pretrained
-def test_pretrained_gpt2(gpt2, device):
+def test_pretrained_gpt2(gpt2, interpreter):
     model, args = Logits(gpt2[0]), (gpt2[1].input_ids,)
     assert len(assert_model_agrees(model, args).kernels) > 30
     assert_compiles_without_spills(model, args)
 
 
 @pytest.mark.pretrained
-def test_greedy_generation_with_a_cache_gives_eagers_text(gpt2, device):
+def test_greedy_generation_with_a_cache_gives_eagers_text(gpt2, interpreter):
     model, prompt = copy.copy(gpt2[0]), gpt2[1]
     generate = lambda: model.generate(**prompt, max_new_tokens=6, do_sample=False, pad_token_id=0)
     want = generate()
@@ -77,7 +77,7 @@ def test_greedy_generation_with_a_cache_gives_eagers_text(gpt2, device):
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize("training", [False, True])
-def test_pretrained_resnet(training, device):
+def test_pretrained_resnet(training, interpreter):
     import timm
 
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).train(training)

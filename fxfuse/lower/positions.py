@@ -133,3 +133,16 @@ def as_strided_scatter(
         "writes to raw storage",
     )
     b.copy(window, src)
+
+
+@lowering(aten.diagonal_backward.default, weight=2)
+def diagonal_backward(b: Builder, grad: View, sizes: Any, offset: int, dim1: int, dim2: int) -> None:
+    dims = b.out.dim(dim1), b.out.dim(dim2)
+
+    def element(index: Index) -> Expr:
+        row, column = (index[dim] for dim in dims)
+        others = [at for dim, at in enumerate(index) if dim not in dims]
+        value = grad[[*others, within(row if offset >= 0 else column, grad.sizes[-1])]]
+        return where(shifted(row, offset).eq(shifted(column)), value, 0)
+
+    b.fill(b.out, element)

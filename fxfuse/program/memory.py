@@ -199,17 +199,14 @@ def _fill_arena(
 ) -> int:
     chains: dict[Value, list[Allocation]] = {}  # buffers that overwrite one another, by the last of them
     for each in homes.values():
-        if each.first >= 0 or each.last >= 0:
-            chains[each.value] = [*(chains.pop(each.reuses.value) if each.reuses else ()), each]
+        chains[each.value] = [*(chains.pop(each.reuses.value) if each.reuses else ()), each]
 
     def can_move(chain: list[Allocation]) -> bool:
-        head, command = chain[0].value, commands[chain[0].first]
-        if not (
-            isinstance(head, Buffer)
-            and isinstance(head.span, int)
-            and all(each.value in private for each in chain)
-        ):
+        head = chain[0].value
+        static = isinstance(head, Buffer) and isinstance(head.span, int)
+        if not (static and all(each.value in private for each in chain)):
             return False
+        command = commands[chain[0].first]
         return isinstance(command, Launch) or (
             command.result is head and bool(bindings.out_form(command.target))
         )

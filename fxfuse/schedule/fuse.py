@@ -135,7 +135,8 @@ class _Fuser:
             sources: dict[Buffer, list[Store]] = defaultdict(list)
             for store in stores:
                 sources[store.buffer].append(store)
-            for select in [False] + [True] * (len(stores) > len(sources)):
+            pieces = len(stores) > len(sources)
+            for select in [False] * (not pieces or all(map(self.can_cut, readers))) + [True] * pieces:
                 plans += self.rewritten(readers, dict(sources), select)
         plan = min((kept | plan for plan in plans), key=self.seconds, default=None)
         if plan is None or self.seconds(plan) >= self.seconds({slot: [slot.kernel] for slot in plan}):
@@ -146,6 +147,10 @@ class _Fuser:
         for value in {value for writer in writers for value in writer.step.reads}:
             self.forget(value)
         return True
+
+    def can_cut(self, slot: Slot) -> bool:
+        """The seams of many buffers would multiply its parts."""
+        return sum(len(self.pieces(value)) > 1 for value in slot.step.reads) <= MOST_PIECES
 
     def rewritten(self, readers: Sequence[Slot], sources: Sources, select: bool) -> list[Plan]:
         plan: Plan = {}
@@ -171,23 +176,27 @@ class _Fuser:
 
     def cut_all(self) -> bool:
         """Cut a reader of stored pieces along their seams, if each part can then join its piece's kernel."""
-        changed = False
-        for slot in self.kernels():
-            for buffer in slot.kernel.reads:
-                writers = [each for each in self.flow.writers[buffer] if isinstance(each.step, Kernel)]
-                stores = [store for each in writers for store in each.kernel.stores if store.buffer is buffer]
-                if not 1 < len(stores) <= MOST_PIECES or buffer.overwrites or slot not in self.flow.slots:
-                    continue
-                plain = all(is_strided(store.address) for store in stores)
-                parts = plain and cut([slot.kernel], stores[0].buffer, stores)
-                if (
-                    parts
-                    and len(parts) > 1
-                    and all(self.flow.between(each, slot) is not None for each in writers)
-                ):
-                    parts = [part.coalesced() for part in parts]
-                    joins = ((self.try_merge(each, slot, part) for each in writers) for part in parts)
-                    if all(any(isinstance(result, Kernel) for result in results) for results in joins):
-                        self.flow.replace([slot], parts)
-                        changed = True
-        return changed
+        slots = [slot for slot in self.kernels() if self.can_cut(slot)]
+        return any([any(self.cut_to_join(slot, buffer) for buffer in slot.step.reads) for slot in slots])
+
+    def cut_to_join(self, slot: Slot, buffer: Value) -> bool:
+        stores, writers = self.pieces(buffer), list(self.flow.writers[buffer])
+        plain = not buffer.overwrites and all(is_strided(store.address) for store in stores)
+        if (
+            not (plain and 1 < len(stores) <= MOST_PIECES)
+            or (key := (slot, buffer, *writers)) in self.weighed
+        ):
+            return False
+        self.weighed.add(key)
+        if any(self.flow.between(writer, slot) is None for writer in writers):
+            return False
+        parts = [part.coalesced() for part in cut([slot.kernel], stores[0].buffer, stores) or ()]
+        joins = ((self.try_merge(writer, slot, part) for writer in writers) for part in parts)
+        if len(parts) < 2 or not all(any(isinstance(each, Kernel) for each in tried) for tried in joins):
+            return False
+        self.flow.replace([slot], parts)
+        return True
+
+    def pieces(self, buffer: Value) -> list[Store]:
+        kernels = (slot.step for slot in self.flow.writers[buffer] if isinstance(slot.step, Kernel))
+        return [store for kernel in kernels for store in kernel.stores if store.buffer is buffer]

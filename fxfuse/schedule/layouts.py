@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from fxfuse.ir.expr import Expr
+from fxfuse.ir.expr import INDEX, Expr, in_order
 from fxfuse.ir.index import ZERO, affine, always_inside, axis, bounds, extent, flatten, quot, rem, strides_of
 from fxfuse.ir.sizes import Size, at_most, divide, exact_quotient, example
+from fxfuse.ir.steps import Kernel, volume
 
 Indices = dict[Expr, Expr]
 
@@ -103,11 +104,25 @@ def locate(written: Expr, address: Expr, only_writer: bool) -> Indices | None:
     return indices if inside else None
 
 
+def fastest_first(index: Expr) -> list[Expr]:
+    """The axes that an access moves along, by how little."""
+    if index.op == "axis" or index.dtype != INDEX:
+        return in_order(index.axes)[::-1]
+    terms = [term for term, _ in by_stride(index)] if index.op == "affine" else index.args[:1]
+    return list(dict.fromkeys(each for term in terms for each in fastest_first(term)))
+
+
 def fastest(address: Expr) -> Expr:
-    """The axis along which an access moves least, or ZERO if it doesn't move."""
-    for term, _ in by_stride(address):
-        while term.op in ("within", "rem", "quot") and term.args[0].op == "affine":
-            term = fastest(term.args[0])
-        if term.op == "axis":
-            return term
-    return ZERO
+    return next(iter(fastest_first(address)), ZERO)
+
+
+def memory_order(kernel: Kernel, axes: Collection[Expr]) -> list[Expr]:
+    """The axes from slowest to fastest, as the kernel's largest accesses have them."""
+    order: list[Expr] = []
+    for _, address in sorted(kernel.accesses, key=lambda at: -volume(at[1].axes) * at[0].dtype.itemsize):
+        position = len(order)
+        for each in fastest_first(address):
+            if each not in order:
+                order.insert(position, each)
+            position = order.index(each)
+    return [each for each in in_order(set(axes) - set(order)) + order if each in axes]

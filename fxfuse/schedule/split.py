@@ -16,7 +16,8 @@ from fxfuse.ir.sizes import Size, ceil_div, example, is_early, power_of_two_abov
 from fxfuse.ir.steps import Graph, Kernel, Step, Store, volume
 from fxfuse.schedule import cost
 from fxfuse.schedule.forms import row_of
-from fxfuse.schedule.stash import load_of, memory_order, replaced, stash, statistics
+from fxfuse.schedule.layouts import memory_order
+from fxfuse.schedule.stash import load_of, replaced, stash, statistics
 from fxfuse.schedule.tile import ROW_TILE, WIDEST_COLUMNS
 from fxfuse.target import Gpu
 

@@ -6,32 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from fxfuse.ir.buffers import Value, packed
-from fxfuse.ir.expr import DTYPES, Expr, in_order, walk
+from fxfuse.ir.expr import DTYPES, Expr, walk
 from fxfuse.ir.index import extent, is_strided, rebuild
 from fxfuse.ir.steps import Kernel, Store
-from fxfuse.schedule import cost
 from fxfuse.schedule.forms import frontier
-from fxfuse.schedule.layouts import by_stride
-
-
-def memory_order(kernel: Kernel, axes: Collection[Expr]) -> list[Expr]:
-    """The axes from slowest to fastest, as the kernel's largest accesses have them."""
-    order: list[Expr] = []
-    for _, address in sorted(kernel.accesses, key=lambda access: -cost.nbytes(*access)):
-        position = len(order)
-        for each in (each for term, _ in by_stride(address) for each in _fastest_first(term)):
-            if each not in order:
-                order.insert(position, each)
-            position = order.index(each)
-    return [each for each in dict.fromkeys(in_order(set(axes) - set(order)) + order) if each in axes]
-
-
-def _fastest_first(term: Expr) -> list[Expr]:
-    if term.op == "axis":
-        return [term]
-    if term.args[0].op != "affine":
-        return in_order(term.axes)[::-1]
-    return [each for inner, _ in by_stride(term.args[0]) for each in _fastest_first(inner)]
+from fxfuse.schedule.layouts import memory_order
 
 
 def stash(kernel: Kernel, value: Expr, axes: Sequence[Expr]) -> Store:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from fxfuse.ir.steps import Kernel, volume
 from fxfuse.schedule import cost
 from fxfuse.schedule.facts import Facts
 from fxfuse.schedule.forms import row_of
-from fxfuse.schedule.stash import memory_order
+from fxfuse.schedule.layouts import fastest_first, memory_order
 from fxfuse.target import Gpu
 
 WARP = 32
@@ -117,8 +118,30 @@ def _even_block(size: Size, most: int, vector: int) -> int | None:
     return fitting[0] if fitting and size % vector == 0 else None
 
 
+def _sides(kernel: Kernel) -> tuple[tuple[Expr, ...], ...] | None:
+    """If two large accesses run along different axes: those that both start with, and then each one's own.
+
+    Each side takes axes until it is long enough for whole lines of memory.
+    """
+    accesses = sorted(cost.major_accesses(kernel), key=lambda access: -cost.nbytes(*access))
+    main, *orders = (fastest_first(address) for _, address in accesses)
+    for other in orders:
+        common = [a for a, _ in itertools.takewhile(lambda pair: pair[0] is pair[1], zip(main, other))]
+        skips = any(address.axes != kernel.axes for _, address in accesses) and common
+        if skips or len(common) in (len(main), len(other)) or _room(common) * 4 > TRANSPOSED:
+            continue
+        sides: tuple[list[Expr], ...] = ([], [])
+        for position in range(len(common), len(kernel.axes)):
+            for side, order in zip(sides, (main, other)):
+                growing = len(common + side) == position < len(order) and _room(common + side) < TRANSPOSED
+                if growing and order[position] not in sides[0] + sides[1]:
+                    side.append(order[position])
+        return tuple(tuple(each[::-1]) for each in (common, *sides))
+    return None
+
+
 def _elementwise(kernel: Kernel, gpu: Gpu) -> Tiled:
-    order, fast = memory_order(kernel, kernel.axes), cost.fast_axes(kernel)[:2]
+    order = _fastest_last(kernel, kernel.axes)
     if not order:
         return Tiled(kernel, (), 4)
     threads, vector = 4 * WARP, _vector(kernel)
@@ -136,16 +159,19 @@ def _elementwise(kernel: Kernel, gpu: Gpu) -> Tiled:
             elements //= 2
         return elements
 
-    if len(fast) == 2:
+    if sides := _sides(kernel):
         elements = shrunk(TRANSPOSED * TRANSPOSED // power_of_two_above(-(-sum(sizes) // 4)))
-        second = min(_room(fast[1:]), power_of_two_below(math.sqrt(elements)))
-        first = min(_room(fast[:1]), elements // second)
-        second = min(_room(fast[1:]), elements // first)
-        others = tuple(each for each in order if each not in fast)
-        outer = [Dim(others, min(_room(others), elements // (first * second)))] if others else []
-        return Tiled(kernel, (*outer, Dim((fast[1],), second), Dim((fast[0],), first)), 4)
+        common, first, second = sides
+        area = max(elements // _room(common), 1)
+        height = min(_room(second), power_of_two_below(math.sqrt(area)))
+        width = min(_room(first), area // height)
+        height = min(_room(second), area // width)
+        others = tuple(each for each in order if each not in common + first + second)
+        blocks = min(_room(others), area // (width * height)), height, width, _room(common)
+        return Tiled(
+            kernel, tuple(Dim(*dim) for dim in zip((others, second, first, common), blocks) if dim[0]), 4
+        )
 
-    order = [each for each in order if each not in fast] + fast
     # Rows in one tile share the operands that are broadcast along them.
     shared = any(order[-1] in at.axes and at.axes != kernel.axes for _, at in kernel.accesses)
     elements = shrunk(threads * max(each, 2 * vector * shared * (len(sizes) < 3)))

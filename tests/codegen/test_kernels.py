@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import fxfuse
+from fxfuse.ir.index import extent
 from fxfuse.runtime.build import build
+from fxfuse.schedule.layouts import by_stride
 from tests.support.agree import STRICT
 
 pytest.importorskip("triton")
@@ -48,6 +50,27 @@ def test_a_ragged_size_keeps_wide_accesses(dtype):
 def test_transposed_and_broadcast_operands_get_two_dimensional_tiles(fn, second):
     kernel = kernel_of(fn, (4096, 2048), second)
     assert "[:, None]" in code(kernel) and "[None, :]" in code(kernel) and widths(kernel) == {128}
+
+
+@pytest.mark.parametrize(
+    ("size", "order"),
+    [((2048, 2048, 4), (1, 0, 2)), ((4, 4, 4096, 4, 4), (4, 3, 2, 1, 0)), ((64, 3, 224, 224), (0, 2, 3, 1))],
+)
+def test_a_permutation_with_short_axes_reads_and_writes_whole_sectors(size, order):
+    report = fxfuse.explain(
+        lambda x: x.permute(order).contiguous(), [torch.empty(size, dtype=torch.bfloat16, device="meta")]
+    )
+    (tiled,) = report.programs[0].commands[0].members
+    spans = {}
+    for dim in tiled.dims:
+        room = dim.block
+        for axis in dim.axes[::-1]:
+            spans[axis], room = min(room, extent(axis)), max(room // extent(axis), 1)
+    for _, address in tiled.kernel.accesses:
+        run = 1
+        for axis, stride in by_stride(address):
+            run *= spans[axis] if stride == run else 1
+        assert run * 2 >= 32
 
 
 def test_a_broadcast_operand_needs_no_shared_memory():

@@ -86,6 +86,7 @@ PIECES = {
     "select_write": lambda x, y: torch.select_scatter(x + 1, y[0], 0, -2),
     "chunks": lambda x, y: math.prod((x + y).chunk(3, 1)) + x[2, :16],
     "reduced": lambda x, y: torch.cat([x, y * 2], 1).sum(1) + torch.cat([x, y], 0).sum(1)[:12],
+    "diagonals": lambda x, y: (x * y).diagonal(3).sum() + x.view(4, 3, 48).diagonal(-1, 2, 0),
     "tiles": lambda x, y: (x.tril(2) + y.triu(-1)).repeat(2, 1, 3).flip(0, 2),
 }
 
@@ -133,9 +134,8 @@ def test_gathers(name, device):
 
 @pytest.mark.parametrize("name", ["embedding", "index", "gather", "index_put"])
 @pytest.mark.parametrize("stray", [7, -8, 2**32])
-def test_an_index_out_of_range_is_an_error(name, stray):
+def test_an_index_out_of_range_is_an_error(name, stray, interpreter):
     """On CUDA it is a device-side assert, which ends the process's use of the GPU: see tests/gpu."""
-    pytest.importorskip("triton")
     indices = torch.tensor(INDICES)
     indices[0, 1] = stray
     with pytest.raises(IndexError, match="out of range"):

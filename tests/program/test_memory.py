@@ -63,7 +63,7 @@ def measured_peak(fn, args):
 
 @pytest.mark.parametrize("memory", MODES)
 @pytest.mark.parametrize("interpret", [False, True])
-def test_peak_bytes_is_what_is_allocated(memory, interpret, device):
+def test_peak_bytes_is_what_is_allocated(memory, interpret, interpreter):
     args = arguments(rows=2048)
     compiled = torch.compile(network, backend="fxfuse", options={"memory": memory, "interpret": interpret})
     with watching() as built:
@@ -100,7 +100,7 @@ def test_a_second_backward_sees_what_the_first_did(device):
     assert all(map(torch.equal, first, torch.autograd.grad(loss, args)))
 
 
-def test_a_backward_overwrites_a_saved_tensor_only_if_nothing_else_holds_it(device):
+def test_a_backward_overwrites_a_saved_tensor_only_if_nothing_else_holds_it(interpreter):
     fn = torch.compile(lambda x, w: (x @ w).sin().sum(), backend="fxfuse", options={"interpret": True})
     x, w = arguments(rows=2048)
     step = lambda **keywords: torch.autograd.grad(fn(x, w), w, **keywords)

@@ -120,7 +120,7 @@ COUNTED = "bias_gelu_train swiglu_packed_train lstm_cell_train layernorm_train b
 
 @pytest.mark.parametrize("name", [*COUNTED.split(), "softmax_128k", "batchnorm_relu_train"])
 @pytest.mark.parametrize("gpu", [H100, SMALL], ids=lambda gpu: gpu.name)
-def test_bytes_moved_is_what_the_interpreter_loads_and_stores(name, gpu, device):
+def test_bytes_moved_is_what_the_interpreter_loads_and_stores(name, gpu, interpreter):
     workload = TINY[name]
     args = workload.real_inputs()
     with planning_for(gpu), watching() as built, recording() as launches:

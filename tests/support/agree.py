@@ -63,7 +63,7 @@ def observe(fn, args):
     gradients = []
     if leaves and roots:
         torch.manual_seed(1)
-        seeds = [torch.randn(t.shape, dtype=t.dtype).to(t.device) for t in roots]
+        seeds = [torch.randn(t.shape, device=t.device).bfloat16().to(t.dtype) for t in roots]
         gradients = list(torch.autograd.grad(roots, leaves, seeds, materialize_grads=True))
     return {"output": outputs, "argument": inputs, "gradient": gradients}
 

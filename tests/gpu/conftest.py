@@ -1,0 +1,42 @@
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+from tabulate import tabulate
+
+HERE = Path(__file__).parent
+WORKERS = 8  # compiling is most of the time, and the GPU has memory for this many at once
+collect_ignore = [] if torch.cuda.is_available() else ["suites"]
+
+
+@pytest.fixture
+def device():
+    return "cuda"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """`pytest tests/gpu` runs in parallel by itself."""
+    unset = config.pluginmanager.hasplugin("xdist") and config.option.numprocesses is None
+    if unset and torch.cuda.is_available() and not hasattr(config, "workerinput"):
+        config.option.numprocesses, config.option.maxprocesses = "auto", WORKERS
+    return (yield)
+
+
+def pytest_collection_modifyitems(items):
+    again = lambda item: item.path.is_relative_to(HERE / "suites")
+    items[:] = [item for item in items if not again(item) or "device" in item.fixturenames]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_unconfigure(config):
+    """One row for each file, last of all."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    outcomes, counts = ("passed", "failed", "error", "skipped"), defaultdict(Counter)
+    for outcome in outcomes if reporter and torch.cuda.is_available() else ():
+        for report in reporter.stats.get(outcome, ()):
+            counts[Path(report.nodeid.partition("::")[0]).stem][outcome] += 1
+    if counts:
+        rows = [(name, *(counts[name][outcome] for outcome in outcomes)) for name in sorted(counts)]
+        reporter.write_line(tabulate(rows, [torch.cuda.get_device_name(), *outcomes]))

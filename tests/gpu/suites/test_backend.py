@@ -1,0 +1,1 @@
+from tests.test_backend import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.rules.test_einsum import *  # noqa: F403

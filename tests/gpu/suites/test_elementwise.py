@@ -1,0 +1,1 @@
+from tests.lower.test_elementwise import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.capture.test_expansions import *  # noqa: F403

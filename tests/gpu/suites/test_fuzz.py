@@ -1,0 +1,1 @@
+from tests.fuzz.test_fuzz import *  # noqa: F403

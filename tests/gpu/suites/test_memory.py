@@ -1,0 +1,1 @@
+from tests.program.test_memory import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.test_models import *  # noqa: F403

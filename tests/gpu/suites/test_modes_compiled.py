@@ -1,0 +1,1 @@
+from tests.modes.test_compiled import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.modes.test_functions import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.modes.test_plan import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.modes.test_properties import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.capture.test_partition import *  # noqa: F403

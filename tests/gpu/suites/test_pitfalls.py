@@ -1,0 +1,1 @@
+from tests.test_pitfalls import *  # noqa: F403

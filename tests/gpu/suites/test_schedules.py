@@ -1,0 +1,1 @@
+from tests.schedule.test_schedules import *  # noqa: F403

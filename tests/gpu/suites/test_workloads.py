@@ -1,0 +1,1 @@
+from tests.test_workloads import *  # noqa: F403
