@@ -15,16 +15,20 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from tabulate import tabulate
+from torch import fx
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from tqdm import tqdm
 
 import fxfuse
 from benchmarks.models import MODELS
+from fxfuse._compat.rewriting import faking, to_fake
 from fxfuse.options import Options
 from fxfuse.rewrite import rewrite
 from fxfuse.rewrite.patch import Patch
+from fxfuse.rewrite.record import Recorder
 from fxfuse.target import H100, Target
 
-LAYERS = (160, 320, 640)  # about 5,000, 10,000 and 20,000 nodes
+LAYERS = (150, 600)  # about 5,000 and 20,000 nodes
 
 
 def layer(x, w):
@@ -37,9 +41,22 @@ def layer(x, w):
     return x + F.gelu(h.reshape(x.shape) @ w + w[1])
 
 
+def stacked(layers):
+    """A graph with example values, as Dynamo would give, recorded in a fraction of Dynamo's time."""
+    graph = fx.Graph()
+    x, w = to_fake([torch.empty(shape, dtype=torch.bfloat16) for shape in ((2, 8, 16), (16, 16))])
+    for name, value in {"x": x, "w": w}.items():
+        graph.placeholder(name).meta["example_value"] = value
+    with faking(x), Recorder(graph, list(graph.nodes)) as recorder:
+        for _ in range(layers):
+            x = layer(x, w)
+    graph.output((recorder.node_of(x),))
+    return _LazyGraphModule({}, graph)  # Dynamo's kind, which writes its Python source only when called
+
+
 def measure(layers):
-    """Nodes, firings, and the seconds of CPU time in all and in replacements."""
-    row, replacing = [], 0.0
+    """Nodes, firings, and seconds of CPU time outside and inside replacements."""
+    replacing = 0.0
 
     def timed(method):
         def run(patch):
@@ -52,25 +69,13 @@ def measure(layers):
 
         return run
 
-    def backend(gm, inputs):
-        nodes, target = len(gm.graph.nodes), Target(torch.device("meta"), H100, like_cuda=True, fast=True)
-        with mock.patch.multiple(Patch, build=timed(Patch.build), commit=timed(Patch.commit)):
-            start = time.process_time()
-            fired = rewrite(gm, Options(numerics="fast"), target)
-            seconds = time.process_time() - start
-        row.extend([nodes, len(fired), seconds - replacing, replacing, start - began])
-        return lambda *args: (inputs[0],)
-
-    def model(x, w):
-        for _ in range(layers):
-            x = layer(x, w)
-        return x
-
-    torch.compiler.reset()
-    x, w = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((2, 8, 16), (16, 16)))
-    began = time.process_time()
-    torch.compile(model, backend=backend, fullgraph=True)(x, w)
-    return row
+    gm, target = stacked(layers), Target(torch.device("cpu"), H100, like_cuda=True, fast=True)
+    nodes = len(gm.graph.nodes)
+    with mock.patch.multiple(Patch, build=timed(Patch.build), commit=timed(Patch.commit)):
+        start = time.process_time()
+        fired = rewrite(gm, Options(numerics="fast"), target)
+        seconds = time.process_time() - start
+    return nodes, len(fired), seconds - replacing, replacing
 
 
 def savings(name):
@@ -93,7 +98,7 @@ def main():
     args = parser.parse_args()
     if args.what == "time":
         measure(1)  # imports and first calls
-        headers = ["nodes", "firings", "walking and matching, s", "replacements, s", "Dynamo, s"]
+        headers = ["nodes", "firings", "walking and matching, s", "replacements, s"]
         print(tabulate(map(measure, tqdm(LAYERS)), headers, floatfmt=".2f"))
     else:
         names = [name for name in MODELS if re.search(args.k, name)]
