@@ -6,20 +6,25 @@ import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
+from fxfuse._compat.aot_cache import Deferred, caching
+from fxfuse._compat.tensors import allowing_subclasses
 from fxfuse._compat.triton_source import require_triton
 from fxfuse.capture import capture
+from fxfuse.capture.fallback import checking_overlap, needs_eager
 from fxfuse.capture.restore import restore_ops
 from fxfuse.ir.steps import leaves
 from fxfuse.options import Options
 from fxfuse.rewrite import rewrite
 from fxfuse.runtime.build import toolchain
 from fxfuse.runtime.errors import ToolchainError
-from fxfuse.runtime.graph import compile_graph
+from fxfuse.runtime.graph import Planned
+from fxfuse.runtime.warm import Slot
 from fxfuse.target import INTERPRETER, Gpu, Target
 
 
@@ -31,12 +36,24 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = Options.parse(options, mode)
+    if needs_eager(inputs):
+        return gm.forward
     target = target_for(devices_in(gm, inputs), chosen)
     restore_ops(gm)
     rewrite(gm, chosen, target, inputs=inputs)
-    return capture(
-        gm, inputs, target, chosen, functools.partial(compile_graph, target=target, options=chosen)
-    )
+    slot = Slot(target, replace(chosen, rules=()))
+
+    def planned(module: fx.GraphModule, name: str, static: Sequence[int]) -> Deferred:
+        graph = Deferred(Planned(module, name, static, target, chosen, slot.discard))
+        # The backward's kernels are built at its first call, which may never come.
+        first.extend([graph] * (name != "backward"))
+        return graph
+
+    with caching(None if chosen.verify else slot) as first:
+        compiled = capture(gm, inputs, target, chosen, planned)
+    for graph in first:
+        graph.start()
+    return checking_overlap(gm, inputs, allowing_subclasses(inputs, compiled))
 
 
 def devices_in(gm: fx.GraphModule, inputs: Sequence[Any]) -> list[torch.device]:

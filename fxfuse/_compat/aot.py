@@ -31,7 +31,6 @@ def trace(
     prepare: Callable[[fx.GraphModule], None],
     choose_saved: Callable[[fx.Graph, set[fx.Node], set[fx.Node]], list[fx.Node]],
     compile_graph: Compiler,
-    backward_now: bool,
 ) -> Callable[..., Any]:
     static: set[str] = set()  # the names that the forward has for them, which the backward keeps
 
@@ -42,6 +41,9 @@ def trace(
             static.update(
                 names[at] for at in (metadata.static_input_indices if metadata else ()) if at < len(names)
             )
+            if metadata and metadata.bw_donated_idxs:
+                # Saved tensors are never overwritten here, so a second backward needn't be refused.
+                metadata.bw_donated_idxs.clear()
         if kind == "inference":
             prepare(module)
         run: Any = compile_graph(module, kind, [at for at, name in enumerate(names) if name in static])
@@ -66,8 +68,8 @@ def trace(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    # Saved tensors are never overwritten here, so a second backward needn't be refused.
-    with config.patch(donated_buffer=False, force_non_lazy_backward_lowering=backward_now):
+    # Only an empty list of donated buffers allows a second backward. Without the setting there is no list.
+    with config.patch(donated_buffer=True, force_non_lazy_backward_lowering=True):
         return backend(gm, inputs)
 
 

@@ -16,7 +16,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np
 
 from fxfuse._compat.cuda import unobserved
 from fxfuse.runtime import rounding
-from fxfuse.runtime.errors import KernelCheckError
+from fxfuse.runtime.errors import DeviceAssertError, KernelCheckError
 from fxfuse.runtime.memory import Memory, Span, poison
 
 # libdevice's functions that are neither torch.NAME nor torch.special.NAME, with or without "fast_...f".
@@ -224,7 +224,7 @@ class Builder(InterpreterBuilder):
 
     def create_assert(self, condition: TensorHandle, message: str) -> None:
         if not condition:
-            raise IndexError(message)
+            raise DeviceAssertError(message)
 
     def create_assume(self, condition: TensorHandle) -> None:
         if not condition:

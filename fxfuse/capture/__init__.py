@@ -27,9 +27,9 @@ def capture(
     compile_graph: aot.Compiler,
     planning: bool = False,
 ) -> Callable[..., Any]:
-    """Calls `compile_graph` on the inference graph, or on the forward and later on the backward.
+    """Calls `compile_graph` on the inference graph, or on the forward and then on the backward.
 
-    When `planning`, ops take the form that they would on CUDA, and the backward isn't left for later.
+    When `planning`, ops take the form that they would on CUDA.
     """
 
     def prepare(module: fx.GraphModule) -> None:
@@ -46,4 +46,4 @@ def capture(
     if any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs):
         forms = aot.lost_on_meta() | forms
     with aot.overriding(forms), aot.overriding(LAYOUTS, meta=True):
-        return aot.trace(gm, inputs, prepare, saved, compile_graph, backward_now=planning)
+        return aot.trace(gm, inputs, prepare, saved, compile_graph)

@@ -6,11 +6,15 @@ import contextlib
 import hashlib
 import logging
 import os
+import re
 import stat
 import tempfile
 from pathlib import Path
 
 log = logging.getLogger(__name__)
+MOST_BYTES = 1 << 30  # of each kind: some 20,000 kernels, or several hundred whole models
+_OURS = re.compile(r"([0-9a-f]{64}|\w+_[0-9a-f]{8}\.py)(\.\w+\.partial)?")  # nothing else is ever removed
+_room: dict[Path, int] = {}  # what this process may write to each folder before it measures it again
 
 
 def folder() -> Path:
@@ -27,6 +31,8 @@ def read(kind: str, key: str) -> bytes | None:
             if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
                 return None
             checksum, _, data = file.read().partition(b"\n")
+            with contextlib.suppress(OSError):
+                os.utime(file.fileno())  # the least recently used go first
     except OSError:
         return None
     return data if checksum == _checksum(key, data) else None
@@ -42,7 +48,7 @@ def save(kind: str, name: str, data: bytes) -> Path | None:
     try:
         for directory in (folder(), path.parent):
             directory.mkdir(0o700, parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(".partial", dir=path.parent)
+        descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", dir=path.parent)
         try:
             with open(descriptor, "wb") as file:
                 file.write(data)
@@ -50,10 +56,32 @@ def save(kind: str, name: str, data: bytes) -> Path | None:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(partial)
+        _room[path.parent] = _room.get(path.parent, 0) - len(data)
+        if _room[path.parent] < 0:
+            _room[path.parent] = MOST_BYTES // 16
+            _trim(path.parent)
     except OSError as error:
         log.info("not cached: %s", error)
         return None
     return path
+
+
+def remove(kind: str, key: str) -> None:
+    with contextlib.suppress(OSError):
+        (folder() / kind / digest(key)).unlink()
+
+
+def _trim(directory: Path) -> None:
+    files = []
+    for file in os.scandir(directory):
+        with contextlib.suppress(FileNotFoundError):  # another process may be trimming too
+            files += [(file.stat().st_mtime, file.stat().st_size, file.path)] * bool(
+                _OURS.fullmatch(file.name)
+            )
+    total = 0
+    for _, size, path in sorted(files, reverse=True):
+        if (total := total + size) > MOST_BYTES:
+            Path(path).unlink(missing_ok=True)
 
 
 def digest(key: str) -> str:

@@ -11,3 +11,7 @@ class BuildError(RuntimeError):
 
 class KernelCheckError(RuntimeError):
     """An interpreted kernel did something that would be undefined on a GPU."""
+
+
+class DeviceAssertError(IndexError, RuntimeError):
+    """An interpreted kernel's assert failed. CPU eager raises one or the other, depending on the op."""

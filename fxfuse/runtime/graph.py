@@ -6,13 +6,16 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 from torch import fx
 
 from fxfuse.codegen.host import Platform, write_host
 from fxfuse.compiler import Plan, fused_graph, plan
-from fxfuse.ir.steps import Call
+from fxfuse.ir.expr import in_order, walk
+from fxfuse.ir.steps import Call, Kernel
 from fxfuse.options import Options
 from fxfuse.runtime import cuda, platforms
 from fxfuse.runtime.replay import replayed
@@ -26,53 +29,77 @@ log = logging.getLogger(__name__)
 Boxed = Callable[[list[Any]], Any]
 Key = tuple[Any, ...]
 MOST_ALIGNMENTS = 4  # patterns of misaligned arguments that get kernels of their own
+_building = threading.Lock()
 
 
 def compile_graph(
     module: fx.GraphModule, name: str, static: Sequence[int], target: Target | None, options: Options
 ) -> Boxed:
-    variants = _Variants(module, name, target, options, {})
-    run = variants.entry()
-    steps = variants.graph.steps
-    # Such a call may give an argument other memory, which a replay wouldn't see.
-    moves = any(isinstance(step, Call) and step.mutates and step.origin.op != "copy" for step in steps)
-    if options.cudagraphs and target and target.device.type == "cuda" and not moves:
-        written = {value.home for step in steps for value in step.writes}
-        mutated = [at for at, value in enumerate(variants.graph.inputs) if value in written]
-        replay = replayed(run, mutated, static, target.device)
-        return lambda args: replay(args)
-    return run
+    return Planned(module, name, static, target, options)()
 
 
-class _Variants:
+class Planned:
+    """A graph, planned for calls like the one traced. Calling it builds the kernels, and gives the function.
+
+    Until then it can be pickled. The copy has the ATen graph only as source.
+    """
+
     def __init__(
         self,
         module: fx.GraphModule,
         name: str,
+        static: Sequence[int],
         target: Target | None,
         options: Options,
-        failed: Mapping[fx.Node, str],
+        on_failure: Callable[[], None] = lambda: None,
+        failed: Mapping[fx.Node, str] = {},
     ) -> None:
-        self.module, self.name, self.target, self.options, self.failed = module, name, target, options, failed
+        self.module: fx.GraphModule | _Source = module
+        self.name, self.static, self.target, self.options = name, static, target, replace(options, rules=())
+        self.on_failure, self.failed = on_failure, failed
         self.graph = fused_graph(module, target, options, failed)
         self.questions = Questions.of(self.graph)
+        self.key = self.questions.traced_key()
+        self.traced = self.plan(self.key)
         self.functions: dict[Key, Boxed] = {}
-        self.lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        assert isinstance(self.module, fx.GraphModule)
+        kernels = [step for step in self.graph.steps if isinstance(step, Kernel)]
+        kernels += [member.kernel for launch in self.traced.kernels for member in launch.members]
+        exprs = walk(x for kernel in kernels for x in (*kernel.roots, *kernel.axes))
+        # Made again in this order, expressions sort as they did, and pickling needs no deep recursion.
+        return {"exprs": in_order(exprs), **vars(self), "module": _Source.of(self.module)}
+
+    def __call__(self) -> Boxed:
+        run = self.entry()
+        steps, target = self.graph.steps, self.target
+        # Such a call may give an argument other memory, which a replay wouldn't see.
+        moves = any(isinstance(step, Call) and step.mutates and step.origin.op != "copy" for step in steps)
+        if self.options.cudagraphs and target and target.device.type == "cuda" and not moves:
+            written = {value.home for step in steps for value in step.writes}
+            mutated = [at for at, value in enumerate(self.graph.inputs) if value in written]
+            replay = replayed(run, mutated, self.static, target.device)
+            return lambda args: replay(args)
+        return run
+
+    def plan(self, key: Key) -> Plan:
+        return plan(self.name, self.graph, self.target, self.options, self.questions.facts(key))
 
     def entry(self) -> Boxed:
         """The program for calls like the one traced. It hands any other call on."""
-        return self.build(self.questions.traced_key(), self.questions)
+        return self.build(self.key, self.traced, self.questions)
 
     def other(self, key: Key) -> Boxed:
         if key not in self.functions:
-            with self.lock:
+            with _building:
                 if key[0] and len({each[0] for each in self.functions}) >= MOST_ALIGNMENTS:
                     key = ((True,) * len(key[0]), *key[1:])
                 if key not in self.functions:
-                    self.functions[key] = self.build(key, None)
+                    self.functions[key] = self.build(key, self.plan(key), None)
         return self.functions[key]
 
-    def build(self, key: Key, questions: Questions | None) -> Boxed:
+    def build(self, key: Key, planned: Plan, questions: Questions | None) -> Boxed:
         def function(planned: Plan, platform: Platform, watch: Verifier | None = None) -> Boxed:
             host = write_host(planned.program, planned.kernels, platform, questions, watch is not None)
             log.debug("%s\n%s", planned.program, host.text)
@@ -86,7 +113,6 @@ class _Variants:
             exec(compile(host.text, f"<fxfuse {self.name}>", "exec"), namespace)
             return namespace.pop("run")
 
-        planned = plan(self.name, self.graph, self.target, self.options, self.questions.facts(key))
         try:
             platform = self.load(planned)
         except platforms.Failed as failure:
@@ -103,10 +129,11 @@ class _Variants:
 
             run = _after_first_call(tune)
         if self.options.verify and planned.kernels:
-            usual = run
+            assert isinstance(self.module, fx.GraphModule)
+            usual, module = run, self.module
 
             def verify(args: list[Any]) -> tuple[Any, Boxed]:
-                return function(planned, platform, Verifier(self.module, planned, args, self.options.fast))(
+                return function(planned, platform, Verifier(module, planned, args, self.options.fast))(
                     args
                 ), usual
 
@@ -122,6 +149,7 @@ class _Variants:
 
     def without(self, planned: Plan, failure: platforms.Failed) -> Boxed:
         """Plan again, with the nodes of the kernels that failed as eager calls."""
+        self.on_failure()
         errors = list(dict.fromkeys(failure.errors.values()))
         if self.options.on_error == "raise":
             raise errors[0]
@@ -129,11 +157,34 @@ class _Variants:
             warnings.warn(
                 f"fxfuse runs a kernel's ops in eager instead: {message}", RuntimeWarning, stacklevel=1
             )
+        if isinstance(self.module, _Source):
+            return self.module.function()
         nodes, failed = list(self.module.graph.nodes), dict(self.failed)
         for launch in (planned.program.commands[at] for at in failure.errors):
             assert isinstance(launch, Launch)
             failed |= {nodes[origin.position]: "its kernel failed to compile" for origin in launch.origins}
-        return _Variants(self.module, self.name, self.target, self.options, failed).entry()
+        return Planned(self.module, self.name, self.static, self.target, self.options, failed=failed).entry()
+
+
+@dataclass(frozen=True)
+class _Source:
+    """An ATen graph that can no longer be planned, but can still be run in eager."""
+
+    text: str
+    names: dict[str, Any]
+    constants: dict[str, Any]
+
+    @staticmethod
+    def of(module: fx.GraphModule) -> _Source:
+        code = module.graph.python_code("self")
+        constants = {
+            node.target: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")
+        }
+        return _Source(code.src, {k: v for k, v in code.globals.items() if k in code.src}, constants)
+
+    def function(self) -> Boxed:
+        exec(self.text, names := dict(self.names))
+        return lambda args: names["forward"](SimpleNamespace(**self.constants), *args)
 
 
 def _after_first_call(first: Callable[[list[Any]], tuple[Any, Boxed]]) -> Boxed:
