@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fxfuse._compat import aot
+from fxfuse._compat.symbolic import seen
 
 aten = torch.ops.aten
 _UPSAMPLERS = [
@@ -30,8 +31,16 @@ def _upsample_backward_layout(grad: Tensor, size: Any, input_size: Any, *_: Any,
     )
 
 
+def _bernoulli_in_place(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Tensor:
+    """Eager draws in the order of memory. The functional form would draw row by row."""
+    order = sorted(range(x.ndim), key=lambda dim: -seen(x.stride(dim)))
+    drawn = aten.bernoulli.p(x.permute(order), p, generator=generator)
+    return x.copy_(drawn.permute([order.index(dim) for dim in range(x.ndim)]))
+
+
 # While tracing, torch swaps these for Python decompositions, which are slower and give other bits.
 AS_IN_EAGER: dict[Any, Any] = {
+    aten.bernoulli_.float: _bernoulli_in_place,
     aten.dropout.default: None,
     aten.hardshrink.default: None,
     aten.softshrink.default: None,
