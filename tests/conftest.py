@@ -1,3 +1,4 @@
+import logging
 import tempfile
 from pathlib import Path
 
@@ -6,6 +7,10 @@ import torch
 
 from fxfuse import backend
 from fxfuse.runtime import warm
+
+# pytest captures any logger that doesn't propagate, and torch then writes out every graph for this one.
+logging.getLogger("torch.__trace").handlers.clear()
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(scope="session", autouse=True)

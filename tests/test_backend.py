@@ -203,6 +203,15 @@ def test_random_ops_keep_eagers_stream(device):
     assert_agrees(fn, (x,), exact=True, eager={"rand_like", "randn", "bernoulli", "native_dropout"})
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_dropout_draws_in_the_order_of_memory(mode, device):
+    fn = lambda x: F.dropout(x.permute(2, 0, 1), 0.3) * 2
+    with mode():
+        assert_agrees(
+            fn, (torch.randn(3, 4, 5, device=device),), exact=True, eager={"bernoulli", "native_dropout"}
+        )
+
+
 def test_outputs_can_be_written_to_and_saved_ones_are_checked(device):
     x, w = torch.randn(2, 3, 4, device=device, requires_grad=True), torch.randn(4, 4, device=device)
     product, power = compiled(lambda x, w: (x @ w, (x @ w.t()).cumsum(0).cumprod(1)))(x, w)

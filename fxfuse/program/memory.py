@@ -5,7 +5,10 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from fxfuse._compat import bindings
 from fxfuse.ir.buffers import Buffer, Value, View
@@ -15,6 +18,7 @@ from fxfuse.program.arena import place
 from fxfuse.program.program import Allocation, Program
 from fxfuse.schedule.launches import Command, Launch
 
+_ACCUMULATING = torch.ops.aten.addmm.default, torch.ops.aten.baddbmm.default  # else they first copy the sum
 LONGEST_WAIT = 16  # commands for which a dead buffer is kept, to save the next one a call to the allocator
 
 
@@ -134,18 +138,15 @@ def _launch_pairs(launch: Launch) -> Iterator[tuple[Buffer, Buffer]]:
 
 
 def _call_pairs(call: Call) -> Iterator[tuple[Buffer, Buffer]]:
-    """The result of an elementwise op, and each operand that is laid out just as it is."""
-    result = call.result
-    if isinstance(result, Buffer) and result.owned and bindings.is_elementwise(call.target):
-        views = [operand for operand in call.operands if isinstance(operand, View)]
-        for view in views:
-            alike = (view.dtype, view.sizes, view.strides, view.offset) == (
-                result.dtype,
-                result.sizes,
-                result.strides,
-                0,
-            )
-            if alike and all(other == view for other in views if other.buffer.home is view.buffer.home):
+    """The result, and each operand that is laid out just as it is and read only element for element."""
+    result, views = call.result, [operand for operand in call.operands if isinstance(operand, View)]
+    elementwise = bindings.is_elementwise(call.target)
+    if isinstance(result, Buffer) and result.owned and (elementwise or call.target in _ACCUMULATING):
+        for view in views if elementwise else views[:1]:
+            others = [other for other in views[not elementwise :] if other.buffer.home is view.buffer.home]
+            if replace(view, buffer=result).is_whole and all(
+                elementwise and other == view for other in others
+            ):
                 yield result, view.buffer
 
 

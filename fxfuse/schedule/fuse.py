@@ -19,6 +19,7 @@ from fxfuse.target import Gpu
 
 SIBLINGS = 4  # recent readers of a buffer that a kernel tries to join
 ROUNDS = 6  # each needs the one before to have changed something; real models settle in three
+DOUBT = 0.03  # a launch is certain to cost host time, so estimates must differ by this much to keep one
 Plan = dict[Slot, list[Kernel]]
 
 
@@ -139,7 +140,12 @@ class _Fuser:
             for select in [False] * (not pieces or all(map(self.can_cut, readers))) + [True] * pieces:
                 plans += self.rewritten(readers, dict(sources), select)
         plan = min((kept | plan for plan in plans), key=self.seconds, default=None)
-        if plan is None or self.seconds(plan) >= self.seconds({slot: [slot.kernel] for slot in plan}):
+        if plan is None:
+            return False
+        saves_launch = sum(map(len, plan.values())) < len(plan)
+        if self.seconds(plan) >= self.seconds({slot: [slot.kernel] for slot in plan}) * (
+            1 + DOUBT * saves_launch
+        ):
             return False
         after = frozenset().union(*(writer.after for writer in writers))
         for slot, kernels in plan.items():

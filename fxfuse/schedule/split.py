@@ -88,7 +88,7 @@ def _count_parts(kernel: Kernel, over: frozenset[Expr], row: frozenset[Expr] | N
     programs = 1 if row else ceil_div(results, WIDEST_COLUMNS) if columns else results
     assert isinstance(programs, int)
     partials = 2 * results * sum(x.dtype.itemsize for x in kernel.reductions if x.attr[1] == over)
-    enough = gpu.processors * 2 / programs
+    enough = gpu.processors / rows * (1 if columns and not row else 2)  # the tile can still get narrower
     wanted = min(gpu.processors * PROGRAMS_EACH / programs, max(moved * PARTIALS_SHARE / partials, enough))
     return int(min(wanted, length * results / programs / (ROW_TILE * gpu.registers / 65536), length / 4))
 

@@ -85,6 +85,13 @@ def test_a_kernel_overwrites_an_operand_that_dies_in_it():
     assert peak(lambda x: (y := x @ x) * 2 + y.t()) == 2
 
 
+def test_a_matmul_accumulates_in_place():
+    fn = lambda x, w: (torch.addmm(x @ w, x, w), torch.addmm(y := x @ w.t(), y, w))
+    with watching() as built:
+        torch.testing.assert_close(torch.compile(fn, backend="fxfuse")(*(args := arguments())), fn(*args))
+    assert list(map(str, built.plans[0].program.destinations.values())) == ["aten.addmm_.default"]
+
+
 def test_producers_write_straight_into_a_cat_and_an_argument():
     x = torch.empty(512, 512, device="meta")
     joined = fxfuse.explain(lambda x: torch.cat([x.sin(), x.cos()]), (x,))
