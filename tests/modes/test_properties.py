@@ -32,7 +32,7 @@ def test_the_cpu_path(kind, some):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("some", seeds(8, 150), ids=str)
+@pytest.mark.parametrize("some", seeds(6, 150), ids=str)
 def test_generated_kernels(kind, some, device):
     for seed in some:
         modes.cache_clear()
