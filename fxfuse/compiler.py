@@ -12,6 +12,7 @@ from torch import fx
 from fxfuse.codegen.kernel import Generated, write_kernel
 from fxfuse.ir.steps import Graph
 from fxfuse.lower.choice import choose_eager
+from fxfuse.lower.copies import remove_copies, update_in_place
 from fxfuse.lower.graph import lower
 from fxfuse.options import Options
 from fxfuse.program.memory import plan_memory
@@ -55,6 +56,10 @@ def fused_graph(
 ) -> Graph:
     """What holds for every call. `failed` are nodes whose kernel didn't compile."""
     gpu = target.gpu if target else H100
+    if not failed:
+        remove_copies(module.graph)
+        if target is None:
+            update_in_place(module.graph)
     loops = lower(module, target, {**choose_eager(module.graph, target, options.fusion_threshold), **failed})
     kernels = fuse(loops, gpu)
     if (split := split_reductions(kernels, gpu)) is not kernels:

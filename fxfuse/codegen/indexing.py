@@ -45,7 +45,7 @@ class Indexing:
         self._pointers: dict[Value, tuple[str, int]] = {}
         for dim in tiled.dims:
             self.arguments[self.length(dim)] = dim.size
-            self._parameters.setdefault(dim.size, self.length(dim))
+            self._parameters[dim.size] = self.length(dim)
         self._bind_pointers()
 
     def _bind_pointers(self) -> None:

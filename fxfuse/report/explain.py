@@ -84,5 +84,5 @@ def _target(devices: Sequence[torch.device], gpu: Gpu, options: Options) -> Targ
     device = min(
         devices, key=lambda each: (each.type != "cuda", each.type == "cpu"), default=torch.device("cpu")
     )
-    gpu = Gpu.of(device) if device.type == "cuda" else gpu
+    gpu = Gpu.of(device) if device.type == "cuda" and torch.cuda.is_available() else gpu
     return Target(device, gpu, like_cuda=True, fast=options.fast) if options.fuse else None

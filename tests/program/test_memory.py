@@ -1,3 +1,4 @@
+import copy
 import itertools
 import random
 
@@ -90,6 +91,35 @@ def test_a_matmul_accumulates_in_place():
     with watching() as built:
         torch.testing.assert_close(torch.compile(fn, backend="fxfuse")(*(args := arguments())), fn(*args))
     assert list(map(str, built.plans[0].program.destinations.values())) == ["aten.addmm_.default"]
+
+
+def eager_ops(fn, *args):
+    """Those that run on the CPU, once the results are known to be eager's."""
+    with watching() as built:
+        got = observe(torch.compile(fn, backend="fxfuse"), copy.deepcopy(args))
+    assert_same(got, observe(fn, copy.deepcopy(args)), exact=True)
+    return [call.origin.op for call in built.plans[0].program.commands]
+
+
+def test_a_copy_is_dropped_unless_a_write_or_the_caller_could_tell():
+    x, w = arguments()
+    assert eager_ops(lambda x, w: (x.clone() @ w).clone(), x, w) == ["mm"]
+    assert eager_ops(lambda x, w: ((y := x @ w), y.clone(), w.clone().t()), x, w) == ["mm", "clone", "clone"]
+    assert "clone" in eager_ops(
+        lambda x, w: (old := x.clone(), x.zero_(), x.copy_(old.flip(0)), old)[3], x, w
+    )
+
+
+def test_eager_calls_update_an_argument_in_place():
+    def fn(cache, new, rows):
+        cache.mul_(2).add_(1)
+        cache[rows] = new
+        cache[3:5] = new * 2
+        return cache.sum(0)
+
+    args = torch.randn(4096, 32), torch.randn(2, 32), torch.tensor([7, 1])
+    assert eager_ops(fn, *args) == ["scale", "add", "index_put", "scale", "copy", "sum"]
+    assert measured_peak(torch.compile(fn, backend="fxfuse"), args) < args[0].nbytes / 10
 
 
 def test_producers_write_straight_into_a_cat_and_an_argument():

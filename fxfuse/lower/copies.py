@@ -1,0 +1,117 @@
+"""Removes the copies that nothing could tell from their absence, before lowering."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuse._compat import aten as schemas
+from fxfuse._compat import bindings
+from fxfuse._compat.symbolic import to_size
+from fxfuse.ir.steps import leaves
+from fxfuse.lower.choice import base_of, is_plain, is_view, users_of
+
+aten = torch.ops.aten
+_SOURCE = {aten.clone.default: 0, aten._to_copy.default: 0, aten.copy.default: 1}  # its position
+_SLICES = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
+_SCATTERS = {aten.index_put, aten.index_copy, aten.index_add, aten.scatter, aten.scatter_add, aten.copy}
+
+
+def remove_copies(graph: fx.Graph) -> None:
+    """A copy in the same layout only renames its source, unless a write or the caller could see both."""
+    written = {
+        base_of(each)
+        for node in graph.nodes
+        for each in leaves(schemas.written_arguments(node.target, node.args, node.kwargs))
+        if isinstance(each, fx.Node)
+    }
+    for node in list(graph.nodes):
+        source = node.args[_SOURCE[node.target]] if node.target in _SOURCE else None
+        if not isinstance(source, fx.Node) or node in written or node.kwargs.get("pin_memory"):
+            continue
+        unseen = (
+            _is_only_read(node) and base_of(source) not in written and _is_own(base_of(source), inputs=True)
+        )
+        if _same_layout(node, source) and (unseen or (len(source.users) == 1 and _is_own(source))):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+
+
+def update_in_place(graph: fx.Graph) -> None:
+    """Tracing turned `x.add_(y)` into a new tensor and a copy of it back. Eager calls need neither."""
+    order = {node: position for position, node in enumerate(graph.nodes)}
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        argument, chain = write.args[0], [write.args[1]]
+        while chain[-1] is not argument and _updates_its_operand(chain[-1], write, order):
+            chain.append(chain[-1].args[0])
+        if len(chain) == 1 or chain[-1] is not argument:
+            continue
+        for node in chain[-2::-1]:
+            node.replace_all_uses_with(argument)
+            if node.target in _SLICES:
+                _write_slice(graph, node)
+            else:
+                node.target = bindings.in_place_form(node.target)
+        write.replace_all_uses_with(argument)
+        graph.erase_node(write)
+
+
+def _updates_its_operand(node: fx.Node, write: fx.Node, order: dict[fx.Node, int]) -> bool:
+    op: Any = node.target
+    scatters = getattr(op, "overloadpacket", None) in _SCATTERS
+    if not (op in _SLICES or ((scatters or bindings.is_elementwise(op)) and bindings.in_place_form(op))):
+        return False
+    old, *others = leaves((node.args, node.kwargs))
+    if not (isinstance(old, fx.Node) and _same_layout(node, old) and _is_only_read(node, write)):
+        return False
+    if any(isinstance(each, fx.Node) and base_of(each) is old for each in others) or not _is_only_read(
+        old, write
+    ):
+        return False
+    return all(user is write or order.get(user, len(order)) <= order[node] for user in users_of(old))
+
+
+def _write_slice(graph: fx.Graph, node: fx.Node) -> None:
+    base, source, *place = node.args
+    with graph.inserting_before(node):
+        window = graph.call_function(_SLICES[node.target], (base, *place), node.kwargs)
+    args, kwargs = fx.node.map_arg((window.args, window.kwargs), lambda each: each.meta["val"])
+    window.meta = node.meta | {"val": _SLICES[node.target](*args, **kwargs)}
+    node.target, node.args, node.kwargs, node.meta = (
+        aten.copy_.default,
+        (window, source),
+        {},
+        dict(window.meta),
+    )
+
+
+def _same_layout(a: fx.Node, b: fx.Node) -> bool:
+    def layout(x: Any) -> Any:
+        if not (isinstance(x, torch.Tensor) and is_plain(x)):
+            return object()
+        return x.dtype, x.device, [to_size(n) for n in (*x.shape, *x.stride(), x.storage_offset())]
+
+    return layout(a.meta.get("val")) == layout(b.meta.get("val"))
+
+
+def _is_only_read(node: fx.Node, write: fx.Node | None = None) -> bool:
+    """Whether its users look at its elements, and neither keep it nor look past them."""
+
+    def reads(user: fx.Node) -> bool:
+        keeps = schemas.launches_nothing(user.target) and not schemas.only_allocates(user.target)
+        return user is write or (
+            schemas.is_aten(user.target) and not keeps and not schemas.is_mutable(user.target)
+        )
+
+    raw = any("as_strided" in schemas.name_of(user.target) for user in (*node.users, *users_of(node)))
+    return not raw and all(map(reads, users_of(node)))
+
+
+def _is_own(node: fx.Node, inputs: bool = False) -> bool:
+    """Whether it is a new tensor from an ATen op, or with `inputs`, an argument."""
+    maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+    aliases = is_view(maker) or schemas.launches_nothing(maker.target) or schemas.is_mutable(maker.target)
+    return (inputs and node.op == "placeholder") or (schemas.is_aten(maker.target) and not aliases)
