@@ -21,8 +21,8 @@ def is_aten(op: Any) -> bool:
 
 
 def is_trusted(op: Any) -> bool:
-    """Whether its results have the traced sizes, and it keeps no argument."""
-    return is_aten(op) and op.overloadpacket is not aten.set_
+    """Whether its results have the traced sizes, and it keeps no argument, as `set_` does."""
+    return is_aten(op) and (op is aten.copy_.default or not is_mutable(op))
 
 
 def name_of(op: Any) -> str:

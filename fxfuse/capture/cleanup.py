@@ -59,8 +59,8 @@ def _is_repeatable(node: fx.Node) -> bool:
 def _aliasing_outputs(graph: fx.Graph) -> set[fx.Node]:
     """Equal outputs must not come to share memory, nor may arguments that are given equal tensors."""
     found: set[fx.Node] = set()
-    keepers = [graph.output_node(), *graph.find_nodes(op="call_function", target=aten.set_.source_Tensor)]
-    pending = [source for node in keepers for source in node.all_input_nodes]
+    setters = [n for n in graph.nodes if schemas.is_mutable(n.target) and not schemas.is_trusted(n.target)]
+    pending = [source for node in (graph.output_node(), *setters) for source in node.all_input_nodes]
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)

@@ -1,0 +1,50 @@
+"""What torch records on the tensors that a compiled function is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import GlobalStateSource
+from torch._functorch import config
+from torch._guards import TracingContext
+from torch._subclasses import fake_tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+is_fake = fake_tensor.is_fake
+storage_of = torch._C._storage_id
+
+
+def in_forward_mode() -> bool:
+    """Whether dual tensors may exist. Dynamo is told to compile again when that changes."""
+    if context := TracingContext.try_get():
+        context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+    return forward_ad._current_level >= 0
+
+
+def is_ordinary(x: Any) -> bool:
+    """Whether it is a tensor with strided memory of its own, which may be another on each call."""
+    if not isinstance(x, torch.Tensor) or isinstance(x, torch.nn.Parameter):
+        return False
+    static = getattr(x, "_dynamo_static_input_type", None)
+    return x.layout == torch.strided and not (static or x.is_nested or is_traceable_wrapper_subclass(x))
+
+
+def allowing_subclasses(inputs: Sequence[Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """AOTAutograd's check of custom ops, in the first call, fails on any op that is given a subclass."""
+    if all(type(x) is torch.Tensor for x in inputs if is_ordinary(x)):
+        return compiled
+
+    def call(*args: Any) -> Any:
+        with config.patch(check_custom_op_aliasing=False):
+            return compiled(*args)
+
+    return call
+
+
+def was_written(traced: Any) -> bool:
+    """Whether Dynamo may have seen a write to its stand-in for an argument."""
+    return isinstance(traced, torch.Tensor) and (traced.is_inference() or traced._version > 0)
