@@ -2,8 +2,8 @@
 
     python -m benchmarks.startup [CASE_OR_SET ...] [--only models|process|growth]
 
-Both compile for a mocked H100 from fake CUDA tensors, and stop before the first launch. Times are CPU seconds,
-ptxas's included, so they don't depend on how many builds run at once.
+Both compile for a mocked H100 from fake CUDA tensors, and stop before the first launch. Times are CPU
+seconds, ptxas's included, so they don't depend on how many builds run at once.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from fxfuse.report.caches import VARIABLES
 
 DEFAULT = [f"{build.__name__}_b{batch}*" for build, batch in LARGE_BATCH.items()]
 FIRST = "layernorm_train"  # the function that a new process compiles
-LAYERS, NODES = (3, 30), (5_000, 50_000)
+GROWTH = {"layers": (3, 30), "deep": (5_000, 50_000), "chain": (2_000, 20_000)}
 Times = dict[str, dict[str, Any]]
 
 
@@ -42,7 +43,10 @@ def measure(kind: str, names: list[str], folder: Path, warm_up: bool = True) -> 
 
 
 def compare(title: str, names: list[str], folder: Path, warm_up: bool) -> None:
-    theirs, cold, warm = (measure(kind, names, folder, warm_up) for kind in ("inductor", "fxfuse", "fxfuse"))
+    with ThreadPoolExecutor(1) as pool:  # side by side, so that both see the same machine
+        inductor = pool.submit(measure, "inductor", names, folder, warm_up)
+        cold, warm = (measure("fxfuse", names, folder, warm_up) for _ in range(2))
+        theirs = inductor.result()
     if missed := [name for name in names if warm[name]["planning"] or warm[name]["kernels"]]:
         raise SystemExit(f"the second process compiled again: {missed}")
     for side in (theirs, cold, warm):
@@ -77,10 +81,9 @@ def compare(title: str, names: list[str], folder: Path, warm_up: bool) -> None:
 
 
 def growth(folder: Path) -> None:
-    series = {"layers": LAYERS, "deep": NODES, "chain": NODES}
-    times = measure("fxfuse", [f"{kind}:{n}" for kind, counts in series.items() for n in counts], folder)
+    times = measure("fxfuse", [f"{kind}:{n}" for kind, counts in GROWTH.items() for n in counts], folder)
     rows = []
-    for kind, counts in series.items():
+    for kind, counts in GROWTH.items():
         small, large = (times[f"{kind}:{n}"] for n in counts)
         change = lambda key, a=small, b=large: f"{a[key]:.1f} to {b[key]:.1f} ({b[key] / a[key]:.1f}x)"
         size = "{:,} to {:,} {}".format(*counts, "layers" if kind == "layers" else "nodes")

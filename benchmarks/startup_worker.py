@@ -88,6 +88,7 @@ def fxfuse(case: Case) -> Times:
                 triton_compiler, "compile_kernel", times.counting(triton_compiler.compile_kernel)
             ),
             mock.patch.object(cuda, "launcher", lambda *_: launcher),
+            mock.patch.object(backend, "needs_eager", lambda _: False),  # it would, for fake tensors
         ):
             backend.backend(gm, inputs, options={"on_error": "raise"})
             for each in graphs:  # as the backward's first call would
@@ -99,7 +100,7 @@ def fxfuse(case: Case) -> Times:
 
 
 def inductor(case: Case) -> Times:
-    """Its default pipeline and configurations, but no matmul padding or autotuning, which need a GPU's clock."""
+    """Its default pipeline and configurations, without what it times on a GPU: padding, and tuning."""
     times = Times()
 
     def backend(gm: fx.GraphModule, inputs: list[Any]) -> Any:

@@ -57,7 +57,11 @@ def trace(
 
     def partition(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
         prepare(joint)
-        with config.patch(cse=False), mock.patch.object(partitioners, "choose_saved_values_set", saved):
+        with (
+            # A checkpointed random op would otherwise draw from a generator of its own.
+            config.patch(cse=False, graphsafe_rng_functionalization=False),
+            mock.patch.object(partitioners, "choose_saved_values_set", saved),
+        ):
             return partitioners.min_cut_rematerialization_partition(joint, joint_inputs, **kwargs)
 
     by_budget = partitioners.choose_saved_values_set
@@ -75,7 +79,7 @@ def trace(
 
 @contextlib.contextmanager
 def overriding(forms: Mapping[OpOverload, Callable[..., Any] | None], meta: bool = False) -> Iterator[None]:
-    """While tracing, expand each op as given, or with None as C++ does. With `meta`, give its result's layout."""
+    """While tracing, expand each op as given, or with None as C++ does. With `meta`, give its layout."""
     keys = (torch._C.DispatchKey.Meta,) if meta else _KEYS
     before = {op: dict(op.py_kernels) for op in forms}
     try:

@@ -30,9 +30,9 @@ _LITERALS = (
 )
 _MARKS = ("stack_trace", "custom", "recompute")
 # What composite ops and fake kernels ask, in choosing a library for attention, convolutions and norms.
-_SWITCHES = """cudnn_enabled cudnn_benchmark cudnn_deterministic mkldnn_enabled nnpack_enabled flash_sdp_enabled
-    mem_efficient_sdp_enabled math_sdp_enabled cudnn_sdp_enabled fa3_sdp_enabled overrideable_sdp_enabled
-    sdp_priority_order math_sdp_allow_fp16_bf16_reduction linalg_preferred_backend cpu_capability"""
+_SWITCHES = """cudnn_enabled cudnn_benchmark cudnn_deterministic mkldnn_enabled nnpack_enabled cpu_capability
+    flash_sdp_enabled mem_efficient_sdp_enabled math_sdp_enabled cudnn_sdp_enabled fa3_sdp_enabled
+    overrideable_sdp_enabled sdp_priority_order math_sdp_allow_fp16_bf16_reduction linalg_preferred_backend"""
 
 
 def of(gm: fx.GraphModule, args: Sequence[Any], aot_config: Any) -> str:

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 
@@ -22,6 +22,7 @@ from fxfuse.runtime.errors import BuildError, ToolchainError
 OLDEST_CAPABILITY = 80  # Triton's README: "NVIDIA GPUs (Compute Capability 8.0+)"
 KEPT_BINARIES = 1024  # at some 50 kB each; a large model has a few hundred kernels
 MOST_THREADS = 16  # Triton's Python front end is serial, which bounds what more threads could gain
+_COMMENT = re.compile(r"^ *#.*\n", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ class Binary:
 
 def build(sources: Sequence[KernelSource], capability: int) -> list[Binary | Exception]:
     """For each source its binary, or a BuildError, or one ToolchainError for all if none can be built."""
-    distinct = list(dict.fromkeys(sources))
+    # Repeated layers give kernels that differ only in the lines that they quote.
+    bare = {source: replace(source, text=_COMMENT.sub("", source.text)) for source in sources}
+    distinct = {code: source for source, code in bare.items()}
     if not distinct:
         return []
     try:
@@ -62,11 +65,11 @@ def build(sources: Sequence[KernelSource], capability: int) -> list[Binary | Exc
     except ToolchainError as error:
         return [error] * len(sources)
 
-    def attempt(source: KernelSource) -> Binary | Exception:
+    def attempt(code: KernelSource) -> Binary | Exception:
         try:
-            return _binary(source, capability, tools, cache.folder())
+            return _binary(code, capability, tools, cache.folder())
         except Exception as error:
-            return _failure(source, capability, error)
+            return _failure(distinct[code], capability, error)
 
     # Triton's passes release the GIL and ptxas is a process, so threads do: they need no __main__ guard.
     pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS), "fxfuse-build")
@@ -74,7 +77,7 @@ def build(sources: Sequence[KernelSource], capability: int) -> list[Binary | Exc
         built = dict(zip(distinct, pool.map(attempt, distinct)))
     finally:
         pool.shutdown(cancel_futures=True)  # so that Ctrl-C doesn't wait for the whole queue
-    return [built[source] for source in sources]
+    return [built[bare[source]] for source in sources]
 
 
 def toolchain(capability: int) -> str:

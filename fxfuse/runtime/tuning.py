@@ -44,7 +44,8 @@ class Tuner:
 
     def platform(self) -> Platform:
         def launch(at: int, _: str, args: list[str]) -> str:
-            return f"_kernel{at}([{', '.join(str(each.grid) for each in self.candidates[at])}], {', '.join(args)})"
+            grids = ", ".join(str(each.grid) for each in self.candidates[at])
+            return f"_kernel{at}([{grids}], {', '.join(args)})"
 
         namespace: dict[str, Any] = {
             f"_kernel{at}": functools.partial(self.launch, at) for at in self.launches

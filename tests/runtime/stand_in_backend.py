@@ -7,8 +7,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from fxfuse._compat import triton_compiler
+from fxfuse.runtime import build, graph, warm
 from tests.gpu.test_runtime import randn
 from tests.support.fake_cuda import gpu
+
+READ = warm.Slot.read
 
 
 @pytest.fixture(autouse=True)
@@ -120,3 +124,19 @@ def test_replays_with_saved_views_of_inputs_dropout_and_changing_shapes():
         results.append([(y, torch.autograd.grad(y, weight, randn(*y.shape))) for y in outputs])
     assert_close(*results)
     assert gpu.replays == 4
+
+
+@pytest.mark.parametrize("options", [{"cudagraphs": True}, {"autotune": True}], ids=str)
+def test_a_warm_start_neither_plans_nor_builds(options, monkeypatch):
+    monkeypatch.setattr(warm.Slot, "read", READ)
+    x, bias = randn(6, 32).requires_grad_(), torch.nn.Parameter(randn(32))
+    for _ in range(2):
+        gpu.launches.clear()
+        gpu.replays, fused = 0, compiled(gate, **options)
+        for _ in range(3):
+            assert_close(*(torch.autograd.grad(each(x, bias).sum(), (x, bias)) for each in (fused, gate)))
+        assert gpu.launches and gpu.replays == (2 if "cudagraphs" in options else 0)
+        torch.compiler.reset()
+        build._binary.cache_clear()
+        monkeypatch.setattr(graph, "plan", None)
+        monkeypatch.setattr(triton_compiler, "compile_kernel", None)

@@ -47,6 +47,11 @@ def test_builds_with_no_gpu(capability):
     assert 4 < aligned.registers < 64 and aligned.spills == 0
 
 
+def test_kernels_that_differ_only_in_comments_are_built_once(compiles):
+    first, second = build([kernel("x:*fp32", f"# model.py:{line}\ntl.store(x, 1.0)") for line in (3, 7)], 90)
+    assert isinstance(first, Binary) and first is second and len(compiles) == 1
+
+
 def test_spills_are_seen():
     body = "i = tl.arange(0, 65536)\nv = tl.load(x + i)\ntl.store(x + i, v - tl.max(v))"
     (binary,) = build([kernel("x:*fp32:16", body, warps=32)], 90)

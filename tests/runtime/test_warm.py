@@ -81,8 +81,6 @@ def casts(x):
 
 
 class Doubled(torch.autograd.Function):
-
-
     @staticmethod
     def forward(ctx, x):
         return x.sin() + 1
