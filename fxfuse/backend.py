@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from fxfuse._compat.aot_cache import Deferred, caching
+from fxfuse._compat.streams import skip_if_streams_switch
 from fxfuse._compat.tensors import allowing_subclasses
 from fxfuse._compat.triton_source import require_triton
 from fxfuse.capture import capture
@@ -36,6 +37,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = Options.parse(options, mode)
+    skip_if_streams_switch(gm)
     if needs_eager(inputs):
         return gm.forward
     target = target_for(devices_in(gm, inputs), chosen)

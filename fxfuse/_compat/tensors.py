@@ -14,8 +14,13 @@ from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-is_fake = fake_tensor.is_fake
 storage_of = torch._C._storage_id
+
+
+def is_fake(x: Any) -> bool:
+    """Whether the caller's tensor has no data. Under DDP, Dynamo passes fakes of its own for real ones."""
+    own = getattr(TracingContext.try_get(), "fake_mode", None)
+    return fake_tensor.maybe_get_fake_mode(x) not in (None, own)
 
 
 def in_forward_mode() -> bool:
@@ -29,8 +34,8 @@ def is_ordinary(x: Any) -> bool:
     """Whether it is a tensor with strided memory of its own, which may be another on each call."""
     if not isinstance(x, torch.Tensor) or isinstance(x, torch.nn.Parameter):
         return False
-    static = getattr(x, "_dynamo_static_input_type", None)
-    return x.layout == torch.strided and not (static or x.is_nested or is_traceable_wrapper_subclass(x))
+    special = x.is_nested or is_traceable_wrapper_subclass(x) or fake_tensor.is_fake(x)
+    return x.layout == torch.strided and not (special or getattr(x, "_dynamo_static_input_type", None))
 
 
 def allowing_subclasses(inputs: Sequence[Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
