@@ -30,7 +30,7 @@ def test_a_bad_option_is_named_with_the_valid_ones(options, message):
 def test_errors_reach_the_caller_of_torch_compile():
     with pytest.raises(Exception, match="did you mean 'interpret'"):
         torch.compile(torch.sin, backend="fxfuse", options={"interpert": True})(torch.ones(2))
-    with pytest.raises(Exception, match="unknown mode 'fastest'.*reduce-overhead"):
+    with pytest.raises(Exception, match=r"unknown mode 'fastest'.*reduce-overhead"):
         torch.compile(torch.cos, backend="fxfuse", mode="fastest")(torch.ones(2))
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 
-def _holders(tensor: Tensor) -> tuple[int, ...]:
+def _holders(tensor: Any) -> tuple[int, ...]:
     storage = tensor.untyped_storage()
     counts = sys.getrefcount(tensor), tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
     # Memory that can't be resized belongs to NumPy, a file or another library.

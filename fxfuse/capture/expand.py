@@ -35,18 +35,12 @@ def expand(graph: fx.Graph, target: Target) -> None:
             continue
         args = (seeds.take(node), *node.args) if random else node.args
         operands = [leaf for leaf in leaves((args, node.kwargs)) if isinstance(leaf, fx.Node)]
-        key = (
-            node.target,
-            repr(fx.node.map_arg((args, node.kwargs, node), lambda each: _form(each.meta["val"]))),
-        )
-        if key not in templates:
+        forms = fx.node.map_arg((args, node.kwargs, node), lambda each: _form(each.meta["val"]))
+        if (key := (node.target, repr(forms))) not in templates:
             templates[key] = _trace(expansion, args, node, operands)
         if (template := templates[key]) is not None:
-            pending += [
-                part
-                for part in _splice(graph, node, template, operands)[::-1]
-                if part.target is not node.target
-            ]
+            parts = _splice(graph, node, template, operands)
+            pending += [part for part in parts[::-1] if part.target is not node.target]
     seeds.draw()
 
 
@@ -85,29 +79,22 @@ def _conformed(result: Tensor | None, like: Tensor | None) -> Tensor | None:
 
 
 def _splice(graph: fx.Graph, node: fx.Node, template: fx.Graph, operands: list[fx.Node]) -> list[fx.Node]:
-    inherited = meta_for_parts(node)
+    """Put a copy of the template in the node's place, and return its parts."""
+    inherited = meta_for_parts(node) | {"tensor_meta": None}
     copies = dict(zip(template.find_nodes(op="placeholder"), operands))
+    steps = [step for step in template.nodes if step.op == "call_function"]
+    results: list[Any] = []
     with graph.inserting_before(node):
-        for step in template.nodes:
-            if step.op == "call_function":
-                copies[step] = graph.node_copy(step, copies.__getitem__)
-                copies[step].meta = inherited | {
-                    key: step.meta[key] for key in ("val", "tensor_meta") if key in step.meta
-                }
-        results: list[Any] = []
-        for step, traced in zip(template.output_node().args[0], leaves([node.meta["val"]])):  # type: ignore[arg-type]
-            result = step and copies[step]
-            if step and (
-                result in operands
-                or result in results
-                or is_view(result)
-                or _form(result.meta["val"]) != _form(traced)
-            ):
-                # A kernel writes the layout that tracing recorded, whatever its op would choose.
-                result = graph.call_function(aten.clone.default, (result,))
-                result.meta = inherited | {"tensor_meta": None}
-            if step:
-                result.meta["val"] = traced
+        for step in steps:
+            copies[step] = graph.node_copy(step, copies.__getitem__)
+            copies[step].meta = inherited | {"val": step.meta.get("val")}
+        for step, traced in zip(leaves(template.output_node().args), leaves([node.meta["val"]])):
+            if (result := copies.get(step)) is not None:
+                shared = result in operands or result in results or is_view(result)
+                if shared or _form(result.meta["val"]) != _form(traced):
+                    # A kernel writes the layout that tracing recorded, whatever its op would choose.
+                    result = graph.call_function(aten.clone.default, (result,))
+                result.meta = inherited | {"val": traced}
             results.append(result)
     replace_results(graph, node, results)
-    return [copy for step, copy in copies.items() if step.op == "call_function"]
+    return [copies[step] for step in steps]

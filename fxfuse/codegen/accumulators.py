@@ -69,7 +69,8 @@ class Accumulator:
             return [
                 f"{name}_new = {masked(self.kind, dtype, value, mask)}",
                 f"{name}_ratio = {exp}(tl.abs({name}_new - {name}_top) * -1.0)",
-                f"{name} = tl.where({name}_new > {name}_top, {name} * {name}_ratio + 1.0, {name} + {name}_ratio)",
+                f"{name}_rose = {name}_new > {name}_top",
+                f"{name} = tl.where({name}_rose, {name} * {name}_ratio + 1.0, {name} + {name}_ratio)",
                 f"{name}_top = tl.maximum({name}_top, {name}_new, propagate_nan=tl.PropagateNan.ALL)",
             ]
         if self.kind == "m2":  # Welford's update
@@ -95,7 +96,8 @@ class Accumulator:
         if self.kind == "m2":
             return [
                 f"{name}_count += tl.zeros_like({name})",
-                f"{name}_mean -= {across('sum', f'{name}_mean * {name}_count')} / {across('sum', f'{name}_count')}",
+                f"{name}_all = {across('sum', f'{name}_count')}",
+                f"{name}_mean -= {across('sum', f'{name}_mean * {name}_count')} / {name}_all",
                 f"{name} = {across('sum', f'{name} + {name}_count * {name}_mean * {name}_mean')}",
             ]
         return [f"{name} = {total}"] if (total := across(self.kind, name)) != name else []

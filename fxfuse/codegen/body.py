@@ -87,7 +87,7 @@ class _Writer:
         return x.op == "reduce" and bool(x.attr[1] & self.loop_axes)
 
     def write_loops(self, dim: Dim) -> None:
-        """One pass for the reductions that wait for no other, one for those that wait for these, and so on."""
+        """One pass for the reductions that wait for no other, one for those that wait for them, and on."""
         waits: dict[Expr, int] = {}
         for x in self.nodes:
             waits[x] = max((waits[arg] for arg in x.args), default=0) + self.is_looped(x)
@@ -138,7 +138,7 @@ class _Writer:
             starts += accumulator.start(
                 self.indexing.shape(dims), self.indexing.shape(mask.dims if mask else ())
             )
-            self.emit(*accumulator.step(operand.text, mask and mask.text))
+            self.emit(*accumulator.step(operand.text, mask.text if mask else None))
             running[x] = accumulator, dims - self.reduced_dims(x)
         self.write_stores(stores)
         self.indent, self.pass_number, self.known = "", -1, known
@@ -268,7 +268,7 @@ class _Writer:
                 )
             case "reduce":
                 operand, mask = self.operand(x)
-                text = masked(x.attr[0], x.dtype, operand.text, mask and mask.text)
+                text = masked(x.attr[0], x.dtype, operand.text, mask.text if mask else None)
                 dims, reduced = _dims([operand, mask or operand]), self.reduced_dims(x)
                 if not reduced <= dims:
                     text = f"tl.broadcast_to({text}, {self.indexing.shape(dims | reduced)})"

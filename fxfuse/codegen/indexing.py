@@ -99,7 +99,8 @@ class Indexing:
     def shape(self, dims: Iterable[Dim]) -> str:
         """A value is a scalar, or has every dimension of the tile, with 1 where it doesn't vary."""
         varying = set(dims)
-        return f"[{', '.join(self.block(dim) if dim in varying else '1' for dim in self.spanned * bool(varying))}]"
+        sizes = [self.block(dim) if dim in varying else "1" for dim in self.spanned if varying]
+        return f"[{', '.join(sizes)}]"
 
     def masks(self, axes: Iterable[Expr]) -> dict[Dim, str]:
         dims = {self.dim_of[each] for each in axes}
@@ -122,7 +123,8 @@ class Indexing:
 
     def prologue(self) -> list[str]:
         """The indices of the dimensions that don't loop, from the program's number."""
-        lines, number = [], "pid" if self.dtype == torch.int32 else "pid.to(tl.int64)"
+        lines: list[str] = []
+        number = "pid" if self.dtype == torch.int32 else "pid.to(tl.int64)"
         grid = [dim for dim in self.tiled.dims if dim.role == "grid"]
         several = [
             d

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -159,42 +160,35 @@ class _Module:
     def call(self, number: int, pid: str, family: list[tuple[Body, Size]]) -> list[str]:
         """Call a body's function. Arguments that differ within the family come from a row of the table."""
         body = family[0][0]
+        entry = f"entry_{number}"
         starts = itertools.accumulate((programs for _, programs in family[:-1]), initial=0)
-        columns: list[list[Pointer | Scalar]] = [[Scalar(str(start), torch.int64) for start in starts]]
+        columns: list[list[Any]] = [[Scalar(str(start), torch.int64) for start in starts]]
         lines, texts, header = [], [], ["pid"]
         for name, argument in _pointers_first(body):
             values = [each.arguments[name] for each, _ in family]
             same = all(value == argument for value in values)
             header.append(f"{name}: tl.constexpr" if same and isinstance(argument, int) else name)
-            if same:
-                texts.append(self.direct(f"{name}_{number}", argument, body.index_dtype))
-                continue
-            loaded = f"tl.load(entry + {len(columns)})"
-            if isinstance(argument, Pointer):
-                loaded += f".to(tl.pointer_type({type_text(argument.buffer.dtype)}))"
-                aligned = self.facts.is_aligned(argument.buffer)
-                loaded = f"tl.multiple_of({loaded}, 16)" if aligned else loaded
-                columns.append(values)  # type: ignore[arg-type]
-            else:
-                sizes = [self.divided(value, torch.int64) for value in values]  # type: ignore[arg-type]
-                loaded += f".to({type_text(body.index_dtype)}) * {sizes[0][1]}".removesuffix(" * 1")
-                columns.append([scalar for scalar, _ in sizes])
-            texts.append(f"{name}_{number}")
-            lines.append(f"{texts[-1]} = {loaded}")
-        if len(family) > 1:
-            place = f"table_ptr + {len(self.table)}" if self.table else "table_ptr"
-            lines.insert(
-                0,
-                f"entry = find_entry({place}, {pid}, {len(family)}, {len(columns)}, {len(family).bit_length()})",
-            )
-            pid += " - tl.load(entry).to(tl.int32)"
-            self.table += [entry for row in zip(*columns) for entry in row]
-        definition = _definition(header, body.lines)
-        function = self.functions.setdefault(definition, f"part{len(self.functions)}")
-        return [
-            line.replace("entry", f"entry_{number}").replace(f"find_entry_{number}", "find_entry")
-            for line in [*lines, f"{function}({', '.join([pid, *texts])})"]
-        ]
+            name = f"{name}_{number}"
+            texts.append(self.direct(name, argument, body.index_dtype) if same else name)
+            if not same:
+                text, column = self.from_table(f"tl.load({entry} + {len(columns)})", values, body.index_dtype)
+                lines.append(f"{name} = {text}")
+                columns.append(column)
+        if (count := len(family)) > 1:
+            search = f"table_ptr + {len(self.table)}, {pid}, {count}, {len(columns)}, {count.bit_length()}"
+            lines.insert(0, f"{entry} = find_entry({search})")
+            pid += f" - tl.load({entry}).to(tl.int32)"
+            self.table += [value for row in zip(*columns) for value in row]
+        function = self.functions.setdefault(_definition(header, body.lines), f"part{len(self.functions)}")
+        return [*lines, f"{function}({', '.join([pid, *texts])})"]
+
+    def from_table(self, load: str, values: list[Any], index: torch.dtype) -> tuple[str, list[Any]]:
+        """The text that gives an argument from its entry, and the column of such entries."""
+        if isinstance(first := values[0], Pointer):
+            text = f"{load}.to(tl.pointer_type({type_text(first.buffer.dtype)}))"
+            return f"tl.multiple_of({text}, 16)" if self.facts.is_aligned(first.buffer) else text, values
+        scalars, factors = zip(*(self.divided(value, torch.int64) for value in values))
+        return f"{load}.to({type_text(index)}) * {factors[0]}".removesuffix(" * 1"), list(scalars)
 
     def text(self, name: str, quoted: Sequence[str]) -> str:
         header = [param.name for param in self.params]

@@ -38,6 +38,11 @@ class Store:
         return self.address.axes | self.value.axes
 
     @property
+    def load(self) -> Expr:
+        """Of what it stores."""
+        return Expr("load", (self.address,), self.buffer.dtype, self.buffer)
+
+    @property
     def changes_nothing(self) -> bool:
         """It writes back what the same memory already holds."""
         value = self.value
@@ -92,6 +97,17 @@ class Kernel:
     @cached_property
     def origins(self) -> frozenset[Origin]:
         return frozenset().union(*(store.origins for store in self.stores))
+
+    def crediting(self, sources: Callable[[Expr], Iterable[Store]]) -> Kernel:
+        """With the origins of the stores that are about to take the place of each load."""
+
+        def credited(store: Store) -> Store:
+            found = (
+                each.origins for load in store.value.loads | store.address.loads for each in sources(load)
+            )
+            return replace(store, origins=store.origins.union(*found))
+
+        return replace(self, stores=tuple(map(credited, self.stores)))
 
     def keeping(self, wanted: Callable[[Store], bool]) -> Kernel:
         kept = tuple(filter(wanted, self.stores))

@@ -16,7 +16,10 @@ from fxfuse.lower.choice import base_of, is_plain, is_view, users_of
 
 aten = torch.ops.aten
 _SOURCE = {aten.clone.default: 0, aten._to_copy.default: 0, aten.copy.default: 1}  # its position
-_SLICES = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
+_SLICES: dict[Any, Any] = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+}
 _SCATTERS = {aten.index_put, aten.index_copy, aten.index_add, aten.scatter, aten.scatter_add, aten.copy}
 
 

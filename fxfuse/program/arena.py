@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 ALIGNMENT = 512  # as torch's CUDA allocator gives, which cuBLAS and cuDNN choose their kernels by
 Interval = tuple[int, int, int]  # first command, last command, bytes
@@ -19,7 +20,7 @@ def place(intervals: Sequence[Interval]) -> tuple[list[int], int]:
     return min((_first_fit(intervals, order) for order in orders), key=lambda found: found[1])
 
 
-def _first_fit(intervals: Sequence[Interval], order) -> tuple[list[int], int]:  # type: ignore[no-untyped-def]
+def _first_fit(intervals: Sequence[Interval], order: Callable[..., Any]) -> tuple[list[int], int]:
     offsets, total = [0] * len(intervals), 0
     taken: dict[int, list[tuple[int, int]]] = defaultdict(list)  # the ranges in use at each command
     for index in sorted(range(len(intervals)), key=lambda index: order(*intervals[index])):

@@ -30,7 +30,9 @@ def plan_memory(name: str, graph: Graph, commands: Sequence[Command], mode: str)
     saved = {v for v in graph.inputs if name == "backward" and not v.name.startswith(("primals", "tangents"))}
     if mode != "naive":
         unshared = _unshared(commands, homes)
-        private = {v for v in unshared if isinstance(v, Buffer) and (v.source == "kernel" or v.owned)}
+        private: set[Value] = {
+            v for v in unshared if isinstance(v, Buffer) and (v.source == "kernel" or v.owned)
+        }
         spare = private | (unshared & saved)
         for position, command in enumerate(commands):
             _overwrite_operands(

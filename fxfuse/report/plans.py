@@ -129,8 +129,9 @@ class Report:
         )
         notes = [f"{step.name} {note}" for step in self.kernels for note in step.apart]
         summary = (
-            f"Plan for {self.gpu}: {self.launches} launches ({len(self.kernels)} generated, {len(self.eager_calls)} eager),"
-            f" {self.bytes_moved / 1e6:,.2f} MB moved, {self.peak_bytes / 1e6:,.2f} MB at the peak."
+            f"Plan for {self.gpu}: launches {self.launches} ({len(self.kernels)} generated,"
+            f" {len(self.eager_calls)} eager), {self.bytes_moved / 1e6:,.2f} MB moved,"
+            f" {self.peak_bytes / 1e6:,.2f} MB at the peak."
         )
         fired = [f"{name} x{self.rewrites.count(name)}" for name in dict.fromkeys(self.rewrites)]
         return "\n".join(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from fxfuse.ir.buffers import MOST_PIECES, Buffer
 from fxfuse.ir.expr import TRUE, Expr, where
@@ -48,12 +47,7 @@ def _inline(kernel: Kernel, sources: Sources) -> Kernel:
         value = _value_at(x.args[0], stores, only_writer=len(stores) == 1)
         return _selected(x.attr, x.args[0], stores) if value is None else value
 
-    def with_origins(store: Store) -> Store:
-        read = {load.attr for load in store.value.loads | store.address.loads}
-        origins = (source.origins for buffer in read for source in sources.get(buffer, ()))
-        return replace(store, origins=store.origins.union(*origins))
-
-    kernel = replace(kernel, stores=tuple(map(with_origins, kernel.stores)))
+    kernel = kernel.crediting(lambda load: sources.get(load.attr, ()))
     while True:
         try:
             return kernel.with_roots(transform(kernel.roots, visit, lambda x: not x.loads))
@@ -115,7 +109,8 @@ def _selected(buffer: Buffer, address: Expr, stores: Sequence[Store]) -> Expr:
 
 def cut(kernels: Sequence[Kernel], buffer: Buffer, stores: Sequence[Store]) -> list[Kernel] | None:
     """Parts of the kernels, in which each load of `buffer` lies in one piece."""
-    pending, parts = list(kernels), []
+    pending = list(kernels)
+    parts: list[Kernel] = []
     try:
         boxes = list(map(_box, stores))
         while pending and len(pending) + len(parts) <= MOST_PIECES:

@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, islice
 
 from fxfuse.ir.buffers import Buffer, Value
-from fxfuse.ir.expr import walk
+from fxfuse.ir.expr import Expr, walk
 from fxfuse.ir.steps import Call, Graph, Kernel, Origin
 from fxfuse.schedule import cost
 from fxfuse.schedule.facts import Facts
@@ -132,7 +133,7 @@ class _Orderer:
     def riders(self, needed: dict[Slot, None], now: int | None) -> list[Slot]:
         """Kernels that aren't needed yet, but cost little memory or would have run by now in eager."""
         found, room = [], self.small
-        for slot, _ in zip((slot for slot in self.ready if slot not in needed), range(LOOK_AHEAD)):
+        for slot in islice((slot for slot in self.ready if slot not in needed), LOOK_AHEAD):
             growth = self.growth(slot)
             if now is None or _last_origin(slot) < now or growth <= 0:
                 found.append(slot)
@@ -146,8 +147,11 @@ class _Orderer:
             self.tiles[slot] = tile(slot.kernel, self.gpu, self.facts)
         return self.tiles[slot]
 
-    def is_brief(self, slot: Slot) -> bool:
-        return cost.traffic(slot.kernel) < self.gpu.bandwidth * self.gpu.launch_seconds * 2
+    def is_brief(self, family: list[Slot]) -> bool:
+        return (
+            sum(cost.traffic(slot.kernel) for slot in family)
+            < self.gpu.bandwidth * self.gpu.launch_seconds * 2
+        )
 
     def pack(self, due: list[Slot], riders: list[Slot]) -> list[tuple[Launch, list[Slot]]]:
         families: dict[Hashable, list[Slot]] = defaultdict(list)
@@ -160,7 +164,7 @@ class _Orderer:
             return required.isdisjoint(family), -max(self.tiled(slot).warps for slot in family)
 
         for family in sorted(families.values(), key=rank):
-            warps, brief = -rank(family)[1], all(map(self.is_brief, family))
+            warps, brief = -rank(family)[1], self.is_brief(family)
             for host_warps, host in packs:
                 fits = len(host) < MOST_FAMILIES and sum(map(self.pointers, [*host, family])) <= MOST_POINTERS
                 if fits and (warps == host_warps or (brief and warps < host_warps)):
@@ -170,8 +174,7 @@ class _Orderer:
                 if not required.isdisjoint(family) or sum(map(self.growth, family)) < -self.small:
                     packs.append((warps, [family]))
         return [
-            (Launch(tuple(member for family in host for member in self.alike(family)), warps), sum(host, []))
-            for warps, host in packs
+            (Launch(tuple(chain(*map(self.alike, host))), warps), list(chain(*host))) for warps, host in packs
         ]
 
     def pointers(self, family: list[Slot]) -> int:
@@ -204,7 +207,7 @@ def _signature(tiled: Tiled) -> Hashable:
         each: (dim, rank) for dim, found in enumerate(tiled.dims) for rank, each in enumerate(found.axes)
     }
 
-    def detail(x):  # type: ignore[no-untyped-def]
+    def detail(x: Expr) -> Hashable:
         if x.op in ("const", "host"):
             return repr(x.attr)
         if x.op == "load":

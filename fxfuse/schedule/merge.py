@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.expr import Expr, in_order
 from fxfuse.ir.index import flatten, is_strided, transform
-from fxfuse.ir.steps import Kernel, Store, volume
+from fxfuse.ir.steps import Kernel, volume
 from fxfuse.schedule.forms import misfit, oversized
 from fxfuse.schedule.layouts import Indices, align
 from fxfuse.target import Gpu
@@ -28,25 +28,7 @@ def merged(
     if aligned is None:
         return "they cover different elements"
     first, second = aligned
-    stored = {
-        Expr("load", (store.address,), store.buffer.dtype, store.buffer): store for store in first.stores
-    }
-
-    def forwarded(store: Store) -> Store:
-        sources = [stored[load] for load in store.value.loads | store.address.loads if load in stored]
-        return Store(
-            store.buffer, next(roots), next(roots), store.origins.union(*(s.origins for s in sources))
-        )
-
-    passed = frozenset(load for load in stored if is_strided(load.args[0]))
-    roots = iter(
-        transform(
-            second.roots,
-            lambda x: stored[x].value if x in passed else x,
-            lambda x: passed.isdisjoint(x.loads),
-        )
-    )
-    both = Kernel(first.stores + tuple(map(forwarded, second.stores)))
+    both = Kernel(first.stores + _forwarded(first, second).stores)
     if any(load.attr in first.writes for load in both.loads):
         return "one reads elements that the other writes elsewhere"
     if reason := misfit(both, gpu):
@@ -55,6 +37,15 @@ def merged(
     if both.races():
         return "an element would be overwritten before it is read"
     return oversized(both) or both
+
+
+def _forwarded(first: Kernel, second: Kernel) -> Kernel:
+    """The second kernel, with the values that the first stores in the place of its loads of them."""
+    stored = {store.load: store for store in first.stores if is_strided(store.address)}
+    passed = frozenset(stored)
+    second = second.crediting(lambda load: [stored[load]] if load in passed else [])
+    visit = lambda x: stored[x].value if x in passed else x
+    return second.with_roots(transform(second.roots, visit, lambda x: passed.isdisjoint(x.loads)))
 
 
 def _aligned(first: Kernel, second: Kernel, regroup: bool) -> tuple[Kernel, Kernel] | None:
@@ -76,7 +67,7 @@ def _aligned(first: Kernel, second: Kernel, regroup: bool) -> tuple[Kernel, Kern
 
     def match(a: Expr, b: Expr) -> tuple[Indices, Indices] | None:
         found = align(b, a) if swap else align(a, b)
-        return found and (found[::-1] if swap else found)  # type: ignore[return-value]
+        return (found[1], found[0]) if found and swap else found
 
     for own, address, _ in sorted(links, key=lambda link: (-volume(link[0].axes), not link[2])):
         if (found := match(own, address)) is None:
@@ -84,5 +75,8 @@ def _aligned(first: Kernel, second: Kernel, regroup: bool) -> tuple[Kernel, Kern
         left, right = in_order(first.axes - own.axes), in_order(second.axes - address.axes)
         others = ({}, {}) if not (left and right) else regroup and match(flatten(left), flatten(right))
         if others:
-            return first.substituted(found[0] | others[0]), second.substituted(found[1] | others[1])
+            a, b = first.substituted(found[0] | others[0]), second.substituted(found[1] | others[1])
+            # Parts of one kernel have axes in common, and two of them must not fall together.
+            if volume(a.axes) == volume(first.axes) and volume(b.axes) == volume(second.axes):
+                return a, b
     return None

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fxfuse.ir.buffers import SECTOR
 from fxfuse.ir.expr import DTYPES, TRUE, Expr, apply, in_order, reduce, walk
 from fxfuse.ir.index import affine, axis, extent, inside, is_strided, number, substitute, within
 from fxfuse.ir.reductions import centred, floored
@@ -17,12 +18,13 @@ from fxfuse.ir.steps import Graph, Kernel, Step, Store, volume
 from fxfuse.schedule import cost
 from fxfuse.schedule.forms import row_of
 from fxfuse.schedule.layouts import memory_order
-from fxfuse.schedule.stash import load_of, replaced, stash, statistics
+from fxfuse.schedule.stash import replaced, stash, statistics
 from fxfuse.schedule.tile import ROW_TILE, WIDEST_COLUMNS
 from fxfuse.target import Gpu
 
 PROGRAMS_EACH = 4  # for each multiprocessor, so that a slow program doesn't leave the others idle
 LINE = 128  # bytes of each row that a program should read, in a column reduction
+CACHED = 8 << 20  # bytes that the kernel before has left in the L2 cache, where a sector of a row will do
 PARTIALS_SHARE = 0.015  # of a kernel's traffic may go on partial results, beyond one program a processor
 WORTH_SPLITTING = 4  # launches' worth of time saved: a lone program gets more than its share of the bus
 GROWTH = 8  # how much larger than while tracing a dynamic size is expected to get
@@ -40,16 +42,17 @@ def _split(kernel: Kernel, gpu: Gpu) -> list[Kernel]:
         return [kernel]
     row = row_of(kernel) if len(kernel.reduced) == 2 else None
     (over,) = kernel.reduced - {row}
-    parts = _count_parts(kernel, over, row, gpu)
-    if parts < 2:
-        return [kernel]
     early = frozenset(x for x in kernel.reductions if x.attr[1] == over and _is_first_pass(x, over))
 
     def waits(store: Store) -> frozenset[Expr]:
         return frozenset(x for x in store.value.reductions | store.address.reductions if x.attr[1] == over)
 
     second_pass = any(waits(store) - early or (waits(store) and store.axes & over) for store in kernel.stores)
-    first, finish, rest = [], [], []
+    if (parts := _count_parts(kernel, over, row, 1 + second_pass, gpu)) < 2:
+        return [kernel]
+    first: list[Store] = []
+    finish: list[Store] = []
+    rest: list[Store] = []
     for store in kernel.stores:
         if not store.axes & over and waits(store) <= early:
             finish.append(store)
@@ -58,7 +61,7 @@ def _split(kernel: Kernel, gpu: Gpu) -> list[Kernel]:
     later = Kernel(tuple(rest))
     needed = statistics(replace(kernel, stores=(*finish, *first, *rest)), later.roots, early)
     finish += [store for store in needed.values() if store not in finish]
-    later = later.with_roots(replaced(later.roots, {x: load_of(store) for x, store in needed.items()}))
+    later = later.with_roots(replaced(later.roots, {x: store.load for x, store in needed.items()}))
     if {store.buffer.home for store in finish} & {
         v.home for v in later.reads if v not in Kernel(tuple(finish)).writes
     }:
@@ -74,19 +77,23 @@ def _is_first_pass(x: Expr, over: frozenset[Expr]) -> bool:
     return not any(each.attr[1] == over for each in operand.reductions)
 
 
-def _count_parts(kernel: Kernel, over: frozenset[Expr], row: frozenset[Expr] | None, gpu: Gpu) -> int:
+def _count_parts(
+    kernel: Kernel, over: frozenset[Expr], row: frozenset[Expr] | None, launches: int, gpu: Gpu
+) -> int:
+    """How many programs should share each result, if that costs `launches` more launches."""
+
     def expected(axes: frozenset[Expr]) -> int:
         return volume(axes) * (1 if all(isinstance(extent(each), int) for each in axes) else GROWTH)
 
     length, results = expected(over), expected(kernel.axes - over)
     width = min(access[0].dtype.itemsize for access in cost.major_accesses(kernel))
     columns = any(each not in over for each in cost.fast_axes(kernel))
-    rows = 1 if row else max(results * width // LINE, 1) if columns else results
-    moved = cost.traffic(kernel) * length * results / max(volume(kernel.axes), 1)
-    if moved / gpu.bandwidth * (gpu.processors / rows - 1) < WORTH_SPLITTING * gpu.launch_seconds:
+    moved = cost.traffic(kernel) * length * results / volume(kernel.axes)
+    run = LINE if moved > CACHED else SECTOR
+    rows = 1 if row else max(results * width // run, 1) if columns else results
+    if moved / gpu.bandwidth * (gpu.processors / rows - 1) < WORTH_SPLITTING * launches * gpu.launch_seconds:
         return 1
-    programs = 1 if row else ceil_div(results, WIDEST_COLUMNS) if columns else results
-    assert isinstance(programs, int)
+    programs = 1 if row else -(-results // WIDEST_COLUMNS) if columns else results
     partials = 2 * results * sum(x.dtype.itemsize for x in kernel.reductions if x.attr[1] == over)
     enough = gpu.processors / rows * (1 if columns and not row else 2)  # the tile can still get narrower
     wanted = min(gpu.processors * PROGRAMS_EACH / programs, max(moved * PARTIALS_SHARE / partials, enough))
@@ -105,7 +112,7 @@ def _share(
         for x in walk(later.roots):
             if x in known and x.axes == kernel.axes and x.dtype in DTYPES and len(x.loads) > 1:
                 store = stored.get(x) or stash(kernel, x, order)
-                lighter = later.with_roots(replaced(later.roots, {x: load_of(store)}))
+                lighter = later.with_roots(replaced(later.roots, {x: store.load}))
                 extra = [store] * (x not in stored)
                 written = sum(cost.nbytes(each.buffer, each.address) for each in extra)
                 choices.append((cost.traffic(lighter) + written, len(choices), first + extra, lighter))
@@ -161,7 +168,7 @@ def _in_chunks(
         x = reduce(kind, value, inner, present)
         if x not in partials:
             partials[x] = stash(kernel, x, order)
-        return load_of(partials[x])
+        return partials[x].load
 
     def combined(x: Expr) -> Expr:
         kind, value, _ = centred(x) or (x.attr[0], x.args[0], None)

@@ -20,10 +20,6 @@ def stash(kernel: Kernel, value: Expr, axes: Sequence[Expr]) -> Store:
     return Store(buffer, buffer.view().address(axes), value, kernel.origins)
 
 
-def load_of(store: Store) -> Expr:
-    return Expr("load", (store.address,), store.buffer.dtype, store.buffer)
-
-
 def replaced(roots: Sequence[Expr], values: Mapping[Expr, Expr]) -> list[Expr]:
     """Replace whole subexpressions, outermost first."""
     new = dict(values)
@@ -56,7 +52,7 @@ def detached(kernel: Kernel, buffers: Collection[Value]) -> tuple[Kernel, list[S
     ):
         return rest, taken
     found = statistics(kernel, [store.value for store in taken], kernel.reductions)
-    values = replaced([store.value for store in taken], {x: load_of(store) for x, store in found.items()})
+    values = replaced([store.value for store in taken], {x: store.load for x, store in found.items()})
     added = tuple(store for store in found.values() if store not in rest.stores)
     return replace(rest, stores=rest.stores + added), [
         replace(s, value=value) for s, value in zip(taken, values)
@@ -66,6 +62,6 @@ def detached(kernel: Kernel, buffers: Collection[Value]) -> tuple[Kernel, list[S
 def reading_stored(store: Store, kernel: Kernel) -> Store:
     """The store, loading whatever part of its value the kernel stores anyway."""
     stored = {
-        each.value: load_of(each) for each in kernel.stores if is_strided(each.address) and each.value.loads
+        each.value: each.load for each in kernel.stores if is_strided(each.address) and each.value.loads
     }
     return replace(store, value=replaced([store.value], stored)[0])

@@ -74,7 +74,7 @@ def tile(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
 
 
 def neighbours(tiled: Tiled) -> Iterator[Tiled | None]:
-    """Other tiles worth timing: twice and half the warps and the largest free block. None where one won't do."""
+    """Tiles worth timing: twice and half the warps and the largest free block. None where one won't do."""
     free = max((dim for dim in tiled.dims if dim.role != "held"), key=lambda dim: dim.block, default=None)
     for more_warps, larger in ((2, 1), (0.5, 1), (1, 2), (1, 0.5), (2, 2), (2, 4)):
         dims = tuple(

@@ -13,7 +13,6 @@ from fxfuse.target import INTERPRETER
 from tests.support.agree import STRICT, assert_agrees, observe, watching
 from tests.support.gpus import SMALL, planning_for
 
-
 NORMS = {
     "layer": lambda: nn.LayerNorm((10, 12)),
     "layer_plain": lambda: nn.LayerNorm(12, elementwise_affine=False),

@@ -15,36 +15,58 @@ DTYPES = ["float32", "float32", "bfloat16", "float16", "float64", "int64", "int3
 MOST_ELEMENTS = 6000
 
 # {a}, {b} and {c} are tensors, {d} and {e} dimensions of {a}, {n} a small count and {k} a small integer.
-VIEWS = """{a}.transpose({d}, {e}) | {a}.movedim({d}, {e}) | {a}.unsqueeze({d}) | {a}.flatten() | {a}.flatten({d})
-    | {a}.unflatten({d}, (-1, {n})) | {a}.unflatten({d}, ({n}, -1)) | {a}.reshape({a}.shape[::-1]) | {a}[..., {k}:]
-    | {a}[:{k}] | {a}[..., ::{n}] | {a}[1::2] | {a}.select({d}, {k}) | {a}.chunk({n}, {d})[{k}] | {a}.narrow({d}, 1, {n})
-    | {a}.expand_as({b}) | {a}.unsqueeze(0).expand({n}, *{a}.shape) | {a}.diagonal({k}, {d}, {e})
-    | {a}.unfold({d}, {n}, 2) | {a}.reshape_as({b})"""
-MOVES = """{a}.flip({d}) | {a}.roll({k}, {d}) | {a}.contiguous() | {a}.clone() | {a}.tril({k}) | {a}.triu({k})
-    | torch.cat([{a}, {b}], {d}) | torch.cat([{a}, {b}, {c}], {d}) | torch.stack([{a}, {b}], {d})
-    | torch.cat({a}.chunk({n}, {d})[::-1], {d}) | torch.stack([{a}, {a} * 2], -1).flatten(-2)
-    | F.pad({a}, ({k}, {n})) | F.pad({a}, (1, 0, {k}, {n}), value=1) | {a}.repeat({n}, *[1] * ({a}.ndim - 1))
-    | {a}.index_select({d}, order({a}, {d})) | {a}[order({a}, 0) - {a}.size(0)] | {a}[..., order({a}, -1)[:{n}]]
-    | {a}.gather({d}, {b}.long().abs() % {a}.size({d})) | {a}.index_copy({d}, order({a}, {d}), {b})
-    | torch.slice_scatter({a}, {a}.narrow({d}, 1, {n}) * 2, {d}, 1, 1 + {n}) | {a}.cumsum({d}).to({a}.dtype)
-    | {a}.sort({d}, stable=True)[0]"""
-ARITHMETIC = """{a} + {b} | {a} - {b} | {a} * {b} | {a} + {k} | {a} * {k} | -{a} | {a} + {b} * {c} | {a} * {b} - {a}
-    | {a} + torch.arange({a}.size(-1), device={a}.device) | {a} + {a}.size({d}) | {a} + torch.full_like({b}, {n})"""
-SUMS = """{a}.sum({d}) | {a}.sum({d}, keepdim=True) | {a}.sum(({d}, {e})) | {a}.sum() | {a} - {a}.sum({d}, keepdim=True)
-    | ({a} * {b}).sum({d}, keepdim=True) * {a} | {a}.flatten(0, -2).sum(0)"""
-EXACT = """{a}.relu() | {a}.abs() | {a}.clamp(-{n}, {n}) | torch.maximum({a}, {b}) | {a} > {b} | {a} == {k} | ~{a}
-    | {a} & {b} | {a} // {n} | {a} % {n} | torch.where({a} > 0, {b}, {c}) | {a}.masked_fill({b} < 0, {n}) | {a}.to({t})
-    | {a}.amax({d}) | {a} == {a}.amin({d}, keepdim=True) | {a}.argmax({d}) | {a}.min({d})[1] | {a}.any({d}) | {a}.max()
-    | F.max_pool2d({a}, {n}, 2, {n} // 2) | {a} * 0.3 | {a} + 0.7"""
-SMOOTH = """{a}.tanh() | {a}.sigmoid() * {b} | F.gelu({a}) | F.silu({a}) | {a}.softmax({d}) | {a}.log_softmax({d})
-    | {a}.logsumexp({d}) | {a}.mean({d}, keepdim=True) | {a}.var({d}, correction=0) | {a} ** 2 | {a} / ({b} * {b} + 1)
-    | F.layer_norm({a}, {a}.shape[-1:]) | F.layer_norm({a}, {b}.shape, {b}, {c}) | F.group_norm({a}, {n})
-    | F.batch_norm({a}, None, None, training=True) | F.avg_pool2d({a}, {n}, 2, {n} // 2) | {a} @ {b}.transpose(-1, -2)
-    | F.interpolate({a}, scale_factor=2) | F.cross_entropy({a}, order({a}, 0) % {a}.size(1))
-    | {a} * ({a}.pow(2).mean(-1, keepdim=True) + 1).rsqrt() * {b} | F.mse_loss({a}, {a}.flip({d}) * 2)"""
-WRITES = """{a}.add_({b}) | {a}.mul_({k}) | {a}.copy_({b}.clone()) | {a}.zero_() | {a}[..., {k}:].sub_(1) | {a}[{k}].fill_({n})
-    | {a}.copy_({a}.flip({d})) | {a}.index_put_((order({a}, 0)[:{n}],), {a}[:{n}] * 2) | {a}.add_({a}.sum({d}, keepdim=True))
-    | {a}[:{n}, ..., 1:].copy_({a}[:{n}, ..., :-1] + 1) | {a}.add_({a}.transpose({d}, {e}).clone())"""
+VIEWS = """
+    {a}.transpose({d}, {e}) | {a}.movedim({d}, {e}) | {a}.unsqueeze({d}) | {a}.flatten() |
+    {a}.flatten({d}) | {a}.unflatten({d}, (-1, {n})) | {a}.unflatten({d}, ({n}, -1)) |
+    {a}.reshape({a}.shape[::-1]) | {a}[..., {k}:] | {a}[:{k}] | {a}[..., ::{n}] | {a}[1::2] |
+    {a}.select({d}, {k}) | {a}.chunk({n}, {d})[{k}] | {a}.narrow({d}, 1, {n}) | {a}.expand_as({b}) |
+    {a}.unsqueeze(0).expand({n}, *{a}.shape) | {a}.diagonal({k}, {d}, {e}) | {a}.unfold({d}, {n}, 2) |
+    {a}.reshape_as({b})
+"""
+MOVES = """
+    {a}.flip({d}) | {a}.roll({k}, {d}) | {a}.contiguous() | {a}.clone() | {a}.tril({k}) | {a}.triu({k}) |
+    torch.cat([{a}, {b}], {d}) | torch.cat([{a}, {b}, {c}], {d}) | torch.stack([{a}, {b}], {d}) |
+    torch.cat({a}.chunk({n}, {d})[::-1], {d}) | torch.stack([{a}, {a} * 2], -1).flatten(-2) |
+    F.pad({a}, ({k}, {n})) | F.pad({a}, (1, 0, {k}, {n}), value=1) |
+    {a}.repeat({n}, *[1] * ({a}.ndim - 1)) | {a}.index_select({d}, order({a}, {d})) |
+    {a}[order({a}, 0) - {a}.size(0)] | {a}[..., order({a}, -1)[:{n}]] |
+    {a}.gather({d}, {b}.long().abs() % {a}.size({d})) | {a}.index_copy({d}, order({a}, {d}), {b}) |
+    torch.slice_scatter({a}, {a}.narrow({d}, 1, {n}) * 2, {d}, 1, 1 + {n}) |
+    {a}.cumsum({d}).to({a}.dtype) | {a}.sort({d}, stable=True)[0]
+"""
+ARITHMETIC = """
+    {a} + {b} | {a} - {b} | {a} * {b} | {a} + {k} | {a} * {k} | -{a} | {a} + {b} * {c} | {a} * {b} - {a} |
+    {a} + torch.arange({a}.size(-1), device={a}.device) | {a} + {a}.size({d}) |
+    {a} + torch.full_like({b}, {n})
+"""
+SUMS = """
+    {a}.sum({d}) | {a}.sum({d}, keepdim=True) | {a}.sum(({d}, {e})) | {a}.sum() |
+    {a} - {a}.sum({d}, keepdim=True) | ({a} * {b}).sum({d}, keepdim=True) * {a} |
+    {a}.flatten(0, -2).sum(0)
+"""
+EXACT = """
+    {a}.relu() | {a}.abs() | {a}.clamp(-{n}, {n}) | torch.maximum({a}, {b}) | {a} > {b} | {a} == {k} |
+    ~{a} | {a} & {b} | {a} // {n} | {a} % {n} | torch.where({a} > 0, {b}, {c}) |
+    {a}.masked_fill({b} < 0, {n}) | {a}.to({t}) | {a}.amax({d}) | {a} == {a}.amin({d}, keepdim=True) |
+    {a}.argmax({d}) | {a}.min({d})[1] | {a}.any({d}) | {a}.max() | F.max_pool2d({a}, {n}, 2, {n} // 2) |
+    {a} * 0.3 | {a} + 0.7
+"""
+SMOOTH = """
+    {a}.tanh() | {a}.sigmoid() * {b} | F.gelu({a}) | F.silu({a}) | {a}.softmax({d}) |
+    {a}.log_softmax({d}) | {a}.logsumexp({d}) | {a}.mean({d}, keepdim=True) | {a}.var({d}, correction=0) |
+    {a} ** 2 | {a} / ({b} * {b} + 1) | F.layer_norm({a}, {a}.shape[-1:]) |
+    F.layer_norm({a}, {b}.shape, {b}, {c}) | F.group_norm({a}, {n}) |
+    F.batch_norm({a}, None, None, training=True) | F.avg_pool2d({a}, {n}, 2, {n} // 2) |
+    {a} @ {b}.transpose(-1, -2) | F.interpolate({a}, scale_factor=2) |
+    F.cross_entropy({a}, order({a}, 0) % {a}.size(1)) |
+    {a} * ({a}.pow(2).mean(-1, keepdim=True) + 1).rsqrt() * {b} | F.mse_loss({a}, {a}.flip({d}) * 2)
+"""
+WRITES = """
+    {a}.add_({b}) | {a}.mul_({k}) | {a}.copy_({b}.clone()) | {a}.zero_() | {a}[..., {k}:].sub_(1) |
+    {a}[{k}].fill_({n}) | {a}.copy_({a}.flip({d})) |
+    {a}.index_put_((order({a}, 0)[:{n}],), {a}[:{n}] * 2) | {a}.add_({a}.sum({d}, keepdim=True)) |
+    {a}[:{n}, ..., 1:].copy_({a}[:{n}, ..., :-1] + 1) | {a}.add_({a}.transpose({d}, {e}).clone())
+"""
 
 
 def _templates(text):

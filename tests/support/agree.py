@@ -81,7 +81,7 @@ def _layout(t):
 
 
 def assert_same(got, want, exact=False, scaled=None, **tolerance):
-    """`scaled` is for deep programs, whose errors go by the size of a tensor, or of its kind if it cancels to 0."""
+    """`scaled` is for deep programs: errors go by the size of a tensor, or of its kind if it cancels."""
     for role in want:
         sizes = [t.detach().abs().max().item() for t in want[role] if scaled and t.is_floating_point()]
         assert len(got[role]) == len(want[role]), f"the number of {role}s differs"

@@ -17,7 +17,7 @@ NONE, MEAN, SUM = range(3)  # ATen's values for `reduction`
 def _classes(
     x: Tensor, target: Tensor, weight: Tensor | None, ignored: int
 ) -> tuple[int, Tensor, Tensor, Tensor]:
-    """The dimension of classes, which targets count, a class for each that is safe to read, and its weight."""
+    """The dimension of classes, which targets count, a class for each that is safe to read, its weight."""
     dim = min(x.ndim - 1, 1)
     target = target.long().reshape(1) if x.ndim == 1 else target.long().unsqueeze(dim)
     counted = target != ignored

@@ -59,6 +59,13 @@ def log_sigmoid(x: Tensor) -> Any:
     return x.clamp(max=0) - small.log1p(), small
 
 
+@expands(aten.log_sigmoid_backward.default)
+def log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    """CUDA ignores the buffer and leaves it empty, and an op on an empty tensor would stay in eager."""
+    need(buffer.numel() == 0, "has its buffer")
+    return aten.log_sigmoid_backward(grad, x, x)
+
+
 @expands(aten.glu.default)
 def glu(x: Tensor, dim: int = -1) -> Tensor:
     value, gate = wide(x).chunk(2, dim)

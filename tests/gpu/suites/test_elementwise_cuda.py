@@ -1,0 +1,1 @@
+from tests.lower.test_elementwise_cuda import *  # noqa: F403
