@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from torch import fx
 
 from fxfuse.codegen.kernel import Generated, write_kernel
+from fxfuse.collection import without_collection
 from fxfuse.ir.steps import Graph
 from fxfuse.lower.choice import choose_eager
 from fxfuse.lower.copies import remove_copies, update_in_place
@@ -19,7 +18,8 @@ from fxfuse.program.memory import plan_memory
 from fxfuse.program.program import Program
 from fxfuse.schedule.facts import Facts
 from fxfuse.schedule.fuse import fuse
-from fxfuse.schedule.launches import Launch, order_launches
+from fxfuse.schedule.launches import Launch
+from fxfuse.schedule.order import order_steps
 from fxfuse.schedule.relax import relax
 from fxfuse.schedule.split import split_reductions
 from fxfuse.target import H100, Target
@@ -38,19 +38,7 @@ class Plan:
         return write_kernel(launch, overwriting, self.facts, self.fast)
 
 
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """The IR is many small objects, and each full collection that they set off walks all of torch's too."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_without_collection()
+@without_collection()
 def fused_graph(
     module: fx.GraphModule, target: Target | None, options: Options, failed: Mapping[fx.Node, str] = {}
 ) -> Graph:
@@ -67,10 +55,13 @@ def fused_graph(
     return relax(kernels) if options.fast else kernels
 
 
-@_without_collection()
+@without_collection()
 def plan(name: str, graph: Graph, target: Target | None, options: Options, facts: Facts) -> Plan:
     """The program and kernels for the calls of which `facts` hold."""
-    commands = order_launches(graph, target.gpu if target else H100, facts)
+    if name == "backward":  # AOTAutograd gives these names to the caller's tensors
+        saved = (value for value in graph.inputs if not value.name.startswith(("primals", "tangents")))
+        graph = replace(graph, saved=frozenset(saved))
+    commands = order_steps(graph, target.gpu if target else H100, facts)
     program = plan_memory(name, graph, commands, options.memory)
     empty = Plan(program, {}, facts, options.fast)
     return replace(

@@ -223,6 +223,7 @@ class Graph:
     binds: tuple[tuple[str, str], ...]  # the name and source of each size that the inputs decide
     steps: tuple[Step, ...]  # in an order that they could run in
     outputs: tuple[Any, ...]
+    saved: frozenset[Value] = frozenset()  # inputs that the forward made, and that a backward frees
     apart: tuple[tuple[Origin, Origin, str], ...] = ()  # neighbouring kernels, and why they weren't merged
 
     def __repr__(self) -> str:

@@ -26,8 +26,7 @@ def plan_memory(name: str, graph: Graph, commands: Sequence[Command], mode: str)
     homes = _intervals(graph, commands)
     destinations: dict[Call, Any] = {}
     arena = 0
-    # AOTAutograd's names for the caller's tensors. The backward's other arguments are the forward's own.
-    saved = {v for v in graph.inputs if name == "backward" and not v.name.startswith(("primals", "tangents"))}
+    saved = set(graph.saved)
     if mode != "naive":
         unshared = _unshared(commands, homes)
         private: set[Value] = {

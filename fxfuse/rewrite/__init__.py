@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from fxfuse.collection import without_collection
 from fxfuse.options import Options, check_choice
 from fxfuse.rewrite.definitions import CLASSES, Pass, Rule
 from fxfuse.rewrite.engine import Engine
@@ -14,6 +15,7 @@ from fxfuse.rewrite.facts import Region
 from fxfuse.target import Target
 
 
+@without_collection()
 def rewrite(
     gm: fx.GraphModule, options: Options, target: Target | None, *, inputs: Sequence[Any] | None = None
 ) -> list[str]:

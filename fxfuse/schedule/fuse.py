@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fxfuse.ir.buffers import MOST_PIECES, Buffer, Value
 from fxfuse.ir.index import is_strided
-from fxfuse.ir.steps import Graph, Kernel, Store
+from fxfuse.ir.steps import Call, Graph, Kernel, Store
 from fxfuse.schedule import cost
 from fxfuse.schedule.flow import Flow, Slot
 from fxfuse.schedule.forms import oversized
@@ -19,6 +19,7 @@ from fxfuse.target import Gpu
 
 SIBLINGS = 4  # recent readers of a buffer that a kernel tries to join
 ROUNDS = 6  # each needs the one before to have changed something; real models settle in three
+HOLDING, TRIVIAL = 3, 1 << 16  # bytes held for each byte of traffic saved, and bytes that don't matter
 DOUBT = 0.03  # a launch is certain to cost host time, so estimates must differ by this much to keep one
 Plan = dict[Slot, list[Kernel]]
 
@@ -87,11 +88,31 @@ class _Fuser:
             if hoisted is None
             else self.try_merge(first, second, second.kernel)
         )
+        if isinstance(result, Kernel) and self.holds_too_much(first, second, result, hoisted or []):
+            result = "its operands would stay in memory across eager calls, for little gain"
         if isinstance(result, str):
             self.refused[first, second] = result
         else:
             self.flow.hoist(hoisted or [], first)
             self.flow.replace([first, second], [result])
+
+    def holds_too_much(self, first: Slot, second: Slot, both: Kernel, hoisted: list[Slot]) -> bool:
+        """The first must now wait for the calls that the second needs. A loss summed in chunks must not."""
+        own, later = self.flow.waits_for(first), [*self.flow.waits_for(second), *hoisted]
+        last_call = lambda slots: max(
+            (slot.position for slot in slots if isinstance(slot.step, Call)), default=-1
+        )
+        if last_call(later) <= last_call(own):
+            return False
+
+        def ends_here(value: Value) -> bool:
+            earlier = (reader.position <= first.position for reader in self.flow.readers[value])
+            return bool(self.flow.writers[value]) and not self.flow.is_pinned(value) and all(earlier)
+
+        nbytes = lambda values: sum(value.nbytes for value in values)
+        held = nbytes(filter(ends_here, first.step.reads)) - nbytes(first.step.writes)
+        saved = cost.traffic(first.kernel) + cost.traffic(second.kernel) - cost.traffic(both)
+        return held > HOLDING * saved + TRIVIAL
 
     def try_merge(self, first: Slot, second: Slot, part: Kernel) -> Kernel | str:
         wanted = lambda buffer: self.flow.is_wanted(buffer, besides=(first, second))

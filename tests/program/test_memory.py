@@ -122,6 +122,26 @@ def test_eager_calls_update_an_argument_in_place():
     assert measured_peak(torch.compile(fn, backend="fxfuse"), args) < args[0].nbytes / 10
 
 
+def test_a_loss_in_chunks_holds_one_chunk_at_a_time():
+    def loss(x, w, targets):
+        chunks = zip(x.chunk(8), targets.chunk(8))
+        return sum(F.cross_entropy((rows @ w).float(), wanted, reduction="sum") for rows, wanted in chunks)
+
+    x, w = (torch.empty(size, dtype=torch.bfloat16, device="meta") for size in [(8192, 512), (512, 32000)])
+    report = fxfuse.explain(loss, (x, w, torch.empty(8192, dtype=torch.int64, device="meta")))
+    assert report.peak_bytes < 1.1 * 1024 * 32000 * 2
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_commands_are_reordered_to_lower_the_peak(fuse):
+    def fn(x, weights):
+        products = [x @ w for w in weights]
+        return sum(product.relu().sum() for product in products)
+
+    x, *weights = (torch.empty(512, 512, device="meta") for _ in range(6))
+    assert fxfuse.explain(fn, (x, weights), options={"fuse": fuse}).peak_bytes < 1.1 * x.nbytes
+
+
 def test_producers_write_straight_into_a_cat_and_an_argument():
     x = torch.empty(512, 512, device="meta")
     joined = fxfuse.explain(lambda x: torch.cat([x.sin(), x.cos()]), (x,))

@@ -1,0 +1,1 @@
+from tests.test_faults import *  # noqa: F403

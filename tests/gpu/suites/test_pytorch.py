@@ -1,0 +1,1 @@
+from tests.test_pytorch import *  # noqa: F403
