@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import io
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import fxfuse
 from tests.support import custom_ops as ops
-from tests.support.scenarios import like_eager, random, with_gradients
+from tests.support.agree import STRICT, watching
+from tests.support.scenarios import assert_plays_alike, like_eager, random, with_gradients
 
 DATA_DEPENDENT = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
 
@@ -212,6 +214,31 @@ def test_a_failed_assertion_stops_later_writes(compile, device):
     with pytest.raises(RuntimeError, match="k must be positive"):
         compiled(x, torch.tensor(0))
     return x
+
+
+def test_a_users_triton_kernel(device, monkeypatch):
+    from tests.support.user_kernel import accumulate
+
+    if device == "cpu":  # only the launch is stood in for
+        signature = inspect.signature(accumulate.fn)
+
+        def run(*args, grid, warmup, **kwargs):
+            total, x, *_ = signature.bind(*args, **kwargs).args
+            total.add_(x)
+
+        monkeypatch.setattr(accumulate, "run", run)
+
+    def fn(total, x):
+        before, y = wave(total), wave(x)
+        accumulate[(1,)](total, y, 8, BLOCK=8)
+        accumulate[(1,)](y, total, 8, BLOCK=8)
+        return before + total * y
+
+    def scenario(compile, device):
+        total = random(device, 8)
+        return compile(fn)(total, random(device, 8)), total
+
+    assert assert_plays_alike(scenario, device, backend="fxfuse", options=STRICT).kernels
 
 
 # Higher-order ops
@@ -448,6 +475,38 @@ def test_a_compiled_model_is_copied_and_saved(compile, device):
     nn.init.ones_(next(twin.parameters())[0])
     torch.save(model, file := io.BytesIO())
     return before, twin(x), torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), model(x)
+
+
+def test_a_function_that_switches_streams_is_left_to_eager(device):
+    if device == "cpu":
+        pytest.skip("needs streams")
+    side, x = torch.cuda.Stream(), random(device, 4, 4)
+
+    def fn(x):
+        with torch.cuda.stream(side):
+            return (x * 2).sin()
+
+    torch.cuda.synchronize()
+    with watching() as built:
+        inside = torch.compile(fn, backend="fxfuse")(x)
+    assert not built.kernels
+    with watching() as built, torch.cuda.stream(side):
+        outside = torch.compile(wave, backend="fxfuse")(x)
+    assert built.kernels
+    side.synchronize()
+    torch.testing.assert_close([inside, outside], [wave(x)] * 2)
+
+
+def test_other_devices_than_the_current_one(device):
+    if device == "cpu" or torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+
+    def scenario(compile, device):
+        x, y = random("cuda:1", 4, 8, grad=True), random("cuda:0", 8, grad=True)
+        out = compile(lambda x, y: wave(wave(wave(x).to(y.device) + y).to(x.device)))(x, y)
+        return with_gradients(out, x, y), torch.cuda.current_device()
+
+    assert assert_plays_alike(scenario, device, backend="fxfuse", options=STRICT).kernels
 
 
 def test_explain_follows_the_branch_that_the_data_takes():

@@ -75,4 +75,4 @@ def written_placeholders(joint: fx.Graph) -> set[fx.Node]:
 
 
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]

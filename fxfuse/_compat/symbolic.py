@@ -75,7 +75,8 @@ def symbols_in(value: Any) -> set[str]:
 
 def solve(number: Any, source: str, known: set[str]) -> tuple[str, str] | None:
     """If the number has one unknown symbol, which `source` gives away: its name, and source for it."""
-    if not isinstance(number, Symbolic) or is_nested_int(number):  # a jagged size is no number
+    jagged = isinstance(number, torch.SymInt) and is_nested_int(number)  # such a size is no number
+    if jagged or not isinstance(number, Symbolic):
         return None
     expr = expression(number)
     unknown = [name for name in expr.free_symbols if name.name not in known]

@@ -14,7 +14,7 @@ from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-storage_of = torch._C._storage_id
+storage_of = torch._C._storage_id  # type: ignore[attr-defined]
 
 
 def is_fake(x: Any) -> bool:

@@ -33,7 +33,7 @@ def _upsample_backward_layout(grad: Tensor, size: Any, input_size: Any, *_: Any,
 
 def _bernoulli_in_place(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Tensor:
     """Eager draws in the order of memory. The functional form would draw row by row."""
-    order = sorted(range(x.ndim), key=lambda dim: -seen(x.stride(dim)))
+    order = sorted(range(x.ndim), key=lambda dim: -seen(x.stride()[dim]))
     drawn = aten.bernoulli.p(x.permute(order), p, generator=generator)
     return x.copy_(drawn.permute([order.index(dim) for dim in range(x.ndim)]))
 
@@ -76,8 +76,8 @@ def _attention(
         return aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal, scale=scale)[0]
     if attn_mask is not None:
         if attn_mask.dtype == torch.bool:
-            scalars = (torch.scalar_tensor(x, dtype=q.dtype, device=q.device) for x in (0, -math.inf))
-            attn_mask = torch.where(attn_mask, *scalars)
+            kept, hidden = (torch.scalar_tensor(x, dtype=q.dtype, device=q.device) for x in (0, -math.inf))
+            attn_mask = torch.where(attn_mask, kept, hidden)
         attn_mask = attn_mask.expand(*q.shape[:3], k.size(2))
     training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     return aten._scaled_dot_product_efficient_attention(

@@ -15,18 +15,16 @@ from fxfuse._compat.aten import name_of
 def match_layouts(gm: fx.GraphModule) -> None:
     for node in list(gm.graph.nodes):
         traced = node.meta.get("example_value")
-        if (
-            node.op not in ("call_function", "call_method")
-            or not isinstance(traced, Tensor)
-            or traced.ndim < 2
-        ):
+        if not (isinstance(traced, Tensor) and traced.ndim > 1 and traced.layout == torch.strided):
             continue
-        wanted = _eager_format(node, traced)
-        if wanted and traced.layout == torch.strided and not traced.is_contiguous(memory_format=wanted):
+        wanted = node.op in ("call_function", "call_method") and _eager_format(node, traced)
+        if wanted and not traced.is_contiguous(memory_format=wanted):
+            users = list(node.users)
             with gm.graph.inserting_after(node):
                 packed = gm.graph.call_method("contiguous", (node,), {"memory_format": wanted})
             packed.meta = node.meta | {"example_value": traced.contiguous(memory_format=wanted)}
-            node.replace_all_uses_with(packed, lambda user, packed=packed: user is not packed)  # type: ignore[misc]
+            for user in users:
+                user.replace_input_with(node, packed)
             gm.recompile()
 
 

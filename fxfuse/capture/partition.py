@@ -167,7 +167,7 @@ class _Cut:
         source, sink = -1, -2
         network = networkx.DiGraph()
         network.add_nodes_from([source, sink])
-        wanted = []
+        wanted: list[fx.Node] = []
         for node in self.needed:
             readers = [user for user in node.users if user in self.late]
             at_hand = (

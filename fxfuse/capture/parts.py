@@ -24,7 +24,8 @@ def replace_results(graph: fx.Graph, node: fx.Node, results: list[fx.Node]) -> N
     if isinstance(node.meta["val"], Tensor):
         node.replace_all_uses_with(results[0])
     for user in list(node.users):
-        assert user.target is operator.getitem
-        user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]
+        position = user.args[1]
+        assert user.target is operator.getitem and isinstance(position, int)
+        user.replace_all_uses_with(results[position])
         graph.erase_node(user)
     graph.erase_node(node)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,13 +67,9 @@ def refusal(node: fx.Node, target: Target | None) -> str | None:
     """Why no kernel can compute this node."""
     if target is None:
         return "no kernels are generated"
-    if (
-        node.target not in ELEMENTWISE
-        and node.target not in LOWERINGS
-        and node.target is not aten.copy_.default
-    ):
-        return _why_no_lowering(node)
-    return tensor_refusal(node, target)
+    if node.target in ELEMENTWISE or node.target in LOWERINGS or node.target is aten.copy_.default:
+        return tensor_refusal(node, target)
+    return _why_no_lowering(node)
 
 
 def _why_no_lowering(node: fx.Node) -> str:
@@ -99,11 +95,10 @@ def tensor_refusal(
     if elsewhere := [tensor.device for tensor in results + moved if tensor.device != target.device]:
         return f"a tensor on {elsewhere[0]}"
     # A cat skips empty operands, and composite ops use empty tensors for statistics that they don't keep.
-    filled = (
-        results[:1] + operands[:1]
-        if expanding
-        else results + operands * (node.target is not aten.cat.default)
-    )
+    if expanding:
+        filled = results[:1] + operands[:1]
+    else:
+        filled = results if node.target is aten.cat.default else results + operands
     if not results or any(is_zero(size) for tensor in filled for size in tensor.shape):
         return "an empty tensor"
     return None
@@ -160,8 +155,8 @@ def choose_eager(graph: fx.Graph, target: Target | None, threshold: int) -> dict
             parent = source.all_input_nodes[0] if source.target is operator.getitem else source
             if tensors_of(source):  # joins those that share an operand, too
                 regions.union(node, source if parent in eager else parent)
-    totals: Counter[fx.Node] = Counter()
+    totals: dict[fx.Node, float] = defaultdict(float)
     for node in fusible:
-        totals[regions[node]] += weight(node)  # type: ignore[assignment]
+        totals[regions[node]] += weight(node)
     small = f"its region has fewer ops than fusion_threshold={threshold}"
     return {node: small for node in fusible if totals[regions[node]] < threshold} | eager

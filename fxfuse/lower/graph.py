@@ -105,7 +105,7 @@ class _Lowerer:
         start = node.all_input_nodes[0].meta["val"].storage_offset()
         tracked = base.kind != "alias" and "unsafe" not in schemas.name_of(node.target)
 
-        def view(traced: Any) -> View | None:
+        def view(traced: Any) -> Any:
             layout, offset = self.scope.layout(traced), traced.storage_offset() - start
             if not (layout and self.scope.knows(offset) and _can_bitcast(base.dtype, traced.dtype)):
                 return None
@@ -122,8 +122,7 @@ class _Lowerer:
             return self.write(node, Builder([], self.target, origin), *args[:2])
         if node.target is BARRIER and args[0].buffer.source != "kernel" and self.passes_through(node):
             return args[0]
-        result = fx.node.map_aggregate(node.meta["val"], lambda traced: self.result(node, traced))
-        b = Builder(leaves([result]), self.target, origin)
+        b = Builder([self.result(node, each) for each in leaves([node.meta["val"]])], self.target, origin)
         for index, out in enumerate(b.results):
             out.buffer.traced_as = origin.position, index
         if node.target in ELEMENTWISE:
@@ -133,7 +132,7 @@ class _Lowerer:
         self.uses.add(*b.kernels)
         if b.base is not None and b.base.is_whole:
             self.uses.bases[b.out.buffer] = b.base.buffer
-        return result
+        return b.out if isinstance(node.meta["val"], Tensor) else b.results
 
     def passes_through(self, node: fx.Node) -> bool:
         """Whether a copy's users, all kernels, could as well read its operand."""

@@ -214,6 +214,8 @@ def override_aten():
     memcpy = torch.library.get_kernel("aten::copy_", "CUDA")
 
     def copy(keys, target, source, non_blocking=False):
+        if source._is_zerotensor():
+            return target.zero_()
         if target.is_cuda and source.is_cuda:
             return run_on_host(torch.ops.aten.copy_.default, target, source)
         if source.is_cuda:  # torch would convert on the device first, with a kernel
