@@ -144,7 +144,7 @@ def _kernels(wrapper: str) -> Iterator[tuple[str, str]]:
 def _layers(count: int) -> Model:
     def build(batch: int, tiny: bool) -> Any:
         layers = (nn.TransformerEncoderLayer(512, 8, dropout=0.0, batch_first=True) for _ in range(count))
-        return nn.Sequential(*layers), [torch.randn(batch, 128, 512) for _ in range(2)]
+        return nn.Sequential(*layers), [torch.randn(batch, 128, 512).bfloat16() for _ in range(2)]
 
     return Model(build, 8, train=True)
 

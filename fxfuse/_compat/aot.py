@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 import torch._decomp
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config, partitioners
 from torch._guards import TracingContext, detect_fake_mode
@@ -120,10 +121,11 @@ def decomposition(op: OpOverload) -> Callable[..., Any]:
 
 def trace_function(function: Callable[..., Any], traced: Sequence[Any]) -> fx.Graph:
     """The ATen graph of a function, on fake tensors and symbolic numbers from another graph."""
-    with _disable_current_modes(), detect_fake_mode(traced), torch.no_grad(), torch._C._DisableAutocast():
+    fake_mode: Any = detect_fake_mode(traced)
+    with _disable_current_modes(), fake_mode, torch.no_grad(), torch._C._DisableAutocast():
         # Two arguments may be one object, which tracing would take for one value.
         own = [x.detach() if isinstance(x, torch.Tensor) else x for x in traced]
-        with torch._dispatch.python.enable_python_dispatcher():
+        with enable_python_dispatcher():
             return make_fx(function)(*own).graph
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfuse import __version__
 from fxfuse._compat.aot_cache import is_op, real_tensors
 from fxfuse.ir import index
 from fxfuse.ir.expr import Expr
@@ -28,8 +29,8 @@ KIND = "graphs"
 
 
 def _source() -> str:
-    root, digest = Path(__file__).parents[1], hashlib.sha256()
-    for path in sorted(root.rglob("*.py")):
+    root, digest = Path(__file__).parents[1], hashlib.sha256(__version__.encode())
+    for path in sorted(root.rglob("[!.]*.py")):  # an editor's lock is a hidden link to nowhere
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()
 

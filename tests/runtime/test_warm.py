@@ -227,7 +227,7 @@ def test_the_key_covers_what_rules_did():
         return fxfuse.rule(lambda x: x * 2, numerics="exact")(replacement)
 
     fn, x = lambda x: (x * 2).sin(), torch.randn(4)
-    rules = [doubling(lambda x: x + x), doubling(lambda x: x + x), doubling(lambda x: x / 0.5)]
+    rules = [doubling(lambda x: x + x), doubling(lambda x: x + x), doubling(lambda x: x - x.neg())]
     assert [start(fn, x, rules=[each]).cold for each in rules] == [True, False, True]
 
 
