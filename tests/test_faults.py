@@ -173,6 +173,7 @@ def growth(work, count, measure):
     for runs in (2, count):
         for _ in range(runs):
             work()
+        sys._clear_type_cache()  # it holds on to names
         while gc.collect():  # interned expressions go one level at a time
             pass
         readings.append(measure())

@@ -461,7 +461,8 @@ def test_autograd_notices_a_kernels_write(compile, device):
 
 @like_eager
 def test_threads_with_differently_aligned_arguments(compile, device):
-    compiled = compile(lambda x: (wave(x) @ x.t()).softmax(-1))
+    # In torch 2.11, `fullgraph` sets a flag for the whole process, which threads leave set.
+    compiled = compile(lambda x: (wave(x) @ x.t()).softmax(-1), fullgraph=False)
     batches = [random(device, 40)[n % 5 :][:32].view(4, 8) for n in range(12)]
     compiled(batches[0])  # torch 2.11 refuses a call while another thread traces
     with ThreadPoolExecutor(4) as pool:
