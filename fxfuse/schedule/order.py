@@ -61,6 +61,7 @@ class _Orderer:
                 yield from self.run([slot])
         self.overdue = dict.fromkeys(self.waiting)
         yield from self.run(self.overdue)
+        assert not self.waiting, "steps wait for each other, and would be left out"
 
     def free_memory(self) -> Iterator[Command]:
         while True:
