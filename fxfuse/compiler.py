@@ -11,7 +11,7 @@ from fxfuse.codegen.kernel import Generated, write_kernel
 from fxfuse.collection import without_collection
 from fxfuse.ir.steps import Graph
 from fxfuse.lower.choice import choose_eager
-from fxfuse.lower.copies import remove_copies, update_in_place
+from fxfuse.lower.copies import adopt_layouts, remove_copies, update_in_place
 from fxfuse.lower.graph import lower
 from fxfuse.options import Options
 from fxfuse.program.memory import plan_memory
@@ -47,6 +47,7 @@ def fused_graph(
     if not failed:
         remove_copies(module.graph)
         if target is None:
+            adopt_layouts(module.graph)
             update_in_place(module.graph)
     loops = lower(module, target, {**choose_eager(module.graph, target, options.fusion_threshold), **failed})
     kernels = fuse(loops, gpu)

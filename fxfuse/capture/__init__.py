@@ -40,7 +40,7 @@ def capture(
     def saved(graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node]) -> list[fx.Node]:
         return choose_saved(graph, forward, backward, choose_eager(graph, target, options.fusion_threshold))
 
-    if target and not planning:
+    if not planning:
         match_layouts(gm)
     forms = AS_IN_EAGER | AS_ON_CUDA if planning else AS_IN_EAGER
     if any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs):

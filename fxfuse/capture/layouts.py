@@ -1,6 +1,6 @@
 """Gives results eager's strides, for the few ops whose fake kernels predict others.
 
-An eager call decides its own layout, but a kernel writes the one that tracing recorded.
+Kernels write the layout that tracing recorded, and views of an eager call's result are made for it.
 """
 
 from __future__ import annotations
@@ -35,6 +35,8 @@ def _eager_format(node: fx.Node, traced: Tensor) -> torch.memory_format | None:
         return torch.contiguous_format
     if traced.device.type != "cpu" or not isinstance(first, Tensor):
         return None
-    if name in ("batch_norm", "group_norm") or (name == "roll" and len(node.args) + len(node.kwargs) > 2):
+    given = [*node.args, *node.kwargs.values()]
+    from_edges = name == "pad" and any(mode in given for mode in ("reflect", "replicate"))
+    if name in ("batch_norm", "group_norm") or (name == "roll" and len(given) > 2) or from_edges:
         return memory_format_of(first)
     return torch.contiguous_format if name == "log_sigmoid" else None

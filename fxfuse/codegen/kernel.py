@@ -60,7 +60,8 @@ def write_kernel(launch: Launch, overwriting: Collection[Value], facts: Facts, f
         module.inline(members[0][0])
     else:
         module.branch(list(families.values()))
-    ops, lines = ops_of(launch.origins), tuple(dict.fromkeys(o.line for o in launch.origins if o.line))
+    ops = tuple("mul" if op == "scale" else op for op in ops_of(launch.origins))  # only names tell them apart
+    lines = tuple(dict.fromkeys(origin.line for origin in launch.origins if origin.line))
     name = _name(launch)
     text = module.text(name, lines[:QUOTED_LINES])
     asserts = "tl.device_assert(" in "".join(line for body, _ in members for line in body.lines)

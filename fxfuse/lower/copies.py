@@ -12,7 +12,7 @@ from fxfuse._compat import aten as schemas
 from fxfuse._compat import bindings
 from fxfuse._compat.symbolic import to_size
 from fxfuse.ir.steps import leaves
-from fxfuse.lower.choice import base_of, is_plain, is_view, users_of
+from fxfuse.lower.choice import GENERATED, base_of, is_plain, is_view, users_of
 
 aten = torch.ops.aten
 _SOURCE = {aten.clone.default: 0, aten._to_copy.default: 0, aten.copy.default: 1}  # its position
@@ -39,6 +39,22 @@ def remove_copies(graph: fx.Graph) -> None:
             _is_only_read(node) and base_of(source) not in written and _is_own(base_of(source), inputs=True)
         )
         if _same_layout(node, source) and (unseen or (len(source.users) == 1 and _is_own(source))):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+
+
+def adopt_layouts(graph: fx.Graph) -> None:
+    """Where an eager call's result is only copied to another layout, copy only if it turns out to differ."""
+    for node in graph.find_nodes(op="call_function", target=aten.clone.default):
+        source, traced = node.all_input_nodes[0], node.meta["val"]
+        call: Any = source.args[0] if source.target is operator.getitem else source
+        alone = len(source.users) == 1 and _is_own(source) and is_plain(traced)
+        # An elementwise op may run in place, which nothing checks.
+        if alone and "memory_format" in node.kwargs and not bindings.is_elementwise(call.target):
+            if call is not source:
+                results = enumerate(call.meta["val"])
+                call.meta["val"] = tuple(traced if at == source.args[1] else each for at, each in results)
+            call.meta[GENERATED], source.meta["val"] = True, traced
             node.replace_all_uses_with(source)
             graph.erase_node(node)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 
 from fxfuse.ir.buffers import View
 from fxfuse.ir.expr import HALVES, TRUE, Expr, apply, const, where
-from fxfuse.ir.index import affine, inside, rem, shifted, within
+from fxfuse.ir.index import affine, inside, number, rem, shifted, within
 from fxfuse.ir.sizes import Size, modulo
 from fxfuse.lower.table import Builder, Index, axes, lowering, need, opmath, put, scalar
 from fxfuse.rewrite import ops  # noqa: F401  It defines the barrier.
@@ -111,6 +113,27 @@ def constant_pad(b: Builder, x: View, pad: list[Size], value: Any = 0) -> None:
     fill = scalar(value, x.dtype)
     need(fill.op != "const" or x.dtype.is_floating_point or fill.attr == value, "the fill value doesn't fit")
     b.fill(b.out, lambda index: padded(x, [shifted(at, -skip) for at, skip in zip(index, before)], fill))
+
+
+def _pad_from_edges(reflect: bool, b: Builder, x: View, pad: list[Size]) -> None:
+    need(all(isinstance(n, int) and n >= 0 for n in pad), "pads by a negative or dynamic amount")
+
+    def element(index: Index) -> Expr:
+        for dim, before in zip(range(x.ndim - 1, -1, -1), pad[::2]):
+            at, last = shifted(index[dim], -before).to(torch.int64), number(x.sizes[dim] - 1, torch.int64)
+            if reflect:
+                at = last - apply("abs", last - apply("abs", at))
+            else:
+                at = apply("minimum", apply("maximum", at, 0), last)
+            index = put(index, dim, within(at, x.sizes[dim]))
+        return x[index]
+
+    b.fill(b.out, element)
+
+
+for _kind, _rank in itertools.product(("reflection", "replication"), (1, 2, 3)):
+    _op = getattr(aten, f"{_kind}_pad{_rank}d").default
+    lowering(_op)(functools.partial(_pad_from_edges, _kind == "reflection"))
 
 
 def padded(x: View, index: Index, fill: Expr) -> Expr:

@@ -157,6 +157,7 @@ WINDOWS = {
     "adaptive": lambda x: F.adaptive_avg_pool2d(x, (3, 5)),
     "nearest": lambda x: F.interpolate(x + 1, scale_factor=2),
     "nearest_uneven": lambda x: F.interpolate(x.detach(), size=(13, 7)) * 2,
+    "edges": lambda x: F.pad(F.pad(x.detach() * 2, (2, 1, 0, 3), "reflect"), (1, 2, 2, 0), "replicate"),
     "shuffle": lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2) + 1, 2),
 }
 

@@ -110,6 +110,13 @@ def test_a_copy_is_dropped_unless_a_write_or_the_caller_could_tell():
     )
 
 
+def test_a_channels_last_group_norm_is_not_copied():
+    image = torch.randn(2, 8, 16, 16).contiguous(memory_format=torch.channels_last)
+    fn = lambda x: F.silu(F.group_norm(x, 2))
+    assert eager_ops(fn, image) == ["native_group_norm", "silu"]
+    assert measured_peak(torch.compile(fn, backend="fxfuse"), (image,)) < 2 * image.nbytes
+
+
 def test_eager_calls_update_an_argument_in_place():
     def fn(cache, new, rows):
         cache.mul_(2).add_(1)

@@ -24,7 +24,7 @@ def arguments(device):
 def test_the_report_lists_kernels_and_eager_calls(device):
     report = fxfuse.explain(block, arguments(device))
     (kernel,) = report.kernels
-    assert kernel.ops == ("add", "relu", "scale") and "@triton.jit" in kernel.source
+    assert kernel.ops == ("add", "relu", "mul") and "@triton.jit" in kernel.source
     assert "test_explain.py:15  hidden = torch.relu(x @ w + bias) * 2" in kernel.source
     assert [(call.op, call.reason) for call in report.eager_calls] == [
         ("aten.mm.default", "a matmul: cuBLAS is the right tool"),
