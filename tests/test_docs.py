@@ -25,6 +25,6 @@ def test_links_between_pages_lead_somewhere():
     links = [
         page.parent / link
         for page, text in PAGES.items()
-        for link in re.findall(r"\]\(([^):#]+)[^):]*\)", text)
+        for link in re.findall(r"\]\(([^):# ]+)[^): ]*\)", text)
     ]
     assert links and not [link for link in links if not link.exists()]

@@ -23,7 +23,7 @@ def compiled(model):
 def assert_model_agrees(model, args):
     with watching() as built:
         got = observe(compiled(copy.deepcopy(model)), args)
-    assert_same(got, observe(model, args), scaled=1e-3)
+    assert_same(got, observe(model, args), scaled=1e-4)
     assert len(built.kernels) >= 3
     return built
 

@@ -92,7 +92,8 @@ def test_it_changes_neither_its_arguments_nor_other_compiled_functions():
     assert all(weight.grad is None for weight in model.parameters())
     with watching() as built:
         torch.compile(fn, backend="fxfuse")(x)
-    assert len(built.plans) == 1 and not built.plans[0].program.graph.binds
+    assert [plan.program.name for plan in built.plans] == ["forward", "backward"]
+    assert not any(plan.program.graph.binds for plan in built.plans)
 
 
 def test_options_and_rewrites():

@@ -1,6 +1,7 @@
 """Runs the CUDA tests against the stand-in driver, which needs a process of its own."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,19 +17,11 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.skipif(not (torch.version.cuda and driver.available()), reason="needs torch for CUDA, and cc")
 def test_the_cuda_path_against_the_stand_in_driver(tmp_path):
     files = ["tests/gpu/test_runtime.py", *map(str, sorted(ROOT.glob("tests/runtime/stand_in_*.py")))]
-    command = [
-        sys.executable,
-        "-m",
-        "tests.support.fake_cuda",
-        "-q",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        *files,
-    ]
+    command = [sys.executable, "-m", "tests.support.fake_cuda", "-q", "--tb=short", *files]
     environment = os.environ | {"FXFUSE_CACHE_DIR": str(tmp_path)}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert not re.search(r"\d skipped", result.stdout), result.stdout
 
 
 def test_importing_the_runtime_leaves_triton_alone():

@@ -247,4 +247,4 @@ if __name__ == "__main__":
     import pytest
 
     sys.modules["tests.support.fake_cuda"] = sys.modules[__name__]
-    sys.exit(pytest.main(sys.argv[1:]))
+    sys.exit(pytest.main(["-p", "no:xdist", "-p", "no:cacheprovider", *sys.argv[1:]]))  # in this process
