@@ -81,9 +81,10 @@ def vit(batch: int, tiny: bool) -> Built:
 
 
 def resnet(batch: int, tiny: bool) -> Built:
+    """The tiny one ends in 2 by 2 maps: over fewer values, batch norm's gradient is mostly rounding."""
     small = {"layers": (1, 1, 1, 1), "channels": (8, 8, 16, 16), "num_classes": 10, "zero_init_last": False}
     return _classifier(
-        "resnet18", batch, 32 if tiny else 224, **(small if tiny else {"zero_init_last": False})
+        "resnet18", batch, 40 if tiny else 224, **(small if tiny else {"zero_init_last": False})
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+import sysconfig
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ def _binding(name: str) -> Any:
     return getattr(torch._C, name, None)
 
 
-FastLauncher = _binding("_FastCudaLauncher")  # not in torch 2.11
+# Not in torch 2.11. Its threads share one array of arguments, which only the GIL guards.
+FastLauncher = None if sysconfig.get_config_var("Py_GIL_DISABLED") else _binding("_FastCudaLauncher")
 FAST_LAUNCHER_MOST_ARGUMENTS = 121  # MAX_ARGS in torch/csrc/inductor/static_launcher/cuda.cpp
 launch_kernel: Any = getattr(_binding("_StaticCudaLauncher"), "_launch_kernel", None)
 

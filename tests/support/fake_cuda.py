@@ -7,6 +7,7 @@ its CPU kernel on the same memory. Both are deferred under graph capture. All st
 order, so a missing wait between streams does not show.
 """
 
+import contextlib
 import ctypes
 import functools
 import re
@@ -87,12 +88,13 @@ class Gpu:
         *sizes, shared = (size & 0xFFFFFFFF for size in words[:7])
         stream, pointers = words[7:9]
         binary, device = self.modules[function]
-        assert device == library.current_context() - 1, "the kernel was loaded on another device"
         assert binary.shared <= shared <= self.shared_limit[function]
         assert sizes[3:] == [int(re.search(r"\.reqntid (\d+)", binary.ptx)[1]), 1, 1]
         widths = re.findall(rf"\.param \.[a-z](\d+) .*{binary.source.name}_param_\d+", binary.ptx)
         formats = [FORMATS.get(param.type, "Q") for param in binary.source.params] + ["Q"] * len(widths)
         data = [ctypes.string_at(read(pointers + 8 * n), int(bits) // 8) for n, bits in enumerate(widths)]
+        # Only now may the GIL be released: torch's launcher keeps one set of arguments for all threads.
+        assert device == library.current_context() - 1, "the kernel was loaded on another device"
         args = [struct.unpack(format, bytes)[0] for format, bytes in zip(formats, data)]
         launch = Launch(binary, device, tuple(sizes[:3]), tuple(sizes[3:]), shared, stream, args)
         self.launches.append(launch)
@@ -157,7 +159,18 @@ def on_host(x):
     return alias.set_(flat.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
 
+@contextlib.contextmanager
+def random_stream(device):
+    """The CPU's draws follow the device's generator and advance it, as a CUDA kernel's would."""
+    generator = torch.cuda.default_generators[device.index]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(hash((generator.initial_seed(), generator.get_offset())))
+        generator.set_offset(generator.get_offset() + 4)
+        yield
+
+
 def run_on_host(op, *args, **kwargs):
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
     if any(
         isinstance(x, int | float) and str(slot.type) == "Tensor"
         for x, slot in zip(args, op._schema.arguments)
@@ -170,7 +183,8 @@ def run_on_host(op, *args, **kwargs):
     def call(stand_ins, template=tree_map_only(torch.Tensor, lambda x: torch.empty(0), (args, kwargs))):  # noqa: B008
         remaining = iter(stand_ins)
         args, kwargs = tree_map_only(torch.Tensor, lambda _: next(remaining), template)
-        return op(*args, **kwargs)
+        with random_stream(device) if is_random else contextlib.nullcontext():
+            return op(*args, **kwargs)
 
     def on_device(result):
         for real, stand_in in zip(tensors, stand_ins):
@@ -239,6 +253,7 @@ def remember_binaries(init=Binary.__init__):
 
 
 ctypes.c_void_p.in_dll(library, "hook").value = ctypes.cast(hook, ctypes.c_void_p).value
+sys.setswitchinterval(10)  # a real driver call is never interrupted by another Python thread
 remember_binaries()
 with warnings.catch_warnings(action="ignore"):  # of overriding kernels
     overrides = override_aten()
