@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 import sysconfig
+from collections.abc import Iterator
 from typing import Any
 
 import torch
