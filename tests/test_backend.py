@@ -229,3 +229,20 @@ def test_upsampling_runs_as_eager_does(mode, dynamic):
     assert_same(
         observe(torch.compile(fn, backend="fxfuse", dynamic=dynamic), (x,)), observe(fn, (x,)), exact=True
     )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "scatter",
+    [
+        lambda base, x: torch.slice_scatter(base, x[:, :2], 1, 1, 3),
+        lambda base, x: torch.select_scatter(base, x[0], 0, 2),
+        lambda base, x: torch.diagonal_scatter(base, x[0]),
+    ],
+    ids=["slice", "select", "diagonal"],
+)
+def test_a_scatter_into_an_expanded_tensor_is_dense(scatter, dynamic, device):
+    fn = lambda row, x: scatter(row.expand(5, 5), x) * x
+    args = [torch.randn(sizes, device=device, requires_grad=True) for sizes in ((5,), (5, 5))]
+    compiled = torch.compile(fn, backend="fxfuse", options=STRICT, dynamic=dynamic)
+    assert_same(observe(compiled, args), observe(fn, args))

@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 Compiler = Callable[[fx.GraphModule, str, Sequence[int]], Callable[..., Any]]
 _KEYS = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
 memory_format_of = torch._prims_common.suggest_memory_format
+clone_with_strides = torch._prims_common.clone_preserve_strides
 upsampled_size = torch._decomp.decompositions.upsample_compute_output_size
 
 

@@ -26,9 +26,16 @@ def _upsample(op: Any, x: Tensor, size: Any, *rest: Any) -> Tensor:
 
 
 def _upsample_backward_layout(grad: Tensor, size: Any, input_size: Any, *_: Any, **__: Any) -> Tensor:
+    """The C++ meta kernels take no dynamic sizes."""
     return torch.empty(
         input_size, dtype=grad.dtype, device=grad.device, memory_format=aot.memory_format_of(grad)
     )
+
+
+def _scatter_layout(base: Tensor, *_: Any, **__: Any) -> Tensor:
+    """Eager keeps the base's strides unless it is expanded. torch 2.11's meta kernels keep them even then."""
+    expanded = any(seen(stride) == 0 and seen(size) > 1 for size, stride in zip(base.shape, base.stride()))
+    return base.clone() if expanded else aot.clone_with_strides(base)
 
 
 def _bernoulli_in_place(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Tensor:
@@ -47,7 +54,8 @@ AS_IN_EAGER: dict[Any, Any] = {
     aten.multi_margin_loss.default: None,
     aten.multilabel_margin_loss_forward.default: None,
 }
-LAYOUTS: dict[Any, Any] = {}  # their C++ meta kernels take no dynamic sizes
+_SCATTERS = aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default
+LAYOUTS: dict[Any, Any] = dict.fromkeys(_SCATTERS, _scatter_layout)
 for _name in _UPSAMPLERS:
     _packet = getattr(aten, _name)
     LAYOUTS[getattr(aten, f"{_name}_backward").default] = _upsample_backward_layout
