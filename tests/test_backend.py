@@ -214,7 +214,7 @@ def test_dropout_draws_in_the_order_of_memory(mode, device):
 
 def test_outputs_can_be_written_to_and_saved_ones_are_checked(device):
     x, w = torch.randn(2, 3, 4, device=device, requires_grad=True), torch.randn(4, 4, device=device)
-    product, power = compiled(lambda x, w: (x @ w, (x @ w.t()).cumsum(0).cumprod(1)))(x, w)
+    product, power = compiled(lambda x, w: (x @ w, (x @ w.t()).logcumsumexp(1)))(x, w)
     product.add_(1).sum().backward(retain_graph=True)
     power.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -183,7 +183,7 @@ def run_on_host(op, *args, **kwargs):
     def call(stand_ins, template=tree_map_only(torch.Tensor, lambda x: torch.empty(0), (args, kwargs))):  # noqa: B008
         remaining = iter(stand_ins)
         args, kwargs = tree_map_only(torch.Tensor, lambda _: next(remaining), template)
-        with random_stream(device) if is_random else contextlib.nullcontext():
+        with random_stream(device) if is_random and not capturing(stream) else contextlib.nullcontext():
             return op(*args, **kwargs)
 
     def on_device(result):
