@@ -22,11 +22,11 @@ def origin_of(node: fx.Node, position: int) -> Origin:
     if name == "mul" and len(node.all_input_nodes) == 1 and node.args[0] is not node.args[1]:
         name = "scale"
     name, call = node.meta.get(PART_OF, (name, node.name))
-    return Origin(position, name, call, _user_line(node.meta.get("stack_trace") or ""))
+    return Origin(position, name, call, user_line(node.meta.get("stack_trace") or ""))
 
 
 @functools.lru_cache(1024)
-def _user_line(trace: str) -> str:
+def user_line(trace: str) -> str:
     """The innermost frame outside torch and fxfuse.modes, as one line of printable text."""
     frames = _FRAME.findall(trace)
     if not frames:

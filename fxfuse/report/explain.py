@@ -11,13 +11,12 @@ import torch
 from torch import fx
 
 from fxfuse._compat.convolution import laid_out_as_by_cudnn
-from fxfuse.backend import devices_in
 from fxfuse.capture import capture
 from fxfuse.capture.restore import restore_ops
 from fxfuse.compiler import Plan, fused_graph, plan
 from fxfuse.options import Options
-from fxfuse.report.isolation import preserved, private_compile
 from fxfuse.report.plans import Report
+from fxfuse.report.rehearsal import rehearsal
 from fxfuse.rewrite import rewrite
 from fxfuse.schedule.facts import Questions
 from fxfuse.target import H100, Gpu, Target
@@ -42,9 +41,7 @@ def explain(
     rewrites: list[str] = []
     seconds = 0.0
 
-    def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        target = _target(devices_in(gm, inputs), gpu, chosen)
-
+    def study(gm: fx.GraphModule, inputs: Sequence[Any], target: Target | None) -> fx.GraphModule:
         def record(module: fx.GraphModule, name: str, static: Sequence[int]) -> Callable[..., Any]:
             nonlocal seconds
             start = time.perf_counter()
@@ -58,31 +55,16 @@ def explain(
         rewrites.extend(rewrite(gm, chosen, target, inputs=inputs))
         run = fx.GraphModule(gm, copy.deepcopy(gm.graph))
         capture(gm, inputs, target, chosen, record, planning=True)
-
-        def protected(*given: Any) -> Any:
-            snapshot.add([each for each in given if isinstance(each, torch.Tensor)])
-            return run(*given)
-
-        return protected
+        return run
 
     with (
-        preserved(fn, args, kwargs) as (args, kwargs, snapshot),
-        private_compile(fn, backend=backend) as compiled,
+        rehearsal(fn, args, kwargs, study, gpu, chosen) as call,
         torch.set_grad_enabled(backward),
         laid_out_as_by_cudnn(),
     ):
-        compiled(*args, **kwargs)
+        call()
     if backward and plans and not any(each.program.name == "backward" for each in plans):
         raise ValueError(
             "backward=True, but no output needs a gradient: no argument or parameter requires one"
         )
     return Report.of(plans, rewrites, gpu, seconds)
-
-
-def _target(devices: Sequence[torch.device], gpu: Gpu, options: Options) -> Target | None:
-    """The tensors that stand for the GPU's are those off the CPU, if there are any."""
-    device = min(
-        devices, key=lambda each: (each.type != "cuda", each.type == "cpu"), default=torch.device("cpu")
-    )
-    gpu = Gpu.of(device) if device.type == "cuda" and torch.cuda.is_available() else gpu
-    return Target(device, gpu, like_cuda=True, fast=options.fast) if options.fuse else None

@@ -7,21 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import fx
 
-from fxfuse.backend import devices_in
 from fxfuse.capture.restore import restore_ops
-from fxfuse.lower.origins import _user_line
+from fxfuse.lower.origins import user_line
 from fxfuse.options import Options, check_choice
-from fxfuse.report.explain import _target
-from fxfuse.report.isolation import preserved, private_compile
+from fxfuse.report.rehearsal import rehearsal
 from fxfuse.rewrite import as_step, steps_for
 from fxfuse.rewrite.definitions import Pass, Rule
 from fxfuse.rewrite.engine import MATCHED, Attempt, Engine
 from fxfuse.rewrite.facts import Region
 from fxfuse.rules import BUILTIN
-from fxfuse.target import H100
+from fxfuse.target import H100, Target
 
 SHOWN = 5  # lines of each kind; a model repeats the same few
 
@@ -68,26 +65,17 @@ def why(
     attempts: list[Attempt] = []
     others: list[str] = []
 
-    def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def study(gm: fx.GraphModule, inputs: Sequence[Any], target: Target | None) -> fx.GraphModule:
         original = fx.GraphModule(gm, copy.deepcopy(gm.graph))
         restore_ops(gm)
-        engine = Engine(steps, chosen, _target(devices_in(gm, inputs), H100, chosen), watched=step)
+        engine = Engine(steps, chosen, target, watched=step)
         engine.run(gm, Region.current())
         attempts.extend(engine.attempts)
         others.extend(engine.fired)
+        return original
 
-        def protected(*given: Any) -> Any:
-            snapshot.add([each for each in given if isinstance(each, torch.Tensor)])
-            return original(*given)
-
-        return protected
-
-    with (
-        preserved(fn, args, kwargs) as (args, kwargs, snapshot),
-        private_compile(fn, backend=backend) as compiled,
-    ):
-        compiled(*args, **kwargs)
-        graphs = compiled.graphs
+    with rehearsal(fn, args, kwargs, study, H100, chosen) as call:
+        graphs = call()
     fired = [_place(each.node) for each in attempts if each.reason is None]
     misses = _nearest(attempts)
     if not attempts and isinstance(step, Rule):
@@ -114,7 +102,7 @@ def _nearest(attempts: list[Attempt]) -> list[str]:
 
 
 def _place(node: fx.Node | None) -> str:
-    return "the whole graph" if node is None else f"{_user_line(node.stack_trace or '')}  (node {node})"
+    return "the whole graph" if node is None else f"{user_line(node.stack_trace or '')}  (node {node})"
 
 
 def _listed(lines: list[str]) -> list[str]:
