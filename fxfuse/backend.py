@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from fxfuse._compat.aot_cache import Deferred, caching
-from fxfuse._compat.streams import skip_if_streams_switch
+from fxfuse._compat.frames import is_for_dynamo, skip_if_streams_switch
 from fxfuse._compat.tensors import allowing_subclasses
 from fxfuse._compat.triton_source import require_triton
 from fxfuse.capture import capture
@@ -38,7 +38,7 @@ def backend(
 ) -> Callable[..., Any]:
     chosen = Options.parse(options, mode)
     skip_if_streams_switch(gm)
-    if needs_eager(inputs):
+    if needs_eager(gm, inputs):
         return gm.forward
     target = target_for(devices_in(gm, inputs), chosen)
     restore_ops(gm)
@@ -46,16 +46,33 @@ def backend(
     slot = Slot(target, replace(chosen, rules=()))
 
     def planned(module: fx.GraphModule, name: str, static: Sequence[int]) -> Deferred:
-        graph = Deferred(Planned(module, name, static, target, chosen, slot.discard))
+        try:
+            graph = Deferred(Planned(module, name, static, target, chosen, slot.discard))
+        except Exception as error:
+            _give_up(error, chosen)
+            return Deferred(lambda: lambda args: module(*args))
         # The backward's kernels are built at its first call, which may never come.
         first.extend([graph] * (name != "backward"))
         return graph
 
-    with caching(None if chosen.verify else slot) as first:
-        compiled = capture(gm, inputs, target, chosen, planned)
+    try:
+        with caching(None if chosen.verify else slot) as first:
+            compiled = capture(gm, inputs, target, chosen, planned)
+    except Exception as error:
+        _give_up(error, chosen)
+        return gm.forward
     for graph in first:
         graph.start()
     return checking_overlap(gm, inputs, allowing_subclasses(inputs, compiled))
+
+
+def _give_up(error: Exception, options: Options) -> None:
+    if options.on_error == "raise" or is_for_dynamo(error):
+        raise error
+    cause = str(error).strip().partition("\n")[0]
+    _warn_once(
+        f"fxfuse runs a graph in eager instead (on_error='raise' shows why): {type(error).__name__}: {cause}"
+    )
 
 
 def devices_in(gm: fx.GraphModule, inputs: Sequence[Any]) -> list[torch.device]:

@@ -16,11 +16,12 @@ from fxfuse.lower.graph import lower
 from fxfuse.options import Options
 from fxfuse.program.memory import plan_memory
 from fxfuse.program.program import Program
-from fxfuse.schedule.facts import Facts
+from fxfuse.schedule.facts import Facts, Key, Questions
 from fxfuse.schedule.fuse import fuse
 from fxfuse.schedule.launches import Launch
 from fxfuse.schedule.order import order_steps
 from fxfuse.schedule.relax import relax
+from fxfuse.schedule.shed import shed
 from fxfuse.schedule.split import split_reductions
 from fxfuse.target import H100, Target
 
@@ -29,6 +30,8 @@ from fxfuse.target import H100, Target
 class Plan:
     program: Program
     kernels: Mapping[Launch, Generated]
+    questions: Questions
+    key: Key  # the answers that it was made for
     facts: Facts
     fast: bool
 
@@ -40,7 +43,11 @@ class Plan:
 
 @without_collection()
 def fused_graph(
-    module: fx.GraphModule, target: Target | None, options: Options, failed: Mapping[fx.Node, str] = {}
+    module: fx.GraphModule,
+    name: str,
+    target: Target | None,
+    options: Options,
+    failed: Mapping[fx.Node, str] = {},
 ) -> Graph:
     """What holds for every call. `failed` are nodes whose kernel didn't compile."""
     gpu = target.gpu if target else H100
@@ -49,22 +56,20 @@ def fused_graph(
         if target is None:
             adopt_layouts(module.graph)
             update_in_place(module.graph)
-    loops = lower(module, target, {**choose_eager(module.graph, target, options.fusion_threshold), **failed})
-    kernels = fuse(loops, gpu)
+    eager = {**choose_eager(module.graph, target, options.fusion_threshold), **failed}
+    kernels = fuse(lower(module, name, target, eager), gpu)
     if (split := split_reductions(kernels, gpu)) is not kernels:
         kernels = fuse(split, gpu, regroup=False)
-    return relax(kernels) if options.fast else kernels
+    return shed(relax(kernels) if options.fast else kernels)
 
 
 @without_collection()
-def plan(name: str, graph: Graph, target: Target | None, options: Options, facts: Facts) -> Plan:
-    """The program and kernels for the calls of which `facts` hold."""
-    if name == "backward":  # AOTAutograd gives these names to the caller's tensors
-        saved = (value for value in graph.inputs if not value.name.startswith(("primals", "tangents")))
-        graph = replace(graph, saved=frozenset(saved))
+def plan(graph: Graph, target: Target | None, options: Options, key: Key | None = None) -> Plan:
+    """The program and kernels for the calls that have this key: by default, those like the one traced."""
+    questions = Questions.of(graph)
+    facts = questions.facts(key := key or questions.traced_key())
     commands = order_steps(graph, target.gpu if target else H100, facts)
-    program = plan_memory(name, graph, commands, options.memory)
-    empty = Plan(program, {}, facts, options.fast)
+    empty = Plan(plan_memory(graph, commands, options.memory), {}, questions, key, facts, options.fast)
     return replace(
         empty, kernels={each: empty.written(each) for each in commands if isinstance(each, Launch)}
     )

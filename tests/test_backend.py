@@ -231,6 +231,33 @@ def test_upsampling_runs_as_eager_does(mode, dynamic):
     )
 
 
+def test_an_eager_result_may_keep_a_misaligned_offset(device):
+    fn = lambda x: torch.diagonal_scatter(x, x[0]).relu() * 2
+    compiled, flat = torch.compile(fn, backend="fxfuse", options=STRICT), torch.randn(65, device=device)
+    with watching() as built:
+        for x in flat[:64].view(8, 8), flat[1:].view(8, 8):
+            assert torch.equal(compiled(x), fn(x))
+    assert built.kernels and "diagonal_scatter" in built.eager_calls
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        torch.copysign,
+        torch.logaddexp,
+        torch.logical_and,
+        lambda a, b: a // b,
+        lambda a, b: a.div(b, rounding_mode="floor"),
+        lambda a, b: 2**a + 1,
+        lambda a, b: a.clone().copysign_(b[0]),
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_elementwise_results_take_eagers_layout_from_permuted_operands(op, dynamic, device):
+    a, b = torch.randn(5, 1, 4, device=device).permute(2, 1, 0), torch.randn(5, 3, device=device).t()
+    assert_agrees(op, (a, b), dynamic=dynamic)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     "scatter",

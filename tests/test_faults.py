@@ -18,7 +18,7 @@ from torch import nn
 
 from fxfuse import backend
 from fxfuse._compat import triton_source
-from fxfuse.runtime import build, platforms
+from fxfuse.runtime import build, graph, platforms
 from fxfuse.runtime.errors import BuildError
 from tests.support.agree import STRICT, assert_same, observe, watching
 from tests.support.scenarios import PATHS, assert_plays_alike, random, with_gradients
@@ -101,6 +101,25 @@ def test_one_failure_is_one_warning_with_a_script_and_other_kernels_still_run(de
     assert "planted" in warning and built.eager_calls["cos"] == "its kernel failed to compile"
     assert built.plans[-1].program.name == "backward" and built.plans[-1].kernels
     assert rejected[0].text in Path(warning.rpartition("run: python ")[2]).read_text()
+
+
+def test_a_graph_that_cannot_be_traced_runs_in_eager():
+    fn, x = lambda x: (x + 1).polygamma_(1) * 2, torch.rand(8)  # it has no functional form
+    with pytest.warns(RuntimeWarning, match="runs a graph in eager.*polygamma_"):
+        assert torch.equal(torch.compile(fn, backend="fxfuse")(x), fn(x))
+    with pytest.raises(RuntimeError, match="polygamma_"):
+        torch.compile(fn, backend="fxfuse", options={"on_error": "raise"})(x)
+
+
+@pytest.mark.parametrize("name", ["forward", "backward"])
+def test_a_graph_that_cannot_be_planned_runs_in_eager(name, monkeypatch):
+    plan = graph.plan
+    monkeypatch.setattr(
+        graph, "plan", lambda loops, *rest: {}[name] if loops.name == name else plan(loops, *rest)
+    )
+    fn, args = lambda x: (x * 2).sin(), (torch.randn(8, requires_grad=True),)
+    with pytest.warns(RuntimeWarning, match=f"runs a graph in eager.*{name}"):
+        assert_same(observe(torch.compile(fn, backend="fxfuse"), args), observe(fn, args))
 
 
 def test_a_failure_is_raised_on_request(device, tmp_path):

@@ -437,6 +437,70 @@ def test_written_arguments_may_overlap_differently_on_each_call(compile, device)
 
 
 @like_eager
+def test_a_written_argument_may_come_to_overlap_a_parameter_or_a_buffer(compile, device):
+    model, seen = nn.BatchNorm1d(6, device=device).requires_grad_(False).eval(), []
+    compiled = compile(lambda x: x.mul_(2).add_(1) * model.weight + model.running_var.add_(x))
+    for x in random(device, 6), model.weight.detach(), model.running_var[:], random(device, 6):
+        seen += [compiled(x), x.clone()]
+    return seen
+
+
+@like_eager
+def test_parts_of_a_flat_buffer_may_come_to_overlap(compile, device):
+    compiled, flat = compile(lambda a, b: a.mul_(2).add_(1) + b, dynamic=True), random(device, 32)
+    return [compiled(flat[:n], flat[8 : 8 + n]) for n in (6, 8, 12, 7)], flat
+
+
+@like_eager
+def test_written_subclasses_may_come_to_overlap(compile, device):
+    compiled = compile(lambda a, b: a.mul_(2).add_(1) + b)
+    x, y, z, w = (random(device, 6) for _ in range(4))
+    results = [compiled(TwoTensor(x, y), TwoTensor(each, w)) for each in (z, x[:])]
+    return [(each.a, each.b) for each in results], x
+
+
+def test_a_view_is_returned_beside_written_arguments_that_overlap(device):
+    def scenario(compile, device):
+        fn = compile(lambda a, b, c: (a[:, 1:].sub_(1).sum(), b.split(1)[-1], c[1:]))
+        x, y = random(device, 2, 3), random(device, 2, 3)
+        return fn(x, y, x.flatten()[1:]), x, y
+
+    assert_plays_alike(scenario, device, backend="fxfuse", options=STRICT)
+
+
+@like_eager
+def test_in_place_ops_keep_a_permuted_layout(compile, device):
+    def fn(x, index):
+        a, b, c, d = (x * n for n in range(2, 6))
+        c.t().contiguous().t().tril_()
+        return a.index_copy_(1, index, x), b.masked_fill_(x > 0, 1), c.cumsum_(0), d[1:].triu_(), d
+
+    x = random(device, 5, 4).t().requires_grad_()
+    return with_gradients(compile(fn)(x, torch.arange(5, device=device).flip(0)), x)
+
+
+@like_eager
+def test_a_view_as_a_dtype_has_no_gradient(compile, device):
+    return compile(lambda x: ((y := x.sum(1)), y[1:].view(y.dtype)))(random(device, 4, 8, grad=True))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, y: x.unfold(0, 1, 2)[1:].add_(1),
+        lambda x, y: torch.stack([x.detach().copy_(y * 2), x]),
+        lambda x, y: torch.stack([x.view(x.dtype).copy_(y * 2), x]),
+    ],
+)
+def test_writes_through_views_that_tracing_cannot_invert(write, device):
+    def scenario(compile, device):
+        x, y = random(device, 8), random(device, 8, grad=True)
+        return with_gradients([compile(write)(x, y), y * 1], y), x
+
+    assert_plays_alike(scenario, device, backend="fxfuse", options=STRICT)
+
+
+@like_eager
 def test_the_backward_sees_arguments_as_they_were(compile, device):
     def fn(x, hidden, state):
         out = (x + state).sin() + hidden.mul_(x.cos())

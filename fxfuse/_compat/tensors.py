@@ -15,6 +15,8 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 storage_of = torch._C._storage_id  # type: ignore[attr-defined]
+address_of = torch._C.TensorBase.data_ptr
+is_wrapper = is_traceable_wrapper_subclass
 
 
 def is_fake(x: Any) -> bool:
@@ -30,17 +32,16 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def is_ordinary(x: Any) -> bool:
-    """Whether it is a tensor with strided memory of its own, which may be another on each call."""
-    if not isinstance(x, torch.Tensor) or isinstance(x, torch.nn.Parameter):
-        return False
-    special = x.is_nested or is_traceable_wrapper_subclass(x) or fake_tensor.is_fake(x)
-    return x.layout == torch.strided and not (special or getattr(x, "_dynamo_static_input_type", None))
+def parts(x: Any) -> list[torch.Tensor]:
+    """The tensors with strided memory of their own that it is, or that it wraps."""
+    found = fake_tensor.get_plain_tensors(x, out=[]) if is_wrapper(x) else [x]
+    return [t for t in found if isinstance(t, torch.Tensor) and t.layout == torch.strided and not t.is_nested]
 
 
 def allowing_subclasses(inputs: Sequence[Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
     """AOTAutograd's check of custom ops, in the first call, fails on any op that is given a subclass."""
-    if all(type(x) is torch.Tensor for x in inputs if is_ordinary(x)):
+    plain = torch.Tensor, torch.nn.Parameter, fake_tensor.FakeTensor
+    if all(type(x) in plain or is_wrapper(x) for x in inputs if isinstance(x, torch.Tensor)):
         return compiled
 
     def call(*args: Any) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import subprocess
 import tempfile
 import threading
@@ -111,7 +112,13 @@ def dump(cubin: bytes, flag: str) -> str:
         file.flush()
         helper = {"NVDISASM_PATH": os.path.dirname(triton.knobs.nvidia.nvdisasm.path)}
         command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
-        return subprocess.check_output(command, text=True, env=os.environ | helper)
+        return subprocess.check_output(command, text=True, env=os.environ | helper, stderr=subprocess.PIPE)
+
+
+def usage(cubin: bytes, function: str) -> dict[str, int]:
+    """Its registers, stack and other resources, by cuobjdump's names for them."""
+    text = dump(cubin, "-res-usage").partition(f"Function {function}:")[2]
+    return {name: int(count) for name, count in reversed(re.findall(r"(\w+):(\d+)", text))}
 
 
 def reproducer(source: KernelSource, capability: int) -> str:

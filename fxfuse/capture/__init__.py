@@ -14,6 +14,7 @@ from fxfuse.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA, LAYOUTS
 from fxfuse.capture.expand import expand
 from fxfuse.capture.layouts import match_layouts
 from fxfuse.capture.partition import choose_saved
+from fxfuse.capture.writes import keep_layouts
 from fxfuse.lower.choice import choose_eager
 from fxfuse.options import Options
 from fxfuse.target import Target
@@ -40,6 +41,7 @@ def capture(
     def saved(graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node]) -> list[fx.Node]:
         return choose_saved(graph, forward, backward, choose_eager(graph, target, options.fusion_threshold))
 
+    keep_layouts(gm)
     if not planning:
         match_layouts(gm)
     forms = AS_IN_EAGER | AS_ON_CUDA if planning else AS_IN_EAGER

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,46 +10,80 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat import tensors
+from fxfuse._compat.symbolic import seen
+from fxfuse.capture.writes import writes_untraceably
 
 
-def needs_eager(inputs: Sequence[Any]) -> bool:
-    """Kernels can't read fake tensors, and would drop forward-mode gradients."""
-    return tensors.in_forward_mode() or any(map(tensors.is_fake, inputs))
+def needs_eager(gm: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """Kernels can't read fake tensors, and would drop forward-mode gradients.
+
+    Where written arguments overlap, AOTAutograd refuses subclasses, and makes a returned view of an
+    argument from the wrong one.
+    """
+    if tensors.in_forward_mode() or any(map(tensors.is_fake, inputs)) or writes_untraceably(gm):
+        return True
+    if not _overlaps(inputs, _written(gm)):
+        return False
+    given, returned = (_traced(nodes) for nodes in (_arguments(gm), gm.graph.output_node().all_input_nodes))
+    memory = lambda traced: {tensors.storage_of(x) for each in traced for x in tensors.parts(each)}
+    return any(map(tensors.is_wrapper, inputs)) or not memory(given).isdisjoint(memory(returned))
 
 
 def checking_overlap(
     gm: fx.GraphModule, inputs: Sequence[Any], compiled: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """Tracing fixes how the arguments that are written to overlap the others. Another call may differ.
-
-    Parameters, buffers and optimizer states are taken to stay where they are: there can be thousands.
-    """
-    watched = [at for at, each in enumerate(inputs) if tensors.is_ordinary(each)]
-    arguments = gm.graph.find_nodes(op="placeholder")
-    written = {at for at in watched if tensors.was_written(arguments[at].meta.get("example_value"))}
+    """Tracing fixes how the arguments that are written to overlap the others. Another call may differ."""
+    written, watched = _written(gm), [at for at, x in enumerate(inputs) if tensors.parts(x)]
     if not written or len(watched) < 2:
         return compiled
+    traced, eager = _overlaps(inputs, written), torch.compiler.disable(gm.forward)
+    if traced or any(map(tensors.is_wrapper, inputs)):
+        return lambda *args: (compiled if _overlaps(args, written) == traced else eager)(*args)
+    pick = operator.itemgetter(*watched)
+    sizes = [at for at, x in enumerate(inputs) if isinstance(x, int | torch.SymInt)]
+    apart = None  # the last call whose tensors were separate parts of one storage, as in a flat buffer
 
-    def overlaps(args: Sequence[Any]) -> set[tuple[int, ...]]:
-        storages = [tensors.storage_of(args[at]) for at in watched]
-        if len(set(storages)) == len(storages):
-            return set()
-        groups: dict[int, list[int]] = {}
-        for at, storage in zip(watched, storages):
-            groups.setdefault(storage, []).append(at)
-        return {
-            (a, b, args[a].storage_offset(), args[b].storage_offset())
-            for group in groups.values()
-            for a, b in itertools.combinations(group, 2)
-            if (a in written or b in written) and _may_overlap(args[a], args[b])
-        }
+    def call(*args: Any) -> Any:
+        nonlocal apart
+        if len(set(map(tensors.storage_of, pick(args)))) < len(watched):
+            places = [*map(tensors.address_of, pick(args)), *map(args.__getitem__, sizes)]
+            if places != apart and _overlaps(args, written):
+                return eager(*args)
+            apart = places
+        return compiled(*args)
 
-    traced, eager = overlaps(inputs), torch.compiler.disable(gm.forward)
-    return lambda *args: compiled(*args) if overlaps(args) == traced else eager(*args)
+    return call
 
 
-def _may_overlap(a: Tensor, b: Tensor) -> bool:
-    def end(x: Tensor) -> int:
-        return x.data_ptr() + x.itemsize * (1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride())))
+def _arguments(gm: fx.GraphModule) -> list[fx.Node]:
+    return gm.graph.find_nodes(op="placeholder")
 
-    return a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+def _traced(nodes: Sequence[fx.Node]) -> list[Any]:
+    return [node.meta.get("example_value") for node in nodes]
+
+
+def _written(gm: fx.GraphModule) -> set[int]:
+    return {at for at, traced in enumerate(_traced(_arguments(gm))) if tensors.was_written(traced)}
+
+
+def _overlaps(args: Sequence[Any], written: set[int]) -> set[tuple[int, ...]]:
+    """Each pair of arguments whose bytes may meet, of which one is written to, with where they start."""
+    spans = sorted(
+        (tensors.storage_of(x), *_span(x), at) for at, each in enumerate(args) for x in tensors.parts(each)
+    )
+    found = set()
+    for position, (storage, start, end, a) in enumerate(spans):
+        for later in range(position + 1, len(spans)):
+            other_storage, other_start, _, b = spans[later]
+            if other_storage != storage or other_start >= end:
+                break
+            if a != b and (a in written or b in written):
+                found.add((a, b, start, other_start))
+    return found
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    start = seen(x.storage_offset())
+    last = start + sum((seen(size) - 1) * seen(stride) for size, stride in zip(x.shape, x.stride()))
+    return start * x.itemsize, (last + 1) * x.itemsize

@@ -5,38 +5,102 @@ Kernels write the layout that tracing recorded, and views of an eager call's res
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, fx
 
 from fxfuse._compat.aot import memory_format_of
-from fxfuse._compat.aten import name_of
+from fxfuse._compat.aot_cache import real_tensors
+from fxfuse._compat.symbolic import Symbolic, example_strides, seen
+from fxfuse.rewrite.facts import call_of, tensors_in, value_of
+from fxfuse.rewrite.spelling import has_tag
+
+_NORMS = ("batch_norm", "native_batch_norm", "group_norm")
+_PREDICTED = ("add", "sub", "mul", "clone")  # most of the elementwise calls, which need no second look
 
 
 def match_layouts(gm: fx.GraphModule) -> None:
-    for node in list(gm.graph.nodes):
-        traced = node.meta.get("example_value")
+    graph, before = gm.graph, len(gm.graph.nodes)
+    for node in list(graph.nodes):
+        traced = value_of(node)
         if not (isinstance(traced, Tensor) and traced.ndim > 1 and traced.layout == torch.strided):
             continue
-        wanted = node.op in ("call_function", "call_method") and _eager_format(node, traced)
+        wanted = _eager_format(node, traced)
         if wanted and not traced.is_contiguous(memory_format=wanted):
-            users = list(node.users)
-            with gm.graph.inserting_after(node):
-                packed = gm.graph.call_method("contiguous", (node,), {"memory_format": wanted})
-            packed.meta = node.meta | {"example_value": traced.contiguous(memory_format=wanted)}
-            for user in users:
-                user.replace_input_with(node, packed)
-            gm.recompile()
+            _append(node, ("contiguous", (), {"memory_format": wanted}))
+        elif order := _eager_order(node, traced):
+            back = [order.index(dim) for dim in range(traced.ndim)]
+            _append(node, ("permute", (order,), {}), ("contiguous", (), {}), ("permute", (back,), {}))
+    if len(graph.nodes) > before:
+        gm.recompile()
+
+
+def _append(node: fx.Node, *methods: tuple[str, tuple[Any, ...], dict[str, Any]]) -> None:
+    """Give the node's users the result of calling these on it."""
+    users, last = list(node.users), node
+    for name, args, kwargs in methods:
+        traced = getattr(value_of(last), name)(*args, **kwargs)
+        with node.graph.inserting_after(last):
+            last = node.graph.call_method(name, (last, *args), kwargs)
+        last.meta = node.meta | {"example_value": traced}
+    for user in users:
+        user.replace_input_with(node, last)
 
 
 def _eager_format(node: fx.Node, traced: Tensor) -> torch.memory_format | None:
-    name, first = name_of(node.target), node.args[0] if node.args else None
-    first = first.meta.get("example_value") if isinstance(first, fx.Node) else first
-    if name == "pow" and not isinstance(first, Tensor):
-        return torch.contiguous_format
-    if traced.device.type != "cpu" or not isinstance(first, Tensor):
+    if traced.device.type != "cpu" or not (call := call_of(node)):
         return None
-    given = [*node.args, *node.kwargs.values()]
-    from_edges = name == "pad" and any(mode in given for mode in ("reflect", "replicate"))
-    if name in ("batch_norm", "group_norm") or (name == "roll" and len(given) > 2) or from_edges:
+    parent = node.args[0] if call.op == "getitem" and node.args[1] == 0 else None
+    if isinstance(parent, fx.Node) and isinstance(value_of(parent), tuple):
+        call = call_of(parent) or call
+    given = [*call.args, *call.kwargs.values()]
+    if not (given and isinstance(first := value_of(given[0]), Tensor)):
+        return None
+    from_edges = call.op == "pad" and any(mode in given for mode in ("reflect", "replicate"))
+    if call.op in _NORMS or (call.op == "roll" and len(given) > 2) or from_edges:
         return memory_format_of(first)
-    return torch.contiguous_format if name == "log_sigmoid" else None
+    return torch.contiguous_format if call.op == "log_sigmoid" else None
+
+
+def _eager_order(node: fx.Node, traced: Tensor) -> list[int] | None:
+    """An elementwise result's dimensions from the slowest, if eager orders them otherwise than traced.
+
+    Eager itself is asked, on operands with two elements along each dimension.
+    """
+    operands = tensors_in([value_of(each) for each in node.all_input_nodes])
+    plain = all(x.layout == torch.strided and not x.is_nested for x in operands)
+    if not plain or all(_order(x) == sorted(_order(x)) for x in operands) or not (call := call_of(node)):
+        return None
+    elementwise = has_tag(call.op, "pointwise") or call.op == "floor_divide"
+    if (
+        not elementwise
+        or call.inplace
+        or call.op in _PREDICTED
+        or has_tag(call.op, "nondeterministic_seeded")
+    ):
+        return None
+    with real_tensors(), torch.no_grad():
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: _miniature(value_of(each)))
+        op: Any = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
+        try:
+            result = op(*args, **kwargs)
+        except (RuntimeError, TypeError):  # the CPU lacks it for this dtype
+            return None
+    order = _order(result)
+    same = order == _order(traced)
+    return None if same else order + [dim for dim in range(traced.ndim) if dim not in order]
+
+
+def _order(x: Tensor) -> list[int]:
+    strides = example_strides(x)
+    return sorted((dim for dim in strides if strides[dim]), key=lambda dim: -strides[dim])
+
+
+def _miniature(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return 1 if isinstance(x, Symbolic) else x
+    ranks = sorted({seen(stride) for stride in x.stride()})
+    strides = [seen(stride) and 1 << ranks.index(seen(stride)) for stride in x.stride()]
+    sizes = [min(seen(size), 2) for size in x.shape]
+    return torch.ones(sum(strides) + 1, dtype=x.dtype, device="cpu").as_strided(sizes, strides)

@@ -24,6 +24,7 @@ HELD = 20  # in memory until the backward; it breaks ties toward less memory
 RECOMPUTED = 2  # for each element and op: most of an instruction's time hides under the traffic
 UNWANTED = 1 << 80  # saving what the user checkpointed
 UNSAVABLE = 1 << 100
+LITTLE, WORTH_A_KERNEL = 16, 1 << 20  # how many times larger than its sources a value is, and its bytes
 
 
 def choose_saved(
@@ -95,7 +96,15 @@ class _Cut:
             node
             for node in operands
             if node in forward and self.can_save(node) and not _is_checkpointed(node)
-        }
+        } - self.made_from_little()
+
+    def made_from_little(self) -> set[fx.Node]:
+        """Large values, such as attention's mask, that are better written again than held."""
+        sources: dict[fx.Node, int] = {}
+        for node in self.graph.nodes:
+            fused = node in self.forward and self.is_cheap(node)
+            sources[node] = sum(map(sources.__getitem__, node.all_input_nodes)) if fused else _nbytes(node)
+        return {node for node in self.forward if _nbytes(node) >= max(sources[node] * LITTLE, WORTH_A_KERNEL)}
 
     def is_fused(self, node: fx.Node) -> bool:
         source = node.all_input_nodes[0] if node.target is operator.getitem else node
@@ -122,13 +131,11 @@ class _Cut:
             return True
         if node.target is operator.getitem:
             return aot.must_recompute(node.all_input_nodes[0])
+        return self.is_cheap(node) and not self.is_shared_widely(node)
+
+    def is_cheap(self, node: fx.Node) -> bool:
         cheap = node.target not in LOWERINGS or LOWERINGS[node.target].recomputable
-        return (
-            node not in self.eager
-            and cheap
-            and not schemas.is_mutable(node.target)
-            and not self.is_shared_widely(node)
-        )
+        return cheap and self.is_fused(node) and not schemas.is_mutable(node.target)
 
     def saving_cost(self, node: fx.Node) -> int:
         if not self.can_save(node):

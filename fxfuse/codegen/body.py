@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -152,7 +151,7 @@ class _Writer:
     def load_early(self, roots: Iterable[Expr]) -> None:
         """The compiler can't move a load above a store, so issue them all first, while registers allow."""
         loads = [x for x in walk(roots, self.known.__contains__) if x.op == "load" and not x.reductions]
-        crowded = math.prod(dim.block for dim in self.tiled.dims) > self.tiled.warps * WARP * 16
+        crowded = self.tiled.elements > self.tiled.warps * WARP * 16
         reduced = {load for x in self.kernel.reductions for load in x.loads}
         for load in loads:
             if not (crowded and reduced) or load in reduced:

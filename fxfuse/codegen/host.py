@@ -191,8 +191,12 @@ class _Writer(Speller):
                 and op is call.target
                 and (value in self.relied_on or call.exact_layout)
             ):
-                # Of what an unknown op gives, even the sizes may not be as traced.
-                self.conform(value, not value.is_view, self.differs(value) if value.owned else None)
+                # Of what an unknown op gives, even the sizes may not be as traced. A scatter keeps its
+                # operand's offset, which may be another on each call.
+                condition = self.differs(value) + f" or {value.name}.data_ptr() & 15" * (
+                    value in self.addressed
+                )
+                self.conform(value, not value.is_view, condition if value.owned else None)
             self.arrive(value, value.name)
         for value in call.mutates:  # it may have been given other memory
             self.arrive(value.home, self.places[value.home].holder)
@@ -228,7 +232,7 @@ class _Writer(Speller):
                 text = f"_view({base}, {self.layout(x)}, {x.offset})"
             else:
                 start = f", {base}.storage_offset() + {x.offset}" if x.offset != 0 else ""
-                text = f"{base}.as_strided({self.layout(x)}{start})"
+                text = f"{base}.as_strided({self.layout(x)}{start}){'.detach()' * (x.kind == 'detached')}"
             self.lines.append(f"{names[key]} = {text}{self.cast(x)}")
         self.lines.append(f"return ({''.join(f'{names.get(id(x)) or self.text(x)}, ' for x in outputs)})")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -70,6 +70,11 @@ class Buffer(Value):
         )
 
 
+def memory_of(values: Iterable[Value]) -> int:
+    """The bytes that they own."""
+    return sum(value.nbytes for value in values if isinstance(value, Buffer) and not value.is_view)
+
+
 def packed(name: str, sizes: Sequence[Size], dtype: torch.dtype, device: torch.device) -> Buffer:
     strides = tuple(product(sizes[dim + 1 :]) for dim in range(len(sizes)))
     return Buffer(name, dtype=dtype, device=device, sizes=tuple(sizes), strides=strides)
@@ -84,8 +89,9 @@ class View:
     sizes: tuple[Size, ...]
     strides: tuple[Size, ...]
     offset: Size = 0
-    # Returned to the caller, a "view" is one that autograd knows of, and an "alias" only shares memory.
-    kind: Literal["base", "view", "alias"] = field(default="base", compare=False)
+    # Returned to the caller, a "view" is one that autograd knows of. A "detached" one shares only its
+    # base's version, and an "alias" only its memory.
+    kind: Literal["base", "view", "detached", "alias"] = field(default="base", compare=False)
 
     @property
     def ndim(self) -> int:

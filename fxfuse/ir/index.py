@@ -39,6 +39,11 @@ def affine(offset: Size, terms: Iterable[tuple[Expr, Size]] = ()) -> Expr:
         else:
             strides[term] = strides.get(term, 0) + stride
     kept = sorted((term for term, stride in strides.items() if stride != 0), key=lambda term: term.serial)
+    for low in (term for term in kept if term.op == "rem"):  # x // n * n + x % n is x
+        for high in (term for term in kept if term.op == "quot" and term.args == low.args):
+            if high.attr[1] == low.attr[0] and strides[high] == strides[low] * low.attr[0]:
+                others = [(term, strides[term]) for term in kept if term is not low and term is not high]
+                return affine(offset, [*others, (low.args[0], strides[low])])
     return Expr("affine", tuple(kept), INDEX, (offset, tuple(strides[term] for term in kept)))
 
 

@@ -218,6 +218,7 @@ Step = Kernel | Call
 
 @dataclass(frozen=True)
 class Graph:
+    name: str  # "inference", "forward" or "backward"
     inputs: tuple[Value, ...]
     constants: Mapping[Value, Any]
     binds: tuple[tuple[str, str], ...]  # the name and source of each size that the inputs decide

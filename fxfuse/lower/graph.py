@@ -30,9 +30,9 @@ aten = torch.ops.aten
 _SEE_STORAGE = aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default
 
 
-def lower(module: fx.GraphModule, target: Target | None, eager: Mapping[fx.Node, str]) -> Graph:
+def lower(module: fx.GraphModule, name: str, target: Target | None, eager: Mapping[fx.Node, str]) -> Graph:
     """`eager` gives the reason for each node that must not be fused."""
-    return _Lowerer(module, target, eager).run()
+    return _Lowerer(module, target, eager).run(name)
 
 
 class _Lowerer:
@@ -43,12 +43,12 @@ class _Lowerer:
         self.successors: dict[Value, Any] = {}  # the next contents of each value that was written to
         self.returned = module.graph.output_node().all_input_nodes
 
-    def run(self) -> Graph:
+    def run(self, name: str) -> Graph:
         graph, scope = self.module.graph, self.scope
         arguments = graph.find_nodes(op="placeholder")
         named = [(scope.name(node.name), node.meta.get("val")) for node in arguments]
         binds = scope.bind(named)
-        inputs = tuple(scope.value(name, traced, "argument") for name, traced in named)
+        inputs = tuple(scope.value(*each, "argument") for each in named)
         for node, value in zip(arguments, inputs):
             self.env[node] = scope.operand(value, node.meta.get("val"))
         constants = {}
@@ -61,7 +61,9 @@ class _Lowerer:
                 self.env[node] = self.visit(node, origin_of(node, position))
         outputs = tuple(self.resolve(graph.output_node().args[0]))
         self.uses.update_dead_results(set(values_in(outputs)))
-        return Graph(inputs, constants, binds, tuple(self.uses.useful()), outputs)
+        # AOTAutograd gives these names to the caller's tensors.
+        saved = [v for v in inputs if name == "backward" and not v.name.startswith(("primals", "tangents"))]
+        return Graph(name, inputs, constants, binds, tuple(self.uses.useful()), outputs, frozenset(saved))
 
     def visit(self, node: fx.Node, origin: Origin) -> Any:
         args, traced = self.resolve(node.args), node.meta.get("val")
@@ -103,14 +105,16 @@ class _Lowerer:
         if node.target is aten.as_strided.default and not own:
             return None  # it addresses storage whose extent and offset may differ from call to call
         start = node.all_input_nodes[0].meta["val"].storage_offset()
-        tracked = base.kind != "alias" and "unsafe" not in schemas.name_of(node.target)
+        kind: Any = "detached" if base.kind == "detached" or node.target is aten.view.dtype else "view"
+        if base.kind == "alias" or "unsafe" in schemas.name_of(node.target):
+            kind = "alias"
 
         def view(traced: Any) -> Any:
             layout, offset = self.scope.layout(traced), traced.storage_offset() - start
             if not (layout and self.scope.knows(offset) and _can_bitcast(base.dtype, traced.dtype)):
                 return None
             offset = base.offset + symbolic.to_size(offset)
-            return View(base.buffer, traced.dtype, *layout, offset, "view" if tracked else "alias")
+            return View(base.buffer, traced.dtype, *layout, offset, kind)
 
         found = fx.node.map_aggregate(node.meta["val"], view)
         return None if None in leaves([found]) else found

@@ -12,7 +12,6 @@ import torch
 
 from fxfuse._compat import bindings
 from fxfuse.ir.buffers import Buffer, Value, View
-from fxfuse.ir.index import is_strided
 from fxfuse.ir.steps import Call, Graph, values_in
 from fxfuse.program.arena import place
 from fxfuse.program.program import Allocation, Program
@@ -22,7 +21,7 @@ _ACCUMULATING = torch.ops.aten.addmm.default, torch.ops.aten.baddbmm.default  # 
 LONGEST_WAIT = 16  # commands for which a dead buffer is kept, to save the next one a call to the allocator
 
 
-def plan_memory(name: str, graph: Graph, commands: Sequence[Command], mode: str) -> Program:
+def plan_memory(graph: Graph, commands: Sequence[Command], mode: str) -> Program:
     homes = _intervals(graph, commands)
     destinations: dict[Call, Any] = {}
     arena = 0
@@ -42,9 +41,8 @@ def plan_memory(name: str, graph: Graph, commands: Sequence[Command], mode: str)
         else:
             _recycle(commands, homes, private, _in_use(commands, homes, saved))
     in_use = _in_use(commands, homes, saved)
-    return Program(
-        name, graph, tuple(commands), homes, arena, max(in_use) + arena, in_use[len(commands)], destinations
-    )
+    peak, kept = max(in_use) + arena, in_use[len(commands)]
+    return Program(graph, tuple(commands), homes, arena, peak, kept, destinations)
 
 
 def _intervals(graph: Graph, commands: Sequence[Command]) -> dict[Value, Allocation]:
@@ -127,12 +125,8 @@ def _launch_pairs(launch: Launch) -> Iterator[tuple[Buffer, Buffer]]:
     written_at = {places[0]: buffer for buffer, places in stores.items() if len(places) == 1}
     for old, places in loads.items():
         kernel, address = places[0]
-        if (
-            len(places) == 1
-            and places[0] in written_at
-            and is_strided(address)
-            and address.axes == kernel.axes
-        ):
+        # A store's address is another for each element, unless it comes from a tensor of indices.
+        if len(places) == 1 and places[0] in written_at and not address.loads and address.axes == kernel.axes:
             for store in kernel.stores:
                 if store.address is address and len(stores[store.buffer]) == 1:
                     yield store.buffer, old

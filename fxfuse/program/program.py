@@ -34,16 +34,17 @@ class Allocation:
 
 @dataclass(frozen=True)
 class Program:
-    name: str
     graph: Graph
     commands: tuple[Command, ...]
     homes: Mapping[Value, Allocation]
     arena_bytes: int = 0
     peak_bytes: int = 0  # the most memory live at once, arguments left out
     kept_bytes: int = 0  # what is still live when it returns
-    destinations: Mapping[Call, Any] = field(
-        default_factory=dict
-    )  # the form of each call that is told where to write
+    destinations: Mapping[Call, Any] = field(default_factory=dict)  # the in-place or `out=` form of a call
+
+    @property
+    def name(self) -> str:
+        return self.graph.name
 
     @property
     def allocations(self) -> list[Allocation]:

@@ -18,7 +18,6 @@ from fxfuse.options import Options
 from fxfuse.report.plans import Report
 from fxfuse.report.rehearsal import rehearsal
 from fxfuse.rewrite import rewrite
-from fxfuse.schedule.facts import Questions
 from fxfuse.target import H100, Gpu, Target
 
 
@@ -45,9 +44,7 @@ def explain(
         def record(module: fx.GraphModule, name: str, static: Sequence[int]) -> Callable[..., Any]:
             nonlocal seconds
             start = time.perf_counter()
-            graph = fused_graph(module, target, chosen)
-            questions = Questions.of(graph)
-            plans.append(plan(name, graph, target, chosen, questions.facts(questions.traced_key())))
+            plans.append(plan(fused_graph(module, name, target, chosen), target, chosen))
             seconds += time.perf_counter() - start
             return lambda args: None
 

@@ -119,6 +119,18 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [each for item in value for each in tensors_in(item)] if isinstance(value, list | tuple) else []
 
 
+def call_of(node: fx.Node) -> Call | None:
+    return spell(node.op, node.target, node.args, node.kwargs)
+
+
+def written_by(node: fx.Node, call: Call | None = None) -> list[fx.Node]:
+    """The operands that it may write to."""
+    written: list[fx.Node] = []
+    if (call := call or call_of(node)) and any(arguments := call.written(_kind)):
+        fx.map_arg(arguments, written.append)
+    return written
+
+
 class Facts:
     def __init__(self, graph: fx.Graph, region: Region) -> None:
         self.graph, self.start = graph, region
@@ -198,7 +210,7 @@ class Facts:
         for user in old.replace_all_uses_with(new, lambda user: user is not keep):
             info = self.info[user]
             if info.call is not None:
-                call = spell(user.op, user.target, user.args, user.kwargs)
+                call = call_of(user)
                 assert call is not None
                 info.call.args, info.call.kwargs, info.forms, info.marks = call.args, call.kwargs, None, None
         # Views of the old value keep its storage in their example values.
@@ -222,7 +234,7 @@ class Facts:
         self.graph.erase_node(node)
 
     def _visit(self, node: fx.Node, region: Region) -> Info:
-        call = spell(node.op, node.target, node.args, node.kwargs)
+        call = call_of(node)
         value = value_of(node)
         results = tensors_in(value)
         count = len(self._storages)
@@ -251,10 +263,7 @@ class Facts:
             call.inplace = False  # `total += x`, where total is still the number 0
         if call.rank and call.op == "transpose" and plain and value.dim() != 2:
             call.op, call.args, call.rank = "T", call.args[:1], None
-        written: list[fx.Node] = []
-        if any(arguments := call.written(_kind)):
-            fx.map_arg(arguments, written.append)
-        if written:
+        if written := written_by(node, call):
             info.kind = Kind.OVERWRITE if plain and self._is_private(node, call, region) else Kind.EFFECT
             for storage in (storage for each in written for storage in self.storages(each)):
                 storage.last_write = node

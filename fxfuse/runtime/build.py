@@ -49,8 +49,7 @@ class Binary:
 
     @functools.cached_property
     def _usage(self) -> dict[str, int]:
-        usage = _compiler().dump(self.cubin, "-res-usage").partition(f"Function {self.source.name}:")[2]
-        return {name: int(count) for name, count in reversed(re.findall(r"(\w+):(\d+)", usage))}
+        return _compiler().usage(self.cubin, self.source.name)
 
 
 def build(sources: Sequence[KernelSource], capability: int) -> list[Binary | Exception]:

@@ -21,13 +21,12 @@ from fxfuse.runtime import cuda, platforms
 from fxfuse.runtime.replay import replayed
 from fxfuse.runtime.tuning import Tuner
 from fxfuse.runtime.verify import Verifier
-from fxfuse.schedule.facts import Questions
+from fxfuse.schedule.facts import Key, Questions
 from fxfuse.schedule.launches import Launch
 from fxfuse.target import Target
 
 log = logging.getLogger(__name__)
 Boxed = Callable[[list[Any]], Any]
-Key = tuple[Any, ...]
 MOST_ALIGNMENTS = 4  # patterns of misaligned arguments that get kernels of their own
 _building = threading.Lock()
 
@@ -55,12 +54,10 @@ class Planned:
         failed: Mapping[fx.Node, str] = {},
     ) -> None:
         self.module: fx.GraphModule | _Source = module
-        self.name, self.static, self.target, self.options = name, static, target, replace(options, rules=())
+        self.static, self.target, self.options = static, target, replace(options, rules=())
         self.on_failure, self.failed = on_failure, failed
-        self.graph = fused_graph(module, target, options, failed)
-        self.questions = Questions.of(self.graph)
-        self.key = self.questions.traced_key()
-        self.traced = self.plan(self.key)
+        self.graph = fused_graph(module, name, target, options, failed)
+        self.traced = plan(self.graph, target, self.options)
         self.functions: dict[Key, Boxed] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -83,12 +80,9 @@ class Planned:
             return lambda args: replay(args)
         return run
 
-    def plan(self, key: Key) -> Plan:
-        return plan(self.name, self.graph, self.target, self.options, self.questions.facts(key))
-
     def entry(self) -> Boxed:
         """The program for calls like the one traced. It hands any other call on."""
-        return self.build(self.key, self.traced, self.questions)
+        return self.build(self.traced, self.traced.questions)
 
     def other(self, key: Key) -> Boxed:
         if key not in self.functions:
@@ -96,21 +90,16 @@ class Planned:
                 if key[0] and len({each[0] for each in self.functions}) >= MOST_ALIGNMENTS:
                     key = ((True,) * len(key[0]), *key[1:])
                 if key not in self.functions:
-                    self.functions[key] = self.build(key, self.plan(key), None)
+                    self.functions[key] = self.build(plan(self.graph, self.target, self.options, key), None)
         return self.functions[key]
 
-    def build(self, key: Key, planned: Plan, questions: Questions | None) -> Boxed:
+    def build(self, planned: Plan, questions: Questions | None) -> Boxed:
         def function(planned: Plan, platform: Platform, watch: Verifier | None = None) -> Boxed:
             host = write_host(planned.program, planned.kernels, platform, questions, watch is not None)
             log.debug("%s\n%s", planned.program, host.text)
-            namespace = {
-                **host.namespace,
-                **platform.namespace,
-                "_KEY": key,
-                "_other": self.other,
-                "_watch": watch,
-            }
-            exec(compile(host.text, f"<fxfuse {self.name}>", "exec"), namespace)
+            own = {"_KEY": planned.key, "_other": self.other, "_watch": watch}
+            namespace = {**host.namespace, **platform.namespace, **own}
+            exec(compile(host.text, f"<fxfuse {self.graph.name}>", "exec"), namespace)
             return namespace.pop("run")
 
         try:
@@ -133,9 +122,8 @@ class Planned:
             usual, module = run, self.module
 
             def verify(args: list[Any]) -> tuple[Any, Boxed]:
-                return function(planned, platform, Verifier(module, planned, args, self.options.fast))(
-                    args
-                ), usual
+                verifier = Verifier(module, planned, args, self.options.fast)
+                return function(planned, platform, verifier)(args), usual
 
             run = _after_first_call(verify)
         return run
@@ -163,7 +151,8 @@ class Planned:
         for launch in (planned.program.commands[at] for at in failure.errors):
             assert isinstance(launch, Launch)
             failed |= {nodes[origin.position]: "its kernel failed to compile" for origin in launch.origins}
-        return Planned(self.module, self.name, self.static, self.target, self.options, failed=failed).entry()
+        again = Planned(self.module, self.graph.name, self.static, self.target, self.options, failed=failed)
+        return again.entry()
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def _waste(buffer: Buffer, address: Expr) -> float:
     for term, stride in by_stride(address):
         if abs(example(stride)) > run:
             return max(1.0, min(SECTOR / buffer.dtype.itemsize, abs(example(stride))) / run)
-        run *= example(extent(term))
+        run *= max(example(extent(term)), 1)
     return 1.0
 
 

@@ -26,6 +26,7 @@ from fxfuse.schedule import cost
 MULTIPLE = 8  # 16-bit elements in a 128-bit access
 NARROW = 2**31 - 2**21  # indices below this fit 32 bits, even in the last block's masked lanes
 SHORTEST, LONGEST = 7, 15  # the size classes of a dynamic row, as powers of two
+Key = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class Facts:
             exact_quotient(size, each) for each in self.multiples
         )
         return MULTIPLE if known else 1
+
+    def divides(self, vector: int, size: Size) -> bool:
+        return known_factor(size) % vector == 0 or self.factor(size) % vector == 0
 
     def bound(self, size: Size) -> int | None:
         return size if isinstance(size, int) else self.rows.get(size)
@@ -122,7 +126,7 @@ class Questions:
             )
         )
 
-    def traced_key(self) -> tuple[Any, ...]:
+    def traced_key(self) -> Key:
         """The key for the sizes seen while tracing, and aligned arguments."""
         symbols = {
             s.text: s.example
@@ -135,7 +139,7 @@ class Questions:
             source = source.replace(text, f"({symbols[text]})")
         return eval(source)
 
-    def facts(self, key: tuple[Any, ...]) -> Facts:
+    def facts(self, key: Key) -> Facts:
         answers = iter(key)
         return Facts(
             frozenset(buffer for buffer, off in zip(self.pointers, next(answers) or ()) if off),

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fxfuse.ir.buffers import MOST_PIECES, Buffer, Value
+from fxfuse.ir.buffers import MOST_PIECES, Buffer, Value, memory_of
 from fxfuse.ir.index import is_strided
 from fxfuse.ir.steps import Call, Graph, Kernel, Store
 from fxfuse.schedule import cost
@@ -109,8 +109,7 @@ class _Fuser:
             earlier = (reader.position <= first.position for reader in self.flow.readers[value])
             return bool(self.flow.writers[value]) and not self.flow.is_pinned(value) and all(earlier)
 
-        nbytes = lambda values: sum(value.nbytes for value in values)
-        held = nbytes(filter(ends_here, first.step.reads)) - nbytes(first.step.writes)
+        held = memory_of(filter(ends_here, first.step.reads)) - memory_of(first.step.writes)
         saved = cost.traffic(first.kernel) + cost.traffic(second.kernel) - cost.traffic(both)
         return held > HOLDING * saved + TRIVIAL
 

@@ -14,7 +14,7 @@ from fxfuse.ir.steps import Call, Origin
 from fxfuse.schedule import cost
 from fxfuse.schedule.facts import Facts
 from fxfuse.schedule.flow import Slot
-from fxfuse.schedule.tile import Tiled, tile
+from fxfuse.schedule.tile import WARP, Tiled, tile
 from fxfuse.target import Gpu
 
 MOST_FAMILIES = 8  # different bodies in one launch; the largest decides the registers of them all
@@ -59,6 +59,11 @@ class Packer:
             < self.gpu.bandwidth * self.gpu.launch_seconds * 2
         )
 
+    def fewest_warps(self, family: list[Slot]) -> int:
+        """With fewer, its share of a tile would take more registers than most kernels do."""
+        tiles = map(self.tiled, family)
+        return max(t.warps if t.kernel.reduced else min(t.warps, t.elements // (WARP * 32)) for t in tiles)
+
     def pack(
         self, due: list[Slot], riders: list[Slot], worth_a_launch: Callable[[list[Slot]], bool]
     ) -> list[tuple[Command, list[Slot]]]:
@@ -76,7 +81,7 @@ class Packer:
             warps, brief = -rank(family)[1], self.is_brief(family)
             for host_warps, host in packs:
                 fits = len(host) < MOST_FAMILIES and sum(map(self.pointers, [*host, family])) <= MOST_POINTERS
-                if fits and (warps == host_warps or (brief and warps < host_warps)):
+                if fits and (warps == host_warps or (brief and host_warps >= self.fewest_warps(family))):
                     host.append(family)
                     break
             else:

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
-from fxfuse.ir.buffers import Buffer, Value
+from fxfuse.ir.buffers import Value, memory_of
 from fxfuse.ir.steps import Call, Graph, Kernel
 from fxfuse.schedule.facts import Facts
 from fxfuse.schedule.flow import Flow, Slot
@@ -18,6 +18,7 @@ from fxfuse.schedule.launches import Command, Packer
 from fxfuse.target import Gpu
 
 SMALL_SHARE = 16  # memory is too little to matter under a sixteenth of the graph's largest buffer
+TRIVIAL = 1 << 20  # bytes that a kernel may add to the peak, to save a launch
 LOOK_AHEAD = 512  # waiting steps that are considered at a time, beyond those that are needed
 Slots = dict[Slot, None]
 
@@ -29,10 +30,6 @@ def order_steps(graph: Graph, gpu: Gpu, facts: Facts) -> list[Command]:
 def _place(slot: Slot) -> int:
     """Where eager would have finished it."""
     return slot.step.origin.position if isinstance(slot.step, Call) else max(slot.step.origins).position
-
-
-def _nbytes(values: Iterable[Value]) -> int:
-    return sum(value.nbytes for value in values if isinstance(value, Buffer) and not value.is_view)
 
 
 class _Orderer:
@@ -48,7 +45,7 @@ class _Orderer:
         self.unread = Counter(value for step in graph.steps for value in step.reads)
         self.made = set(graph.saved)
         self.live = self.peak = 0
-        largest = max((_nbytes([value]) for step in graph.steps for value in step.writes), default=0)
+        largest = max((memory_of([value]) for step in graph.steps for value in step.writes), default=0)
         self.small = largest // SMALL_SHARE
 
     def commands(self) -> Iterator[Command]:
@@ -56,7 +53,8 @@ class _Orderer:
             if slot in self.waiting and isinstance(slot.step, Kernel):
                 self.overdue[slot] = None
             elif slot in self.waiting:
-                if self.live + _nbytes(slot.step.writes) > self.peak and not self.waiting[slot]:
+                yield from self.run(self.waiting[slot])
+                if self.live + memory_of(slot.step.writes) > self.peak:
                     yield from self.free_memory()
                 yield from self.run([slot])
         self.overdue = dict.fromkeys(self.waiting)
@@ -120,15 +118,15 @@ class _Orderer:
         """The bytes that nothing else will read."""
         reads, new = Counter(value for slot in slots for value in slot.step.reads), self.new(slots)
         last = (v for v, count in reads.items() if count == self.unread[v] and (v in self.made or v in new))
-        return _nbytes(value for value in last if not self.flow.is_pinned(value))
+        return memory_of(value for value in last if not self.flow.is_pinned(value))
 
     def growth(self, slots: Collection[Slot]) -> int:
         """The bytes that running them now would add to those in use."""
-        return _nbytes(self.new(slots)) - self.dying(slots)
+        return memory_of(self.new(slots)) - self.dying(slots)
 
     def riders(self, needed: Slots) -> list[Slot]:
         """Kernels that aren't needed yet, but are overdue or take little memory."""
-        found, room = [], self.small
+        found, room = [], min(self.small, max(self.peak - self.live, TRIVIAL))
         waiting = (slot for slot in self.ready if slot not in needed and isinstance(slot.step, Kernel))
         for slot in islice(waiting, LOOK_AHEAD):
             growth = 0 if slot in self.overdue else max(self.growth([slot]), 0)

@@ -58,6 +58,10 @@ class Tiled:
         return product(ceil_div(dim.size, dim.block) for dim in self.dims if dim.role == "grid")
 
     @property
+    def elements(self) -> int:
+        return math.prod(dim.block for dim in self.dims)
+
+    @property
     def loop(self) -> Dim | None:
         return next((dim for dim in self.dims if dim.role == "looped"), None)
 
@@ -238,9 +242,12 @@ def _reduction(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
         whole = power_of_two_above(bound) * depth
         longest = LONGEST_WHOLE // power_of_two_below(len(kernel.loads) / 4)
         if cost.row_fits(kernel, over, whole * narrowest, gpu) and (twice or whole * width <= longest):
-            room = ROW_TILE // power_of_two_below(cost.live_words(kernel, over) / 2)
+            # Triton spreads a row that takes no wide accesses over every warp, and each then shuffles it.
+            spread = not columns and whole > WARP and not facts.divides(vector, product(map(extent, long)))
+            fewest = 1 if spread and rows * whole >= LARGE else 4
+            room = ROW_TILE * fewest // 4 // power_of_two_below(cost.live_words(kernel, over) / 2)
             width = filling(max(room // whole, 1 if twice else width))
-            return tiled(width, Dim(long, whole // depth, "held"), _warps(width * whole))
+            return tiled(width, Dim(long, whole // depth, "held"), _warps(width * whole, fewest))
     elements, warps = _loop_tile(looping, over, -(-rows // width), twice, gpu)
     block = min(max(elements // (width * depth), 1), _room(long))
     return tiled(
@@ -262,9 +269,9 @@ def _loop_tile(
     return min(warps * WARP * each, gpu.registers // 8), warps
 
 
-def _warps(elements: int) -> int:
+def _warps(elements: int, fewest: int = 4) -> int:
     """For a tile that is held whole: 16 elements to a thread, or more past 16 warps."""
-    return min(max(elements // (WARP * 16), 4), 16)
+    return min(max(elements // (WARP * 16), fewest), 16)
 
 
 def _needs_second_pass(kernel: Kernel, over: frozenset[Expr]) -> bool:

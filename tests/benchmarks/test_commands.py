@@ -90,7 +90,7 @@ def test_each_tiny_model_runs(name):
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
 def test_inductors_plan_counts_a_second_pass_over_a_row(tmp_path, monkeypatch):
     monkeypatch.setenv("FXFUSE_CACHE_DIR", str(tmp_path))
-    for name, found in plan.inductor_plans(["swiglu", "softmax_128k"], fresh=False).items():
+    for name, found in plan.from_inductor("inductor_plan", ["swiglu", "softmax_128k"], fresh=False).items():
         expected = {"swiglu": 1.0, "softmax_128k": 1.5}[name]
         assert (found["launches"], found["bytes"] / CASES[name].floor()) == (1, expected)
 

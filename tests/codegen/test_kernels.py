@@ -77,6 +77,12 @@ def test_a_broadcast_operand_needs_no_shared_memory():
     assert kernel_of(lambda x, y, z: x * y + z, (4096, 2048), (2048,), (4096, 1)).binary.shared == 0
 
 
+@pytest.mark.parametrize("width", [49, 197])
+def test_a_short_odd_row_stays_in_one_warp(width):
+    (kernel,) = fxfuse.explain(lambda x: x.softmax(-1), (torch.empty(1 << 16, width, device="meta"),)).kernels
+    assert kernel.warps == 1 and "BAR" not in kernel.binary.sass
+
+
 def test_a_small_tensor_gets_small_blocks_to_fill_the_gpu():
     assert kernel_of(lambda x: x * 2 + 1, (256, 1024)).grid >= 132
 

@@ -21,7 +21,8 @@ VIEWS = """
     {a}.reshape({a}.shape[::-1]) | {a}[..., {k}:] | {a}[:{k}] | {a}[..., ::{n}] | {a}[1::2] |
     {a}.select({d}, {k}) | {a}.chunk({n}, {d})[{k}] | {a}.narrow({d}, 1, {n}) | {a}.expand_as({b}) |
     {a}.unsqueeze(0).expand({n}, *{a}.shape) | {a}.diagonal({k}, {d}, {e}) | {a}.unfold({d}, {n}, 2) |
-    {a}.reshape_as({b})
+    {a}.reshape_as({b}) | {a}.split({n}, {d})[{k}] | {a}.unbind({d})[{k}] | {a}.squeeze() | {a}.detach() |
+    {a}.view({a}.dtype) | {a}.contiguous().as_strided(({n}, 2), (1, {n}))
 """
 MOVES = """
     {a}.flip({d}) | {a}.roll({k}, {d}) | {a}.contiguous() | {a}.clone() | {a}.tril({k}) | {a}.triu({k}) |
@@ -32,12 +33,18 @@ MOVES = """
     {a}[order({a}, 0) - {a}.size(0)] | {a}[..., order({a}, -1)[:{n}]] |
     {a}.gather({d}, {b}.long().abs() % {a}.size({d})) | {a}.index_copy({d}, order({a}, {d}), {b}) |
     torch.slice_scatter({a}, {a}.narrow({d}, 1, {n}) * 2, {d}, 1, 1 + {n}) |
-    {a}.cumsum({d}).to({a}.dtype) | {a}.sort({d}, stable=True)[0]
+    {a}.cumsum({d}).to({a}.dtype) | {a}.sort({d}, stable=True)[0] | {a}.repeat_interleave({n}, {d}) |
+    F.pad({a}, ({n}, 1), mode="reflect") | F.pad({a}, (0, {n}), mode="replicate") |
+    F.embedding(order({a}, 0).repeat(2, 1), {a}) | F.pixel_shuffle({a}, 2) | torch.diag_embed({a}) |
+    torch.select_scatter({a}, {a}.select({d}, {k}) * 2, {d}, {k}) |
+    {a}.scatter(-1, order({a}, -1).expand_as({a}), {b}) |
+    {a}.contiguous(memory_format=torch.channels_last)
 """
 ARITHMETIC = """
     {a} + {b} | {a} - {b} | {a} * {b} | {a} + {k} | {a} * {k} | -{a} | {a} + {b} * {c} | {a} * {b} - {a} |
     {a} + torch.arange({a}.size(-1), device={a}.device) | {a} + {a}.size({d}) |
-    {a} + torch.full_like({b}, {n})
+    {a} + torch.full_like({b}, {n}) | torch._foreach_add([{a}, {b}], [{b}, {c}])[{k}] |
+    {a} * (torch.rand({a}.shape, device={a}.device) < 0.5)
 """
 SUMS = """
     {a}.sum({d}) | {a}.sum({d}, keepdim=True) | {a}.sum(({d}, {e})) | {a}.sum() |
@@ -59,13 +66,19 @@ SMOOTH = """
     F.batch_norm({a}, None, None, training=True) | F.avg_pool2d({a}, {n}, 2, {n} // 2) |
     {a} @ {b}.transpose(-1, -2) | F.interpolate({a}, scale_factor=2) |
     F.cross_entropy({a}, order({a}, 0) % {a}.size(1)) |
-    {a} * ({a}.pow(2).mean(-1, keepdim=True) + 1).rsqrt() * {b} | F.mse_loss({a}, {a}.flip({d}) * 2)
+    {a} * ({a}.pow(2).mean(-1, keepdim=True) + 1).rsqrt() * {b} | F.mse_loss({a}, {a}.flip({d}) * 2) |
+    F.rms_norm({a}, {a}.shape[-1:], {b}, 0.1) | F.glu({a}, {d}) | F.adaptive_avg_pool2d({a}, {n}) |
+    F.linear(torch.cat([{a}, {b}], -1), torch.cat([{c}, {c}], -1)) | F.linear({a}, {b}) + {c} |
+    torch.einsum("...i,...i->...", {a}, {b}) | torch.var_mean({a}, {d}, correction=0)[{k}] |
+    F.dropout({a}, 0.5) | torch.lerp({a}, {b}, 0.25) | ({a} * {a} + 1).norm(dim={d})
 """
 WRITES = """
     {a}.add_({b}) | {a}.mul_({k}) | {a}.copy_({b}.clone()) | {a}.zero_() | {a}[..., {k}:].sub_(1) |
     {a}[{k}].fill_({n}) | {a}.copy_({a}.flip({d})) |
     {a}.index_put_((order({a}, 0)[:{n}],), {a}[:{n}] * 2) | {a}.add_({a}.sum({d}, keepdim=True)) |
-    {a}[:{n}, ..., 1:].copy_({a}[:{n}, ..., :-1] + 1) | {a}.add_({a}.transpose({d}, {e}).clone())
+    {a}[:{n}, ..., 1:].copy_({a}[:{n}, ..., :-1] + 1) | {a}.add_({a}.transpose({d}, {e}).clone()) |
+    {a}.masked_fill_({b} > 0, {k}) | {a}.index_copy_({d}, order({a}, {d}), {b}.clone()) |
+    {a}.diagonal(0, {d}, {e}).mul_(2) | {a}[..., ::{n}].neg_()
 """
 
 
@@ -91,6 +104,11 @@ class Program:
         names = ", ".join(f"v{n}" for n in range(len(self.arguments)))
         body = "".join(f"    {line}\n" for line in self.lines)
         return f"def fn({names}):\n{body}    return [{', '.join(self.returned)}]\n"
+
+    @property
+    def draws(self):
+        """The names of the values that come from the random stream."""
+        return [line.split()[0] for line in self.lines if "rand(" in line or "dropout" in line]
 
     def function(self):
         scope = {"torch": torch, "F": F, "order": order}
@@ -118,7 +136,7 @@ class Program:
 
 def _argument(random, program):
     if program.arguments and not program.smooth and random.random() < 0.08:
-        return random.choice(["v0", "v0[...]"])
+        return random.choice(["v0", "v0[...]", "v0.flatten()[1:]", "v0.transpose(0, -1)"])
     dims = random.choice(
         ["p, q, r", "p, q, r", "p, q, r", "q, r", "r,", "p, 1, r", "p, q, 1", "2, p, q, r", ""]
     )
@@ -136,6 +154,7 @@ def _values(program):
     """Every value of every call, or None unless eager runs the program and stays where it is exact."""
     program.returned = [f"v{n}" for n in range(len(program.arguments) + len(program.lines))]
     try:
+        torch.manual_seed(0)
         runs = [program.function()(*program.inputs(shape)) for shape in program.shapes]
     except (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError):
         return None
@@ -191,7 +210,9 @@ def generate(random):
         if len(program.lines) == wanted:
             break
     count = len(program.arguments) + len(program.lines)
+    names = [f"v{n}" for n in range(len(program.arguments), count)]
+    # An unused draw would be dropped, as docs/limits.md says.
     program.returned = [
-        f"v{n}" for n in range(len(program.arguments), count) if n == count - 1 or random.random() < 0.3
+        name for name in names if name in (names[-1], *program.draws) or random.random() < 0.3
     ]
     return program

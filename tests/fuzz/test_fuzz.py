@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, note, reject, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
 from fxfuse.target import INTERPRETER
@@ -17,6 +17,8 @@ OPTIONS = {
     "fusion_threshold": [1, 1, 2, 4],
     "memory": ["reuse", "reuse", "naive", "arena"],
     "on_error": ["raise"],
+    "fuse": [True] * 19 + [False],
+    "verify": [False] * 9 + [True],
 }
 
 
@@ -29,10 +31,11 @@ def compare(program, device, **keywords):
         assert_same(observe(compiled, program.inputs(shape, device)), want, **tolerance)
 
 
-def check(random, device="cpu"):
+def check(program, random, device="cpu"):
     """False if the program shows a limit of Dynamo's or AOTAutograd's, so that it says nothing of fxfuse."""
-    program = generate(random)
     options = {name: random.choice(values) for name, values in OPTIONS.items()}
+    if program.smooth and not program.draws:  # in float64, the fast forms are as good
+        options["numerics"] = random.choice(["eager", "eager", "eager", "fast"])
     gpu = random.choice([SMALL, SMALL, INTERPRETER])
     try:
         with planning_for(gpu):
@@ -48,6 +51,8 @@ def check(random, device="cpu"):
 
 
 def fuzz(examples, first_seed, device):
+    passed = set()
+
     @seed(first_seed)
     @settings(
         max_examples=examples,
@@ -58,11 +63,13 @@ def fuzz(examples, first_seed, device):
     )
     @given(st.randoms(use_true_random=False))
     def run(random):
-        if not check(random, device):
-            note("aot_eager differs from eager too")
-            reject()
+        program = generate(random)
+        # Hypothesis comes back to the same program a third of the time. Only new ones count.
+        assume(program.lines and str(program) not in passed and check(program, random, device))
+        passed.add(str(program))
 
     run()
+    assert len(passed) == examples
 
 
 def test_random_programs_agree_with_eager(device):

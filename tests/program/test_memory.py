@@ -149,6 +149,34 @@ def test_commands_are_reordered_to_lower_the_peak(fuse):
     assert fxfuse.explain(fn, (x, weights), options={"fuse": fuse}).peak_bytes < 1.1 * x.nbytes
 
 
+def test_a_slice_is_taken_early_where_the_whole_would_be_held_at_the_peak(device):
+    def fn(x, wide, w):
+        skip = (x @ wide)[:, :32].tanh()
+        return skip * (((x @ w) @ wide) @ wide.t())
+
+    x, w = arguments(device, rows=256)
+    wide = torch.randn(32, 512, device=device, dtype=torch.float64)
+    (plan,) = assert_agrees(fn, (x, wide, w), eager={"mm"}).plans
+    assert plan.program.peak_bytes < 1.25 * 16 * x.nbytes
+
+
+def test_a_large_value_from_small_ones_is_written_again_for_the_backward():
+    def fn(x, positions):
+        return (positions[:, None] >= positions).float() @ x
+
+    args = torch.empty(1024, 8, device="meta", requires_grad=True), torch.empty(1024, device="meta")
+    forward, backward = fxfuse.explain(fn, args, backward=True).programs
+    assert forward.kept_bytes < 1 << 20 < backward.peak_bytes
+
+
+def test_a_kernel_that_is_split_into_uneven_chunks_overwrites_its_operand():
+    def fn(x, w):
+        return (y := (x @ w).relu()), y.sum(0)
+
+    x, w = torch.empty(25216, 3072, device="meta"), torch.empty(3072, 3072, device="meta")
+    assert fxfuse.explain(fn, (x, w)).peak_bytes < 1.05 * x.nbytes
+
+
 def test_producers_write_straight_into_a_cat_and_an_argument():
     x = torch.empty(512, 512, device="meta")
     joined = fxfuse.explain(lambda x: torch.cat([x.sin(), x.cos()]), (x,))

@@ -7,6 +7,7 @@ program of its own because importing the database changes torch's global setting
 """
 
 import argparse
+import copy
 import faulthandler
 import json
 import logging
@@ -44,8 +45,24 @@ def as_call(sample):
     return (sample.input, *sample.args), sample.kwargs
 
 
+def permuted(x):
+    """The same values, with the order of the dimensions in memory reversed."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    dims = list(range(x.ndim))[::-1]
+    return x.detach().permute(dims).contiguous().permute(dims).requires_grad_(x.requires_grad)
+
+
+def in_place(op):
+    """The entry's in-place form, on a copy that the function makes and returns."""
+    op = copy.copy(op)
+    variant = op.inplace_variant
+    op.op = lambda x, *args, **kwargs: variant(x.clone(), *args, **kwargs)
+    return op
+
+
 def choose_samples(op, dtype, count, rng):
-    """Some ordinary samples, half of them strided, and for elementwise ops some with special values."""
+    """Some samples, with gaps or permuted in turn, and for elementwise ops some with special values."""
 
     def usable(samples, limit):
         small = [
@@ -64,7 +81,9 @@ def choose_samples(op, dtype, count, rng):
     grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype.is_floating_point
     samples = usable(op.sample_inputs("cpu", dtype, requires_grad=grad), 200)[:count]
     strided = lambda s: all(t.layout == torch.strided for t in tensors_in(as_call(s)))
-    samples[1::2] = [s.noncontiguous() if strided(s) else s for s in samples[1::2]]
+    samples = (samples * 3)[: max(len(samples), 3)]
+    samples[1::3] = [s.noncontiguous() if strided(s) else s for s in samples[1::3]]
+    samples[2::3] = [s.transform(permuted) if strided(s) else s for s in samples[2::3]]
     if isinstance(op, UFUNCS):
         references = usable(op.reference_inputs("cpu", dtype), 200)
         wild = sorted(filter(is_wild, references), key=lambda s: -s.input.numel())
@@ -89,13 +108,13 @@ def program(op, calls):
 
 def copy_of(tensor, wide):
     if wide and tensor.is_floating_point():
-        copy = tensor.detach().to(torch.float64, copy=True)
+        made = tensor.detach().to(torch.float64, copy=True)
     elif tensor.layout != torch.strided:
-        copy = tensor.detach().clone()
+        made = tensor.detach().clone()
     else:
         geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
-        copy = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().clone(), *geometry)
-    return copy.requires_grad_(tensor.requires_grad)
+        made = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().clone(), *geometry)
+    return made.requires_grad_(tensor.requires_grad)
 
 
 def observe(function, tensors, wide=False):
@@ -262,8 +281,9 @@ def main():
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16", "int64", "bool"])
     parser.add_argument("--match", default="", help="only entries whose names match")
     parser.add_argument("--ufuncs", action="store_true", help="only unary and binary entries")
+    parser.add_argument("--in-place", action="store_true", help="the entries' in-place forms")
     parser.add_argument("--slice", type=int, help="only this many, chosen by the seed")
-    parser.add_argument("--samples", type=int, default=4, help="of each kind, for each entry")
+    parser.add_argument("--samples", type=int, default=3, help="of each kind, for each entry")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     options = parser.parse_args()
@@ -276,12 +296,13 @@ def main():
     options.journal.touch()
     records = {(r["op"], r["dtype"]): r for r in map(json.loads, options.journal.read_text().splitlines())}
     jobs = [
-        (op, name)
+        (in_place(op) if options.in_place else op, name)
         for name in options.dtypes
         for op in database.op_db
         if op.supports_dtype(getattr(torch, name), "cpu")
         and re.search(options.match, op.full_name)
         and (isinstance(op, UFUNCS) or not options.ufuncs)
+        and (op.inplace_variant or not options.in_place)
     ]
     jobs = random.Random(options.seed).sample(jobs, options.slice) if options.slice else jobs
     keys = [(op.full_name, name) for op, name in jobs]

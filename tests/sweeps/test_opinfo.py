@@ -17,9 +17,15 @@ def sweep(journal, *flags):
 
 
 def test_a_seeded_slice_agrees_with_eager(tmp_path):
-    records = sweep(tmp_path / "journal.jsonl", "--slice", "16", "--samples", "2")
+    records = sweep(tmp_path / "journal.jsonl", "--slice", "16")
     assert len(records) == 16
     assert sum(bool(record.get("launches")) for record in records) >= 8
+
+
+@pytest.mark.sweep
+def test_every_in_place_form_agrees_with_eager(tmp_path):
+    records = sweep(tmp_path / "journal.jsonl", "--dtypes", "float32", "--in-place")
+    assert sum(bool(record.get("launches")) for record in records) > 100
 
 
 @pytest.mark.sweep
