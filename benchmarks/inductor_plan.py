@@ -10,6 +10,7 @@ import contextlib
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NoReturn
 from unittest import mock
@@ -18,6 +19,7 @@ import torch
 import torch._functorch.config
 from torch import Tensor, nn
 from torch._inductor import compile_fx, config
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.graph import GraphLowering
 from torch._inductor.ir import Layout
@@ -26,7 +28,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from benchmarks.cases import CASES, Case
-from benchmarks.inductor_wrappers import Wrappers
+from benchmarks.inductor_wrappers import Wrappers, sources
 from benchmarks.mock_h100 import mock_h100
 from benchmarks.workers import serve
 from fxfuse._compat.measuring import forget_compilations
@@ -35,6 +37,10 @@ from fxfuse.report.isolation import private_compile
 
 class _Planned(Exception):
     """Raised in place of running the compiled function."""
+
+
+def _stop(*_: Any) -> NoReturn:
+    raise _Planned
 
 
 def _hint(size: Any) -> int:
@@ -108,6 +114,59 @@ def _on_fake_gpu(case: Case) -> tuple[Any, list[Any]]:
         return fn, tree_map_only(Tensor, fake, args)
 
 
+def compile_to_source(
+    gm: torch.fx.GraphModule,
+    inputs: list[Any],
+    generate: Callable[[GraphLowering], None],
+    timing: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function,
+) -> None:
+    """Inductor's default pipeline, up to `generate`. `timing` wraps the part that follows tracing."""
+
+    def to_module(graph: GraphLowering) -> Any:
+        generate(graph)
+        graph.cache_key, graph.cache_path, graph.cache_linemap = "", "", []
+        return SimpleNamespace(call=_stop)
+
+    with (
+        # Matmul padding is decided by benchmarking, so it has to be off.
+        config.patch(fx_graph_cache=False, compile_threads=1, shape_padding=False),
+        torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
+        mock.patch.object(GraphLowering, "compile_to_module", to_module),
+    ):
+        compile_fx.compile_fx(gm, inputs, inner_compile=timing(compile_fx.compile_fx_inner))
+
+
+@contextlib.contextmanager
+def tracing(
+    case: Case, study: Callable[[torch.fx.GraphModule, list[Any]], None]
+) -> Iterator[Callable[[], None]]:
+    """Yields a function that shows `study` the case's one graph, on fake CUDA tensors."""
+
+    def backend(gm: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        study(gm, inputs)
+        return _stop
+
+    fn, args = _on_fake_gpu(case)
+    with torch.set_grad_enabled(case.train), private_compile(fn, backend=backend, fullgraph=True) as compiled:
+
+        def trace() -> None:
+            with contextlib.suppress(_Planned):
+                compiled(*args)
+
+        yield trace
+
+
+def built_kernels(wrapper: str) -> dict[str, Any]:
+    """The autotuner of each kernel in a generated module, with its configurations compiled."""
+    found = {}
+    with mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu"):
+        for name, source in sources(wrapper).items():
+            found[name] = getattr(PyCodeCache.load(source), name)
+            if not found[name].compile_results:
+                found[name].precompile(warm_cache_only=True)
+    return found
+
+
 def plan(case: Case) -> dict[str, Any]:
     """Totals over the forward graph and, when training, the backward. The case must have no graph break.
 
@@ -117,10 +176,7 @@ def plan(case: Case) -> dict[str, Any]:
     result: dict[str, Any] = {"bytes": 0, "seconds": 0.0}
     wrappers, graphs, counting = Wrappers(), 0, 0.0
 
-    def stop(*_: Any) -> NoReturn:
-        raise _Planned
-
-    def generate(graph: GraphLowering) -> Any:
+    def generate(graph: GraphLowering) -> None:
         nonlocal graphs, counting
         traffic = _Traffic()
         with (
@@ -136,32 +192,17 @@ def plan(case: Case) -> dict[str, Any]:
         result["bytes"] += traffic.total() + eager
         wrappers.read(wrapper, _nbytes)
         graphs, counting = graphs + 1, counting + time.perf_counter() - start
-        graph.cache_key, graph.cache_path, graph.cache_linemap = "", "", []
-        return SimpleNamespace(call=stop)
 
-    def timed_inner(*args: Any, **kwargs: Any) -> Any:
+    @contextlib.contextmanager
+    def timed() -> Iterator[None]:
         start = time.perf_counter()
-        compiled = compile_fx.compile_fx_inner(*args, **kwargs)
+        yield
         result["seconds"] += time.perf_counter() - start
-        return compiled
 
-    def backend(gm: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        compile_fx.compile_fx(gm, inputs, inner_compile=timed_inner)
-        return stop
-
-    fn, args = _on_fake_gpu(case)
     forget_compilations()
-    with (
-        # Matmul padding is decided by benchmarking, so it has to be off.
-        config.patch(fx_graph_cache=False, compile_threads=1, shape_padding=False),
-        torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
-        mock.patch.object(GraphLowering, "compile_to_module", generate),
-        torch.set_grad_enabled(case.train),
-        private_compile(fn, backend=backend, fullgraph=True) as compiled,
-    ):
+    with tracing(case, lambda gm, inputs: compile_to_source(gm, inputs, generate, timed())) as trace:
         start = time.perf_counter()
-        with contextlib.suppress(_Planned):
-            compiled(*args)
+        trace()
         result["all_seconds"] = time.perf_counter() - start - counting
     if graphs != 1 + case.train:
         raise ValueError(f"expected {1 + case.train} graphs, and got {graphs}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 
@@ -23,17 +23,11 @@ class Wrappers:
 
     def read(self, source: str, nbytes: Callable[[str], int]) -> None:
         """`nbytes` gives a buffer's size by its name."""
-        tree = ast.parse(source)
-        call = next(n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.name == "call")
-        self._read_launches(tree, call)
+        call = _call(source)
+        self._read_launches(sources(source), call)
         self._read_memory(call, nbytes)
 
-    def _read_launches(self, tree: ast.Module, call: ast.FunctionDef) -> None:
-        defined = set()
-        for node in tree.body:
-            match node:
-                case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(_, "triton"))):
-                    defined.add(name)
+    def _read_launches(self, defined: Collection[str], call: ast.FunctionDef) -> None:
         for node in _in_order(call, ast.Call):
             callee = ast.unparse(node.func)
             owner, _, method = callee.rpartition(".")
@@ -74,6 +68,38 @@ class Wrappers:
                     self._returned = [aliased(value) for value in values]
             now = sum(storage.nbytes for storage in {*live.values(), *held} if storage)
             self.peak_bytes = max(self.peak_bytes, now)
+
+
+def sources(wrapper: str) -> dict[str, str]:
+    """The module of each kernel."""
+    found = {}
+    for node in ast.parse(wrapper).body:
+        match node:
+            case ast.Assign(_, ast.Call(ast.Attribute(_, "triton"), [name, source, *_])):
+                found[name.value] = source.value
+    return found
+
+
+def launches(wrapper: str, sizes: Mapping[str, int]) -> Iterator[tuple[str, list[int | None]]]:
+    """The kernel of each launch, and those of its arguments that are numbers."""
+    known = dict(sizes)
+
+    def number(node: ast.expr) -> int | None:
+        plain = all(each.id in known for each in ast.walk(node) if isinstance(each, ast.Name))
+        return eval(ast.unparse(node), {}, known) if plain else None
+
+    for node in _in_order(_call(wrapper), ast.Assign | ast.Call):
+        match node:
+            case ast.Assign([ast.Name(name)], value) if isinstance(found := number(value), int):
+                known[name] = found
+            case ast.Call(ast.Attribute(ast.Name(kernel), "run"), arguments):
+                yield kernel, list(map(number, arguments))
+
+
+def _call(wrapper: str) -> ast.FunctionDef:
+    return next(
+        n for n in ast.walk(ast.parse(wrapper)) if isinstance(n, ast.FunctionDef) and n.name == "call"
+    )
 
 
 def _in_order(function: ast.FunctionDef, kind: type) -> list:

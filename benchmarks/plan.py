@@ -57,19 +57,18 @@ def _dynamo_seconds() -> float:
     return sum(compilation_time_metrics.get("_compile.compile_inner", ()))
 
 
-def inductor_plans(names: Sequence[str], fresh: bool) -> dict[str, Counts]:
-    files = {name: cache.folder() / "inductor-plans" / f"{name}-{_key(CASES[name])}.json" for name in names}
+def from_inductor(worker: str, names: Sequence[str], fresh: bool) -> dict[str, Counts]:
+    """What that module finds for each case, in a process with a mocked H100."""
+    files = {name: cache.folder() / worker / f"{name}-{_key(worker, CASES[name])}.json" for name in names}
     for file in files.values() if fresh else ():
         file.unlink(missing_ok=True)
-    return workers.run("benchmarks.inductor_plan", files, environment={"CUDA_VISIBLE_DEVICES": ""})
+    return workers.run(f"benchmarks.{worker}", files, environment={"CUDA_VISIBLE_DEVICES": ""})
 
 
-def _key(case: Case) -> str:
+def _key(worker: str, case: Case) -> str:
     """Of all that Inductor's plan depends on."""
-    sources, facts = (
-        ["inductor_plan.py", "inductor_wrappers.py", "mock_h100.py"],
-        [torch.__version__, torch.backends.opt_einsum.is_available()],
-    )
+    sources = [f"{worker}.py", "inductor_plan.py", "inductor_wrappers.py", "mock_h100.py"]
+    facts = [torch.__version__, torch.backends.opt_einsum.is_available()]
     if isinstance(case, Model):
         sources += ["models.py", "unet.py"]
         facts += map(importlib.metadata.version, ("transformers", "timm"))
@@ -123,7 +122,7 @@ class Row:
 
 
 def rows_for(names: Sequence[str], *, quick: bool, fresh: bool) -> list[Row]:
-    theirs = {} if quick else inductor_plans(names, fresh)
+    theirs = {} if quick else from_inductor("inductor_plan", names, fresh)
     fxfuse_plan(CASES["bias_gelu_train@small"])  # so that no case is charged for imports
     gc.freeze()  # or for a collection that walks them, as in Inductor's process
     bar = tqdm(names, desc="fxfuse", leave=False, smoothing=0)

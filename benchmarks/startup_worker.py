@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import gc
 import resource
@@ -11,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 from unittest import mock
 
 import torch
@@ -19,23 +18,14 @@ from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.cases import CASES, Case
-from benchmarks.inductor_plan import _on_fake_gpu
+from benchmarks.inductor_plan import built_kernels, compile_to_source, tracing
 from benchmarks.mock_h100 import mock_h100
 from benchmarks.models import Model
 from benchmarks.workers import serve
 from fxfuse.report.caches import caches_in
-from fxfuse.report.isolation import private_compile
 
 aten = torch.ops.aten
 WARM_UP = "bias_gelu_train@small"
-
-
-class _Compiled(Exception):
-    """Raised in place of running the compiled function."""
-
-
-def _stop(*_: Any) -> NoReturn:
-    raise _Compiled
 
 
 def _clock() -> float:
@@ -56,25 +46,19 @@ class Times(Counter):
         return lambda *args, **kwargs: self.update(kernels=1) or function(*args, **kwargs)
 
     def compile(self, case: Case, backend: Callable[..., Any]) -> None:
-        fn, args = _on_fake_gpu(case)
-        with (
-            torch.set_grad_enabled(case.train),
-            private_compile(fn, backend=self.of("backend")(backend), fullgraph=True) as compiled,
-            self.of("all"),
-            contextlib.suppress(_Compiled),
-        ):
-            compiled(*args)
+        with tracing(case, self.of("backend")(backend)) as trace, self.of("all"):
+            trace()
 
     def stages(self) -> dict[str, float]:
-        tracing = self["backend"] - self["planning"] - self["building"]
+        traced = self["backend"] - self["planning"] - self["building"]
         plain = {key: self[key] for key in ("all", "planning", "building", "kernels")}
-        return plain | {"dynamo": self["all"] - self["backend"], "tracing": tracing}
+        return plain | {"dynamo": self["all"] - self["backend"], "tracing": traced}
 
 
 def fxfuse(case: Case) -> Times:
     times, graphs = Times(), []
 
-    def backend(gm: fx.GraphModule, inputs: list[Any]) -> Any:
+    def backend(gm: fx.GraphModule, inputs: list[Any]) -> None:
         from fxfuse import backend
         from fxfuse._compat import triton_compiler
         from fxfuse.runtime import cuda, graph, platforms
@@ -88,12 +72,11 @@ def fxfuse(case: Case) -> Times:
                 triton_compiler, "compile_kernel", times.counting(triton_compiler.compile_kernel)
             ),
             mock.patch.object(cuda, "launcher", lambda *_: launcher),
-            mock.patch.object(backend, "needs_eager", lambda _: False),  # it would, for fake tensors
+            mock.patch.object(backend, "needs_eager", lambda *_: False),  # it would, for fake tensors
         ):
             backend.backend(gm, inputs, options={"on_error": "raise"})
             for each in graphs:  # as the backward's first call would
                 each.start()
-        return _stop
 
     times.compile(case, backend)
     return times
@@ -103,42 +86,18 @@ def inductor(case: Case) -> Times:
     """Its default pipeline and configurations, without what it times on a GPU: padding, and tuning."""
     times = Times()
 
-    def backend(gm: fx.GraphModule, inputs: list[Any]) -> Any:
+    def backend(gm: fx.GraphModule, inputs: list[Any]) -> None:
         import triton
-        from torch._inductor import compile_fx, config
-        from torch._inductor.codecache import PyCodeCache
-        from torch._inductor.graph import GraphLowering
-
-        def generate(graph: GraphLowering) -> Any:
-            wrappers.append(graph.codegen()[0].value)
-            graph.cache_key, graph.cache_path, graph.cache_linemap = "", "", []
-            return SimpleNamespace(call=_stop)
 
         wrappers: list[str] = []
-        with (
-            config.patch(fx_graph_cache=False, compile_threads=1, shape_padding=False),
-            torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
-            mock.patch.object(GraphLowering, "compile_to_module", generate),
-        ):
-            compile_fx.compile_fx(gm, inputs, inner_compile=times.of("planning")(compile_fx.compile_fx_inner))
-        with (
-            times.of("building"),
-            mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu"),
-            mock.patch.object(triton, "compile", times.counting(triton.compile)),
-        ):
-            for name, source in dict.fromkeys(kernel for text in wrappers for kernel in _kernels(text)):
-                getattr(PyCodeCache.load(source), name).precompile(warm_cache_only=True)
-        return _stop
+        generate = lambda graph: wrappers.append(graph.codegen()[0].value)
+        compile_to_source(gm, inputs, generate, times.of("planning"))
+        with times.of("building"), mock.patch.object(triton, "compile", times.counting(triton.compile)):
+            for wrapper in wrappers:
+                built_kernels(wrapper)
 
     times.compile(case, backend)
     return times
-
-
-def _kernels(wrapper: str) -> Iterator[tuple[str, str]]:
-    for node in ast.parse(wrapper).body:
-        match node:
-            case ast.Assign(_, ast.Call(ast.Attribute(_, "triton"), [name, source, *_])):
-                yield name.value, source.value
 
 
 def _layers(count: int) -> Model:
