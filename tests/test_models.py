@@ -87,6 +87,35 @@ def test_pretrained_resnet(training, interpreter):
         assert_compiles_without_spills(model, (torch.randn(2, 3, 224, 224),))
 
 
+class Scores(nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, x):
+        return self.network(x).logits
+
+
+@pytest.mark.sweep
+@pytest.mark.pretrained
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("google-bert/bert-base-uncased", "MaskedLM"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "CausalLM"),  # Llama's architecture
+        ("google/vit-base-patch16-224", "ImageClassification"),
+    ],
+)
+def test_larger_pretrained_models(name, kind, interpreter):
+    import transformers
+
+    network = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name, dtype=torch.float32)
+    x = torch.randn(1, 3, 224, 224) if "Image" in kind else torch.randint(1000, 2000, (1, 12))
+    model = (Logits if kind == "CausalLM" else Scores)(network)
+    assert len(assert_model_agrees(model, (x,)).kernels) > 30
+    assert_compiles_without_spills(model, (x,))
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
@@ -103,10 +132,26 @@ class Recurrent(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), tokens.roll(-1, 1).flatten())
 
 
-def test_training_an_lstm_with_dropout_and_a_compiled_optimizer_follows_eagers_losses(device):
+class Transformer(nn.Module):
+    """GPT-2 at a small size, with its dropout."""
+
+    def __init__(self):
+        import transformers
+
+        super().__init__()
+        sizes = transformers.GPT2Config(vocab_size=11, n_positions=4, n_embd=32, n_layer=2, n_head=2)
+        self.network = transformers.GPT2LMHeadModel(sizes)
+
+    def forward(self, tokens):
+        logits = self.network(tokens, use_cache=False).logits
+        return F.cross_entropy(logits.flatten(0, 1), tokens.roll(-1, 1).flatten())
+
+
+@pytest.mark.parametrize("network", [Recurrent, pytest.param(Transformer, marks=pytest.mark.sweep)])
+def test_training_with_dropout_and_a_compiled_optimizer_follows_eagers_losses(network, device):
     def losses(wrap):
         torch.manual_seed(0)
-        model = Recurrent().to(device)
+        model = network().to(device)
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.03)
         forward, step, tokens = wrap(model), wrap(optimizer.step), torch.randint(11, (6, 4), device=device)
         for _ in range(20):

@@ -72,7 +72,7 @@ def _overlaps(args: Sequence[Any], written: set[int]) -> set[tuple[int, ...]]:
     spans = sorted(
         (tensors.storage_of(x), *_span(x), at) for at, each in enumerate(args) for x in tensors.parts(each)
     )
-    found = set()
+    found: set[tuple[int, ...]] = set()
     for position, (storage, start, end, a) in enumerate(spans):
         for later in range(position + 1, len(spans)):
             other_storage, other_start, _, b = spans[later]

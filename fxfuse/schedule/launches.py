@@ -74,11 +74,12 @@ class Packer:
         required = set(due)
         packs: list[tuple[int, list[list[Slot]]]] = []
 
-        def rank(family: list[Slot]) -> tuple[bool, int]:
-            return required.isdisjoint(family), -max(self.tiled(slot).warps for slot in family)
+        def rank(family: list[Slot]) -> tuple[bool, bool, int]:
+            warps = max(self.tiled(slot).warps for slot in family)
+            return required.isdisjoint(family), self.is_brief(family) and warps <= 4, -warps
 
         for family in sorted(families.values(), key=rank):
-            warps, brief = -rank(family)[1], self.is_brief(family)
+            warps, brief = -rank(family)[2], self.is_brief(family)
             for host_warps, host in packs:
                 fits = len(host) < MOST_FAMILIES and sum(map(self.pointers, [*host, family])) <= MOST_POINTERS
                 if fits and (warps == host_warps or (brief and host_warps >= self.fewest_warps(family))):
