@@ -51,8 +51,8 @@ def backend(
         except Exception as error:
             _give_up(error, chosen)
             return Deferred(lambda: lambda args: module(*args))
-        # The backward's kernels are built at its first call, which may never come.
-        first.extend([graph] * (name != "backward"))
+        if name != "backward":  # whose kernels are built at its first call, which may never come
+            first.append(graph)
         return graph
 
     try:

@@ -17,7 +17,8 @@ from torch._functorch import config, partitioners
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import _disable_current_modes
+
+from fxfuse._compat.storage import real_tensors
 
 # The graph; "inference", "forward" or "backward"; and which arguments are parameters or buffers.
 Compiler = Callable[[fx.GraphModule, str, Sequence[int]], Callable[..., Any]]
@@ -123,7 +124,7 @@ def decomposition(op: OpOverload) -> Callable[..., Any]:
 def trace_function(function: Callable[..., Any], traced: Sequence[Any]) -> fx.Graph:
     """The ATen graph of a function, on fake tensors and symbolic numbers from another graph."""
     fake_mode: Any = detect_fake_mode(traced)
-    with _disable_current_modes(), fake_mode, torch.no_grad(), torch._C._DisableAutocast():
+    with real_tensors(), fake_mode, torch.no_grad(), torch._C._DisableAutocast():
         # Two arguments may be one object, which tracing would take for one value.
         own = [x.detach() if isinstance(x, torch.Tensor) else x for x in traced]
         with enable_python_dispatcher():

@@ -16,11 +16,9 @@ from torch._functorch import config
 from torch._functorch._aot_autograd import autograd_cache, graph_compile
 from torch._inductor.output_code import OutputCode
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 
 from fxfuse._compat import fingerprint
 
-__all__ = ["real_tensors"]
 Boxed = Callable[[list[Any]], Any]
 _Cache: Any = autograd_cache.AOTAutogradCache
 

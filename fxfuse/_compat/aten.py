@@ -72,7 +72,3 @@ def written_placeholders(joint: fx.Graph) -> set[fx.Node]:
     outputs = joint.output_node().meta.get("desc", ())
     written = [each.mutated_input for each in outputs if isinstance(each, InputMutationAOTOutput)]
     return {node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in written}
-
-
-def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]

@@ -8,17 +8,15 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxfuse._compat.aten import is_aten, is_random, name_of
+from fxfuse._compat.storage import real_tensors, tree_leaves
 
 aten = torch.ops.aten
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 view: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
-is_zero_tensor = (
-    torch.Tensor._is_zerotensor
-)  # one with no memory, as autograd makes for the gradient of `sgn`
+is_zero_tensor = torch.Tensor._is_zerotensor  # it has no memory, as the gradient of `sgn` doesn't
 
 
 def is_lazy(name: str) -> str:
@@ -85,7 +83,7 @@ def cheapest(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable
 
     def dispatched(function: Any) -> Any:
         try:
-            with _disable_current_modes(), torch.no_grad(), _Spy():
+            with real_tensors(), torch.no_grad(), _Spy():
                 function(*args, **kwargs)
         except _Dispatched as seen:
             return seen.args
@@ -100,5 +98,5 @@ def cheapest(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable
 
 def stand_in(dtype: torch.dtype, ndim: int) -> torch.Tensor:
     """Enough of a tensor for `cheapest`."""
-    with _disable_current_modes():
+    with real_tensors():
         return torch.zeros([2] * min(ndim, 4), dtype=dtype, device="cpu")

@@ -10,9 +10,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-leaves = tree_leaves
 _one_at_a_time = threading.Lock()  # torch's rule for captures in a process
 
 
@@ -26,10 +24,6 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.check(op, args, kwargs)
         return op(*args, **(kwargs or {}))
-
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:

@@ -157,7 +157,3 @@ def keep_version(tensor: torch.Tensor) -> Callable[[], bool]:
         return moved
 
     return restore
-
-
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base

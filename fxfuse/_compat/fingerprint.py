@@ -17,6 +17,8 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
+from fxfuse._compat.storage import storage_of
+
 log = logging.getLogger(__name__)
 # The decompositions, fake kernels and gradients of any other op may change while its name stays.
 _OPS = ("aten.", "prims.", "fxfuse.barrier", "fxfuse.with_gradient_of")
@@ -78,7 +80,7 @@ def _arguments(args: Sequence[Any]) -> Iterator[Any]:
             _need(type(x) is FakeTensor and x.layout == torch.strided, "an argument isn't a plain tensor")
             yield x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), x.untyped_storage().nbytes()
             yield x.requires_grad, x.is_leaf, x._is_view(), x.is_inference(), x.is_conj(), x.is_neg()
-            yield storages.setdefault(x.untyped_storage()._cdata, len(storages)), x.is_leaf and x.grad_dtype
+            yield storages.setdefault(storage_of(x), len(storages)), x.is_leaf and x.grad_dtype
         else:
             yield _literal(x)
 

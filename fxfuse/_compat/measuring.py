@@ -11,9 +11,6 @@ import torch
 from sympy.core.cache import clear_cache
 from torch._inductor.utils import clear_caches
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-__all__ = ["tree_leaves", "tree_map_only"]
 
 MARKER = "spin_kernel"  # in ATen/cuda/Sleep.cu
 

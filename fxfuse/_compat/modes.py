@@ -14,7 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import _disable_current_modes
+
+from fxfuse._compat.storage import real_tensors
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # A dynamic size's value in the call being compiled. Dynamo folds this, and adds no guard.
@@ -56,7 +57,7 @@ def faking() -> Iterator[Callable[[Any], Any]]:
         return make(expr, hint=number, source=source)
 
     with (
-        _disable_current_modes(),
+        real_tensors(),
         torch._C.DisableTorchFunction(),
         torch._C._DisableAutocast(),
         torch.inference_mode(False),

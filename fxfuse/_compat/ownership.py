@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+
+from fxfuse._compat.storage import real_tensors
 
 
 def _holders(tensor: Any) -> tuple[int, ...]:
@@ -25,7 +26,7 @@ def _seen_by_callee(tensor: Tensor) -> tuple[int, ...]:
 @functools.cache
 def _alone() -> tuple[int, ...]:
     """Measured, as the counts depend on the versions of Python and torch."""
-    with _disable_current_modes():
+    with real_tensors():
         tensor = torch.empty(1, device="cpu")
     return _seen_by_callee(tensor)
 

@@ -93,10 +93,6 @@ def is_plain(value: Any) -> bool:
     return type(value) is FakeTensor and value.layout is torch.strided and not value.is_nested
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
 def to_fake(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     mode = FakeTensorMode(shape_env=ShapeEnv())
     return [mode.from_tensor(tensor, static_shapes=True) for tensor in tensors]
@@ -113,15 +109,6 @@ def faking(like: Any) -> Iterator[None]:
             yield
     finally:
         _FAKE_LOG.disabled = muted
-
-
-def expression(value: Any) -> sympy.Expr:
-    return value.node.expr if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
-
-
-def size_hint(size: Any) -> int | None:
-    """A dynamic size's value in the call being compiled, read with no guard. None if it depends on data."""
-    return size if isinstance(size, int) else size.node.hint
 
 
 def emit_expression(expr: sympy.Expr, sources: Mapping[Any, fx.Node], graph: fx.Graph) -> Any:

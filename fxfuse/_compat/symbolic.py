@@ -15,8 +15,8 @@ Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 UNKNOWN_SIZE = 4096  # what a size that depends on data is tuned for: a guess
 
 
-def expression(number: Symbolic) -> sympy.Expr:
-    return number.node.expr
+def expression(number: Any) -> sympy.Expr:
+    return number.node.expr if isinstance(number, Symbolic) else number
 
 
 def python_source(expr: sympy.Expr) -> str:
@@ -56,6 +56,16 @@ def to_size(number: int | torch.SymInt) -> Size:
 def seen(number: int | torch.SymInt) -> int:
     """The value while tracing."""
     return example(to_size(number))
+
+
+def size_hint(size: Any) -> int | None:
+    """Like `seen`, but None for a size that depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def slowest_first(tensor: torch.Tensor) -> list[int]:
+    """Its dimensions, in the order of memory."""
+    return sorted(range(tensor.ndim), key=lambda dim: -seen(tensor.stride()[dim]))
 
 
 def is_zero(number: int | torch.SymInt) -> bool:

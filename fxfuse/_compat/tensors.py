@@ -14,8 +14,6 @@ from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-storage_of = torch._C._storage_id  # type: ignore[attr-defined]
-address_of = torch._C.TensorBase.data_ptr
 is_wrapper = is_traceable_wrapper_subclass
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fxfuse._compat import aten as schemas
+from fxfuse._compat.storage import shares_memory
 from fxfuse.lower.choice import tensors_of
 
 aten = torch.ops.aten
@@ -65,7 +66,7 @@ def _aliasing_outputs(graph: fx.Graph) -> set[fx.Node]:
         if (node := pending.pop()) not in found:
             found.add(node)
             for source in node.all_input_nodes:
-                if any(schemas.shares_memory(a, b) for a in tensors_of(node) for b in tensors_of(source)):
+                if any(shares_memory(a, b) for a in tensors_of(node) for b in tensors_of(source)):
                     pending.append(source)
     return found
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fxfuse._compat import aot
-from fxfuse._compat.symbolic import seen
+from fxfuse._compat.symbolic import seen, slowest_first
 
 aten = torch.ops.aten
 _UPSAMPLERS = [
@@ -40,7 +40,7 @@ def _scatter_layout(base: Tensor, *_: Any, **__: Any) -> Tensor:
 
 def _bernoulli_in_place(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Tensor:
     """Eager draws in the order of memory. The functional form would draw row by row."""
-    order = sorted(range(x.ndim), key=lambda dim: -seen(x.stride()[dim]))
+    order = slowest_first(x)
     drawn = aten.bernoulli.p(x.permute(order), p, generator=generator)
     return x.copy_(drawn.permute([order.index(dim) for dim in range(x.ndim)]))
 

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat import tensors
+from fxfuse._compat.storage import address_of, storage_of
 from fxfuse._compat.symbolic import seen
 from fxfuse.capture.writes import writes_untraceably
+from fxfuse.ir.sizes import span
 
 
 def needs_eager(gm: fx.GraphModule, inputs: Sequence[Any]) -> bool:
@@ -25,7 +27,7 @@ def needs_eager(gm: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     if not _overlaps(inputs, _written(gm)):
         return False
     given, returned = (_traced(nodes) for nodes in (_arguments(gm), gm.graph.output_node().all_input_nodes))
-    memory = lambda traced: {tensors.storage_of(x) for each in traced for x in tensors.parts(each)}
+    memory = lambda traced: {storage_of(x) for each in traced for x in tensors.parts(each)}
     return any(map(tensors.is_wrapper, inputs)) or not memory(given).isdisjoint(memory(returned))
 
 
@@ -45,8 +47,8 @@ def checking_overlap(
 
     def call(*args: Any) -> Any:
         nonlocal apart
-        if len(set(map(tensors.storage_of, pick(args)))) < len(watched):
-            places = [*map(tensors.address_of, pick(args)), *map(args.__getitem__, sizes)]
+        if len(set(map(storage_of, pick(args)))) < len(watched):
+            places = [*map(address_of, pick(args)), *map(args.__getitem__, sizes)]
             if places != apart and _overlaps(args, written):
                 return eager(*args)
             apart = places
@@ -70,7 +72,7 @@ def _written(gm: fx.GraphModule) -> set[int]:
 def _overlaps(args: Sequence[Any], written: set[int]) -> set[tuple[int, ...]]:
     """Each pair of arguments whose bytes may meet, of which one is written to, with where they start."""
     spans = sorted(
-        (tensors.storage_of(x), *_span(x), at) for at, each in enumerate(args) for x in tensors.parts(each)
+        (storage_of(x), *_bytes(x), at) for at, each in enumerate(args) for x in tensors.parts(each)
     )
     found: set[tuple[int, ...]] = set()
     for position, (storage, start, end, a) in enumerate(spans):
@@ -83,7 +85,7 @@ def _overlaps(args: Sequence[Any], written: set[int]) -> set[tuple[int, ...]]:
     return found
 
 
-def _span(x: Tensor) -> tuple[int, int]:
+def _bytes(x: Tensor) -> tuple[int, int]:
     start = seen(x.storage_offset())
-    last = start + sum((seen(size) - 1) * seen(stride) for size, stride in zip(x.shape, x.stride()))
-    return start * x.itemsize, (last + 1) * x.itemsize
+    end = start + span(list(map(seen, x.shape)), list(map(seen, x.stride())))
+    return start * x.itemsize, end * x.itemsize

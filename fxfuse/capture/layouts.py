@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat.aot import memory_format_of
-from fxfuse._compat.aot_cache import real_tensors
-from fxfuse._compat.symbolic import Symbolic, example_strides, seen
+from fxfuse._compat.storage import real_tensors
+from fxfuse._compat.symbolic import Symbolic, example_strides, seen, slowest_first
 from fxfuse.rewrite.facts import call_of, tensors_in, value_of
 from fxfuse.rewrite.spelling import has_tag
 
@@ -93,8 +93,8 @@ def _eager_order(node: fx.Node, traced: Tensor) -> list[int] | None:
 
 
 def _order(x: Tensor) -> list[int]:
-    strides = example_strides(x)
-    return sorted((dim for dim in strides if strides[dim]), key=lambda dim: -strides[dim])
+    """Of the dimensions that can affect an address."""
+    return [dim for dim in slowest_first(x) if example_strides(x).get(dim)]
 
 
 def _miniature(x: Any) -> Any:

@@ -190,8 +190,9 @@ class _Cut:
             network.add_edge(source, number[node], capacity=self.recomputing_cost(node))
             for operand in node.all_input_nodes if self.can_recompute(node) else ():
                 network.add_edge(number[operand] + 1, number[node])
-                pending += [operand] * (operand not in seen)
-                seen.add(operand)
+                if operand not in seen:
+                    pending.append(operand)
+                    seen.add(operand)
         _, (early, _) = networkx.minimum_cut(network, source, sink, flow_func=networkx.flow.boykov_kolmogorov)
         saved = {node for node in seen if number[node] in early and number[node] + 1 not in early}
         return saved, {node for node in seen if number[node] not in early}

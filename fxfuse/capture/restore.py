@@ -55,7 +55,7 @@ def _restore_scaled_add(node: fx.Node) -> list[fx.Node]:
     if not _is_number(factor):
         if fused:
             node.target, node.args = "addcmul_", (self, inner, factor)
-        return [last] * fused
+        return [last] if fused else []
     if combined and (fused or (scaled and combined in _line(node))) and not any(map(_is_number, inner.args)):
         node.target, node.args, node.kwargs = combined, (self, *inner.args), {"value": factor}
         return [last, inner]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx
 
-from fxfuse._compat.aten import shares_memory
 from fxfuse._compat.rewriting import is_plain
-from fxfuse._compat.tensors import parts, storage_of
+from fxfuse._compat.storage import shares_memory, storage_of
+from fxfuse._compat.tensors import parts
 from fxfuse.rewrite.facts import call_of, tensors_in, value_of, written_by
 from fxfuse.rewrite.spelling import has_tag
 

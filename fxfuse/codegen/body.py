@@ -13,7 +13,8 @@ from fxfuse.codegen.accumulators import Accumulator, combined, masked
 from fxfuse.codegen.indexing import Argument, Indexing, Scalar
 from fxfuse.codegen.values import atom, constant, fill_in, literal, type_text
 from fxfuse.ir.buffers import Buffer, Value
-from fxfuse.ir.expr import HALVES, INDEX, TRUE, Expr, reduce, walk
+from fxfuse.ir.dtypes import HALVES
+from fxfuse.ir.expr import INDEX, TRUE, Expr, reduce, walk
 from fxfuse.ir.index import bounds, guards, is_strided, strides_of
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import at_most
@@ -117,7 +118,8 @@ class _Writer:
         reread = [
             stored[x] for x in dict.fromkeys([*roots, *(a for x in needed for a in x.args)]) if x in stored
         ]
-        self.emit(*["tl.debug_barrier()  # the next pass loads what the last one stored"] * bool(reread))
+        if reread:
+            self.emit("tl.debug_barrier()  # the next pass loads what the last one stored")
         sums = [x for x in reductions if x.attr[0] == "sumexp"]
         maxima = {reduce("max", x.args[0], x.attr[1], x.args[1]): x for x in sums}
         known, header = dict(self.known), len(self.lines)
@@ -239,12 +241,8 @@ class _Writer:
         for x in walk([root], self.known.__contains__):
             if not is_address(x):
                 found = self.compute(x)
-                shared = (
-                    self.uses[x] > 1
-                    or x.op in ("load", "reduce", "within")
-                    or len(found.text) > LONGEST_INLINE
-                )
-                if shared and x.op != "const":
+                shared = self.uses[x] > 1 or x.op in ("load", "reduce", "within")
+                if (shared or len(found.text) > LONGEST_INLINE) and x.op != "const":
                     stem = "x" if x.op == "load" else f"{x.attr[0]}_" if x.op == "reduce" else "t"
                     found = _Text(self.named(found.text, stem), found.dims)
                 self.known[x] = found
@@ -301,13 +299,9 @@ class _Writer:
     def by_value(self, source: str | tuple[Buffer, int], dtype: torch.dtype) -> _Text:
         passed = torch.float32 if dtype in HALVES else dtype if dtype.itemsize >= 4 else torch.int32
         name = self.indexing.parameter(Scalar(source, passed), "number{}")
-        return _Text(
-            name
-            if passed == dtype
-            else f"{name} != 0"
-            if dtype == torch.bool
-            else f"{name}.to({type_text(dtype)})"
-        )
+        if passed == dtype:
+            return _Text(name)
+        return _Text(f"{name} != 0" if dtype == torch.bool else f"{name}.to({type_text(dtype)})")
 
     def primitive(self, x: Expr) -> _Text:
         primitive, dtype = PRIMITIVES[x.op], x.args[-1].dtype

@@ -186,16 +186,13 @@ class _Writer(Speller):
         self.lines.append(f"{_pattern(call.result)} = {self.call(op, call.origin.op, call.args, kwargs)}")
         self.lines += [f"{name} = {source}" for name, source in call.binds]
         for value in values_in(call.result):
-            if (
-                isinstance(value, Buffer)
-                and op is call.target
-                and (value in self.relied_on or call.exact_layout)
-            ):
+            checked = op is call.target and (value in self.relied_on or call.exact_layout)
+            if checked and isinstance(value, Buffer):
                 # Of what an unknown op gives, even the sizes may not be as traced. A scatter keeps its
                 # operand's offset, which may be another on each call.
-                condition = self.differs(value) + f" or {value.name}.data_ptr() & 15" * (
-                    value in self.addressed
-                )
+                condition = self.differs(value)
+                if value in self.addressed:
+                    condition += f" or {value.name}.data_ptr() & 15"
                 self.conform(value, not value.is_view, condition if value.owned else None)
             self.arrive(value, value.name)
         for value in call.mutates:  # it may have been given other memory

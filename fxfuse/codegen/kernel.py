@@ -69,7 +69,7 @@ def write_kernel(launch: Launch, overwriting: Collection[Value], facts: Facts, f
         name, text, tuple(module.params), tuple(module.constants.items()), launch.warps, fast, asserts
     )
     moved = sum(body.bytes_moved for body, _ in members) + 8 * len(module.table)
-    arguments = (*module.arguments, *[Table(tuple(module.table))] * bool(module.table))
+    arguments = (*module.arguments, Table(tuple(module.table))) if module.table else tuple(module.arguments)
     return Generated(source, arguments, sum(programs for _, programs in members), ops, lines, moved)
 
 
@@ -199,9 +199,11 @@ class _Module:
         code = "".join([*self.functions, *self.lines])
         helpers = [text + "\n" for kind, text in HELPERS.items() if f"{COMBINE[kind]}_of" in code]
         imports = "import triton\nimport triton.language as tl\n"
-        imports += "from triton.language.extra import libdevice\n" * ("libdevice." in code)
-        parts = [imports, *helpers, *[_FIND_ENTRY] * bool(self.table), *functions]
-        return "\n\n".join([*parts, f"@triton.jit\ndef {name}{main}"])
+        if "libdevice." in code:
+            imports += "from triton.language.extra import libdevice\n"
+        if self.table:
+            helpers.append(_FIND_ENTRY)
+        return "\n\n".join([imports, *helpers, *functions, f"@triton.jit\ndef {name}{main}"])
 
 
 def _definition(parameters: Sequence[str], lines: Iterable[str]) -> str:

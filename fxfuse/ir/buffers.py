@@ -10,7 +10,7 @@ import torch
 
 from fxfuse.ir.expr import Expr, bitcast
 from fxfuse.ir.index import affine
-from fxfuse.ir.sizes import Size, at_most, example, product
+from fxfuse.ir.sizes import Size, at_most, example, product, span
 
 SECTOR = 32  # the bytes that a GPU moves to or from memory at a time
 MOST_PIECES = 4  # past this many, a buffer written in pieces is read from memory: q, k, v and four gates fit
@@ -52,10 +52,7 @@ class Buffer(Value):
 
     @property
     def span(self) -> Size:
-        """Elements from the first to the last, gaps included."""
-        if 0 in self.sizes:
-            return 0
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides))
+        return span(self.sizes, self.strides)
 
     @property
     def nbytes(self) -> int:
@@ -143,4 +140,4 @@ class View:
     def __repr__(self) -> str:
         if self.is_whole:
             return self.buffer.name
-        return f"{self.buffer.name}[{self.sizes}:{self.strides}{f'+{self.offset}' * (self.offset != 0)}]"
+        return f"{self.buffer.name}[{self.sizes}:{self.strides}{f'+{self.offset}' if self.offset else ''}]"

@@ -27,11 +27,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
+from fxfuse.ir.dtypes import HALVES
 from fxfuse.ir.primitives import PRIMITIVES
 
-HALVES = (torch.float16, torch.bfloat16)
-INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-DTYPES = frozenset([torch.bool, *INTEGERS, *HALVES, torch.float32, torch.float64])
 INDEX = torch.uint32  # stands for a kernel's signed index type; no fused tensor has this dtype
 
 Number = bool | int | float
@@ -187,7 +185,7 @@ def cast(x: Expr, dtype: torch.dtype) -> Expr:
         return cast(cast(x, torch.float32), dtype)  # as c10::Half and c10::BFloat16 do
     if dtype == torch.bool:
         return x.ne(0)
-    if x.dtype.is_floating_point and dtype in INTEGERS[:3]:
+    if x.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16):
         # C++ converts to a wide integer and wraps; the GPU's narrow conversions would saturate.
         return cast(cast(x, torch.int64 if dtype == torch.uint8 else torch.int32), dtype)
     if dtype in HALVES and x.op == "neg" and (operand := _narrowed(x.args[0], dtype)):
@@ -250,11 +248,11 @@ def describe(x: Expr, depth: int) -> str:
         case "affine":
             offset, strides = x.attr
             terms = [arg if stride == 1 else f"{stride}*{arg}" for arg, stride in zip(args, strides)]
-            return " + ".join(terms + [str(offset)] * (offset != 0 or not terms))
+            return " + ".join(terms if terms and offset == 0 else [*terms, str(offset)])
         case "load":
             return f"{x.attr.name}[{args[0]}]"
         case "reduce":
             return f"{x.attr[0]}({args[0]} over {in_order(x.attr[1])})"
         case "cast":
             return f"{str(x.dtype).removeprefix('torch.')}({args[0]})"
-    return f"{x.op}({', '.join(args + [str(x.attr)] * (x.attr is not None))})"
+    return f"{x.op}({', '.join(args if x.attr is None else [*args, str(x.attr)])})"

@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
-from fxfuse.ir.expr import INDEX, INTEGERS, TRUE, Expr, apply, bitcast, cast, const, reduce, walk, where
+from fxfuse.ir.expr import INDEX, TRUE, Expr, apply, bitcast, cast, const, reduce, walk, where
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import Size, at_most, example
 
@@ -178,11 +178,8 @@ def _one_hot_sum(x: Expr, term: Expr) -> Expr | None:
     if test.op != "eq" or each in value.axes or otherwise is not const(0, choice.dtype):
         return None
     position, chosen = test.args
-    if (
-        position is not cast(shifted(each), position.dtype)
-        or each in chosen.axes
-        or chosen.dtype not in INTEGERS[3:]
-    ):
+    counts = position is cast(shifted(each), position.dtype) and chosen.dtype in (torch.int32, torch.int64)
+    if not counts or each in chosen.axes:
         return None
     return cast(where(inside(chosen, extent(each)), value, 0), x.dtype) + 0
 

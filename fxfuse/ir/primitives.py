@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
+from fxfuse.ir.dtypes import HALVES, INTEGERS
+
 _WIDE = frozenset([torch.float32, torch.float64])
-_HALVES = frozenset([torch.float16, torch.bfloat16])
-_INTEGERS = frozenset([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
+_HALVES = frozenset(HALVES)
+_INTEGERS = frozenset(INTEGERS)
 _NUMBERS = _WIDE | _INTEGERS
 _BITS = _INTEGERS | {torch.bool}
 _SINGLE = frozenset([torch.float32])

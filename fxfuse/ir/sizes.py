@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 
 @dataclass(frozen=True, order=True)
@@ -48,7 +49,8 @@ class Poly:
 
     def __repr__(self) -> str:
         def product(symbols: Monomial, scale: int) -> str:
-            return "*".join([str(scale)] * (scale != 1 or not symbols) + [s.text for s in symbols])
+            names = [s.text for s in symbols]
+            return "*".join(names if names and scale == 1 else [str(scale), *names])
 
         text = " + ".join(product(*term) for term in self.terms)
         return text if len(self.terms) == 1 else f"({text})"
@@ -78,6 +80,11 @@ def product(sizes: Iterable[Size]) -> Size:
     for size in sizes:
         result = result * size
     return result
+
+
+def span(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
+    """A layout's elements from the first to the last, gaps included."""
+    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
 
 
 def example(size: Size) -> int:

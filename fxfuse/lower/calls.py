@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from fxfuse._compat import aten as schemas
 from fxfuse._compat import symbolic
+from fxfuse._compat.storage import shares_memory
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.steps import Call, Origin, leaves, values_in
 from fxfuse.lower.choice import GENERATED, is_view, tensors_of
@@ -62,7 +63,7 @@ def _note_sharing(node: fx.Node, value: Value, traced: Any, resolve: Callable[[A
 
 
 def _aliases_among(traced: Any, node: fx.Node) -> int:
-    return isinstance(traced, Tensor) and sum(schemas.shares_memory(traced, t) for t in tensors_of(node))
+    return isinstance(traced, Tensor) and sum(shares_memory(traced, t) for t in tensors_of(node))
 
 
 def _next_version(old: Value, name: str) -> Value:

@@ -13,7 +13,7 @@ from torch import fx
 
 from fxfuse._compat import aten as schemas
 from fxfuse._compat.symbolic import example_strides, is_zero
-from fxfuse.ir.expr import DTYPES
+from fxfuse.ir.dtypes import DTYPES
 from fxfuse.ir.steps import leaves
 from fxfuse.lower import gathers, pieces, positions, reductions, windows  # noqa: F401  They fill LOWERINGS.
 from fxfuse.lower.elementwise import ELEMENTWISE

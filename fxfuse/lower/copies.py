@@ -86,9 +86,8 @@ def _updates_its_operand(node: fx.Node, write: fx.Node, order: dict[fx.Node, int
     old, *others = leaves((node.args, node.kwargs))
     if not (isinstance(old, fx.Node) and _same_layout(node, old) and _is_only_read(node, write)):
         return False
-    if any(isinstance(each, fx.Node) and base_of(each) is old for each in others) or not _is_only_read(
-        old, write
-    ):
+    read_twice = any(isinstance(each, fx.Node) and base_of(each) is old for each in others)
+    if read_twice or not _is_only_read(old, write):
         return False
     return all(user is write or order.get(user, len(order)) <= order[node] for user in users_of(old))
 
@@ -99,12 +98,8 @@ def _write_slice(graph: fx.Graph, node: fx.Node) -> None:
         window = graph.call_function(_SLICES[node.target], (base, *place), node.kwargs)
     args, kwargs = fx.node.map_arg((window.args, window.kwargs), lambda each: each.meta["val"])
     window.meta = node.meta | {"val": _SLICES[node.target](*args, **kwargs)}
-    node.target, node.args, node.kwargs, node.meta = (
-        aten.copy_.default,
-        (window, source),
-        {},
-        dict(window.meta),
-    )
+    node.target, node.args, node.kwargs = aten.copy_.default, (window, source), {}
+    node.meta = dict(window.meta)
 
 
 def _same_layout(a: fx.Node, b: fx.Node) -> bool:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from fxfuse.ir.buffers import View
-from fxfuse.ir.expr import HALVES, TRUE, Expr, apply, const, where
+from fxfuse.ir.dtypes import HALVES
+from fxfuse.ir.expr import TRUE, Expr, apply, const, where
 from fxfuse.ir.index import affine, inside, number, rem, shifted, within
 from fxfuse.ir.sizes import Size, modulo
 from fxfuse.lower.table import Builder, Index, axes, lowering, need, opmath, put, scalar
@@ -87,11 +88,10 @@ def flip(b: Builder, x: View, dims: list[int]) -> None:
 
 @lowering(aten.roll.default)
 def roll(b: Builder, x: View, shifts: list[Size], dims: list[int] | None = None) -> None:
-    dims = dims or [0] * (x.ndim == 1)
-    need(dims and x.ndim, "rolls the flattened tensor")
+    need(x.ndim == 1 or (dims and x.ndim), "rolls the flattened tensor")
 
     def element(index: Index) -> Expr:
-        for shift, dim in zip(shifts, map(x.dim, dims)):
+        for shift, dim in zip(shifts, map(x.dim, dims or [0])):
             size = x.sizes[dim]
             index = put(index, dim, rem(shifted(index[dim], modulo(-shift, size)), size))
         return x[index]

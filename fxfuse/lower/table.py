@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from fxfuse.ir.buffers import Buffer, View
-from fxfuse.ir.expr import HALVES, Expr, bitcast, const, host
+from fxfuse.ir.dtypes import HALVES
+from fxfuse.ir.expr import Expr, bitcast, const, host
 from fxfuse.ir.index import axis, number
 from fxfuse.ir.sizes import Poly, Size
 from fxfuse.ir.steps import Kernel, Origin, Python, Store

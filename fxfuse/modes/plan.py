@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.compiler import is_dynamo_compiling
 
 from fxfuse._compat.modes import is_intercepted
+from fxfuse.ir.dtypes import DTYPES
 from fxfuse.modes.operation import (
     Descriptor,
     Modes,
@@ -202,7 +203,6 @@ def _target(operation: Operation, options: Options) -> Target | None:
     if not (options.interpret if kind == "cpu" else kind == "cuda" and torch.cuda.is_available()):
         return None
     from fxfuse.backend import target_for
-    from fxfuse.ir.expr import DTYPES
 
     dtypes = {operation.compute_dtype, operation.out_dtype, *(x.dtype for x in operation.inputs())}
     fusible = dtypes <= set(DTYPES) and all(operation.extents.values())

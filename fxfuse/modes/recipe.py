@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fxfuse._compat.modes import any_autocast, is_static
+from fxfuse.ir.dtypes import HALVES
 from fxfuse.modes import contraction
 from fxfuse.modes.chain import Chain, opened
 from fxfuse.modes.operation import Mode, Operation, category
@@ -19,7 +20,6 @@ Recipe = Callable[[Sequence[Tensor], Factors], Tensor]
 # The factors are all 1, any numbers, numbers of which the addend's is 0, or values that BLAS can't take.
 Form = Literal["ones", "numbers", "no addend", "tensors"]
 _COMBINE: dict[str, Any] = {"add": torch.add, "mul": torch.mul, "min": torch.minimum, "max": torch.maximum}
-_HALVES = (torch.float16, torch.bfloat16)
 _FACTORS = ("alpha", "beta", "gamma")
 _NUMBERS = (bool, int, float, complex)
 
@@ -95,7 +95,7 @@ def _working_dtype(operation: Operation, rounds_once: bool) -> torch.dtype:
     """One op on half precision computes in float32 by itself, and needs no widened copies."""
     out = operation.out_dtype
     alike = all(each.dtype == out for each in operation.inputs())
-    native = rounds_once and alike and out in _HALVES and operation.compute_dtype == torch.float32
+    native = rounds_once and alike and out in HALVES and operation.compute_dtype == torch.float32
     return out if native else operation.compute_dtype
 
 

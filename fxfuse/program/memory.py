@@ -104,10 +104,8 @@ def _overwrite_operands(
             continue
         if isinstance(command, Call):
             first = isinstance(command.args[0], View) and command.args[0].buffer is old
-            if not (
-                form := (first and bindings.in_place_form(command.target))
-                or bindings.out_form(command.target)
-            ):
+            form = (first and bindings.in_place_form(command.target)) or bindings.out_form(command.target)
+            if not form:
                 continue
             destinations[command] = form
         dying.remove(old)
@@ -174,15 +172,11 @@ def _recycle(
             if upcoming.value not in spoken_for:
                 dead[_kind(upcoming.value)].append(upcoming)
             upcoming = next(ending, None)
-        if (
-            isinstance(new.value, Buffer)
-            and new.value.source == "kernel"
-            and not new.reuses
-            and dead[_kind(new.value)]
-        ):
-            waiting = range(dead[_kind(new.value)][-1].last + 1, new.first)
+        allocated = isinstance(new.value, Buffer) and new.value.source == "kernel" and not new.reuses
+        if allocated and (spare := dead[_kind(new.value)]):
+            waiting = range(spare[-1].last + 1, new.first)
             if len(waiting) <= LONGEST_WAIT and all(in_use[at] + new.nbytes <= peak for at in waiting):
-                new.reuses = dead[_kind(new.value)].pop()
+                new.reuses = spare.pop()
                 for at in waiting:
                     in_use[at] += new.nbytes
 

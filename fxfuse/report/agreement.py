@@ -176,10 +176,8 @@ class Judge:
 
 def _within(ours: Distance, theirs: Distance, floor: float) -> bool:
     slack = SLACK if theirs.overall < 1 else SLACK_FOR_NOISE
-    return ours.overall <= max(slack * theirs.overall, floor) and ours.worst <= max(
-        2 * slack * theirs.worst,
-        2 * floor,  # the worst of many varies more than their mean
-    )
+    overall, worst = (max(slack * each, floor) for each in (theirs.overall, theirs.worst))
+    return ours.overall <= overall and ours.worst <= 2 * worst  # the worst varies more than the mean
 
 
 def _describe(value: Any) -> str:

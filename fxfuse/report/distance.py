@@ -14,9 +14,7 @@ HUGE = 1e300  # stands for an error relative to zero, since JSON has no infinity
 
 
 class Distance(NamedTuple):
-    overall: (
-        float  # the norm of the difference over that of the reference; for integers, the share that differ
-    )
+    overall: float  # the difference's norm over the reference's; for integers, the share that differ
     worst: float  # the largest difference over the largest element
     misplaced: int  # elements that are NaN or infinite and are not eager's, or that should have been
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse._compat.dynamo import PrivateCompile, view_base
+from fxfuse._compat.dynamo import PrivateCompile
+from fxfuse._compat.storage import view_base
 from fxfuse.report.snapshot import Snapshot
 
 
@@ -93,7 +94,7 @@ def _stand_in(value: Any, made: dict[int, Any]) -> Any:
 def _alias(tensor: Tensor, made: dict[int, Any]) -> Any:
     base = view_base(tensor)
     traits = lambda t: (t.dtype, t.requires_grad, t.is_conj(), t.is_neg())
-    if base is not None and traits(base) == traits(tensor):
+    if base is not tensor and traits(base) == traits(tensor):
         # AOTAutograd needs to see the common base of arguments that overlap and are written to.
         return _stand_in(base, made).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     leaf = tensor.detach().requires_grad_(tensor.requires_grad)

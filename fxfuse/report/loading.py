@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxfuse._compat.measuring import tree_map_only
+from fxfuse._compat.storage import tree_map_only
 from fxfuse.examples import EXAMPLES
 from fxfuse.report.reach import reach
 from fxfuse.report.timing import cause

@@ -134,9 +134,9 @@ class Report:
             f" {self.peak_bytes / 1e6:,.2f} MB at the peak."
         )
         fired = [f"{name} x{self.rewrites.count(name)}" for name in dict.fromkeys(self.rewrites)]
-        return "\n".join(
-            [table, "", *dict.fromkeys(notes), *[f"Rewrites: {', '.join(fired)}"] * bool(fired), summary]
-        )
+        if fired:
+            notes.append(f"Rewrites: {', '.join(fired)}")
+        return "\n".join([table, "", *dict.fromkeys(notes), summary])
 
     __repr__ = __str__
 
@@ -146,9 +146,12 @@ def _row(step: Kernel | EagerCall) -> tuple[str, ...]:
         runs, what = step.name, textwrap.fill(" ".join(dict.fromkeys(step.ops)), 48)
     else:
         runs, what = f"eager {step.op}", step.reason
-    lines = [textwrap.shorten(line, 72, placeholder=" ...") for line in step.lines[:SHOWN_LINES]]
-    more = [f"and {len(step.lines) - SHOWN_LINES} more"] * (len(step.lines) > SHOWN_LINES)
-    return step.graph, runs, what, f"{step.bytes_moved / 1e6:,.2f}", "\n".join(lines + more)
+    lines = [textwrap.shorten(line, 72, placeholder=" ...") for line in step.lines]
+    return step.graph, runs, what, f"{step.bytes_moved / 1e6:,.2f}", "\n".join(first_few(lines, SHOWN_LINES))
+
+
+def first_few(lines: list[str], count: int) -> list[str]:
+    return lines if len(lines) <= count else [*lines[:count], f"and {len(lines) - count} more"]
 
 
 def _steps(plan: Plan, gpu: Gpu) -> Iterator[Kernel | EagerCall]:

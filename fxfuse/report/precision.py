@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxfuse._compat.measuring import tree_map_only
+from fxfuse._compat.storage import tree_map_only
 
 NARROW = (torch.bfloat16, torch.float16, torch.float32)  # least precise first
 _CASTS = {Tensor.bfloat16: torch.bfloat16, Tensor.half: torch.float16, Tensor.float: torch.float32}

@@ -13,7 +13,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxfuse._compat.measuring import inside_func_transform, tree_leaves
+from fxfuse._compat.measuring import inside_func_transform
+from fxfuse._compat.storage import tree_leaves
 from fxfuse.report.isolation import stand_ins
 from fxfuse.report.precision import Substitution
 from fxfuse.report.reach import reach, tensors

@@ -12,6 +12,7 @@ from torch import fx
 from fxfuse.capture.restore import restore_ops
 from fxfuse.lower.origins import user_line
 from fxfuse.options import Options, check_choice
+from fxfuse.report.plans import first_few
 from fxfuse.report.rehearsal import rehearsal
 from fxfuse.rewrite import as_step, steps_for
 from fxfuse.rewrite.definitions import Pass, Rule
@@ -32,7 +33,7 @@ class Why:
     def __repr__(self) -> str:
         times = "once" if len(self.fired) == 1 else f"{len(self.fired)} times"
         lines = [f"{self.name} fired {times}" if self.fired else f"{self.name} did not fire"]
-        lines += _listed([f"at {place}" for place in self.fired]) + _listed(self.misses)
+        lines += first_few([f"at {place}" for place in self.fired], SHOWN) + first_few(self.misses, SHOWN)
         return "\n  ".join(lines)
 
 
@@ -103,7 +104,3 @@ def _nearest(attempts: list[Attempt]) -> list[str]:
 
 def _place(node: fx.Node | None) -> str:
     return "the whole graph" if node is None else f"{user_line(node.stack_trace or '')}  (node {node})"
-
-
-def _listed(lines: list[str]) -> list[str]:
-    return lines[:SHOWN] + [f"and {len(lines) - SHOWN} more"] * (len(lines) > SHOWN)

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat.rewriting import overloads
+from fxfuse.ir.dtypes import DTYPES
 from fxfuse.rewrite.agreement import map_values
 from fxfuse.rewrite.definitions import Rule
-from fxfuse.rewrite.guards import FLOATS, INTS
 from fxfuse.rewrite.pattern import Pattern
 from fxfuse.rewrite.spelling import keyword, type_name
 
-DTYPES = (*FLOATS, *INTS, torch.bool)
 CONSTANTS = (2, 3, 0.5, 0, 1, -1, 0.0, 1.0, -4.0, 0.7, 8, 0.1, 7, -2.5)
 EXTREME_CONSTANTS = (
     -0.0,
@@ -84,6 +83,7 @@ class Cases:
     def variations(self, layouts: list[Layout]) -> Iterator[tuple[Layout, torch.dtype, tuple[str, ...]]]:
         """Each layout to try, with a dtype and the ways to fill it. "ordinary" comes first."""
         exact = self.rule.numerics == "exact"
+        wild = ("extreme",) if exact else ()
         tame = ("ordinary", "positive") if self.rule.numerics == "relaxed" else ("ordinary", "sprinkled")
         tensors = [name for name, value in layouts[0].items() if isinstance(value, Blank)]
         long = lambda size: {
@@ -92,23 +92,20 @@ class Cases:
         }
         for dtype in DTYPES:
             for layout in layouts:
-                yield layout, dtype, (*tame, *["extreme"] * exact)
+                yield layout, dtype, (*tame, *wild)
             if self.rule.numerics != "relaxed" and not self.rule.examples:
                 yield long(4096), dtype, ("ordinary", "special")
-                yield long(SWEEP), dtype, ("extreme",) * exact
+                yield long(SWEEP), dtype, wild
             for name in self.pattern.variables if not self.rule.examples else ():
                 for value in self._values(name, layouts[0][name], exact):
-                    yield {**layouts[0], name: value}, dtype, ("ordinary",) * (value not in EXTREME_CONSTANTS)
-                    yield (
-                        {**long(SWEEP if dtype.itemsize == 2 else 4096), name: value},
-                        dtype,
-                        ("extreme",) * exact,
-                    )
+                    if value not in EXTREME_CONSTANTS:
+                        yield {**layouts[0], name: value}, dtype, ("ordinary",)
+                    yield {**long(SWEEP if dtype.itemsize == 2 else 4096), name: value}, dtype, wild
         if len(tensors) > 1:
             for layout in itertools.islice(itertools.cycle(layouts), MIXED // len(self.rule.patterns) + 1):
                 blanks = {name: x for name, x in layout.items() if isinstance(x, Blank) and not x.dtype}
                 mixed = {name: replace(x, dtype=self.random.choice(DTYPES)) for name, x in blanks.items()}
-                yield {**layout, **mixed}, DTYPES[0], ("ordinary", *["extreme"] * exact)
+                yield {**layout, **mixed}, DTYPES[0], ("ordinary", *wild)
 
     def fill(self, layout: Layout, dtype: torch.dtype, how: str) -> dict[str, Any]:
         position = itertools.count()

@@ -102,7 +102,8 @@ class _PatternCheck:
                     return Counterexample(values, problem)
                 self.check.cases += 1
                 dtypes = [each.dtype for each in tensors_in(list(values.values()))]
-                self.check.dtypes += [dtype] * (dtype in dtypes and dtype not in self.check.dtypes)
+                if dtype in dtypes and dtype not in self.check.dtypes:
+                    self.check.dtypes.append(dtype)
         return None
 
     def _replacement(self, values: Values) -> Tensor:
@@ -122,11 +123,7 @@ class _PatternCheck:
             return False
         except Exception:
             return self._fires(values)
-        if (
-            isinstance(want, Tensor)
-            and isinstance(got, Tensor)
-            and (got.dtype, got.shape) == (want.dtype, want.shape)
-        ):
+        if isinstance(want, Tensor) and describe(got) == describe(want):
             return True
         self.obstacle = f"the replacement gives {describe(got)} where the pattern gives {describe(want)}"
         return False

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat import rewriting as compat
+from fxfuse._compat.storage import storage_of
 from fxfuse.rewrite.spelling import Call, has_tag, kind_of, spell
 
 SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -145,11 +146,8 @@ class Facts:
         self._alive: list[Any] = []  # storages are known by their address, which must not be reused
         latest: dict[fx.Node, fx.Node] = {}
         for node in graph.nodes:
-            if (
-                node.target is operator.getitem
-                and not node.users
-                and isinstance(value_of(node.args[0]), tuple | list)
-            ):
+            unpacks = node.target is operator.getitem and isinstance(value_of(node.args[0]), tuple | list)
+            if unpacks and not node.users:
                 graph.erase_node(node)  # Dynamo unpacks every tuple. These would count as users.
                 continue
             if latest:
@@ -164,7 +162,7 @@ class Facts:
                 region = self.region_after(node, region)
 
     def storage(self, tensor: Tensor) -> Storage:
-        key = compat.storage_id(tensor)
+        key = storage_of(tensor)
         if key not in self._storages:
             self._storages[key] = Storage()
             self._alive.append(tensor)
@@ -318,7 +316,9 @@ class Facts:
             device, dtype, enabled = args[:3]
             dtypes = dict(region.autocast)
             inherited = dtypes.pop(device, None) or torch.get_autocast_dtype(device)
-            return replace(region, autocast=(*dtypes.items(), *[(device, dtype or inherited)] * enabled))
+            if enabled:
+                dtypes[device] = dtype or inherited
+            return replace(region, autocast=tuple(dtypes.items()))
         if node.target is compat.EXIT_INFERENCE:
             return replace(region, grad=self.info[args[0]].region.grad)
         if node.target is compat.EXIT_AUTOCAST:

@@ -13,6 +13,8 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
+from fxfuse.ir.dtypes import FLOATS, HALVES, INTEGERS
+
 
 class Miss(Exception):
     """The rule does not apply here. The message says why."""
@@ -34,13 +36,9 @@ def _tensor(name: str, admits: Callable[[torch.dtype], bool]) -> Guard:
     return Guard(name, "tensor", lambda value: isinstance(value, Tensor) and admits(value.dtype))
 
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-HALVES = (torch.bfloat16, torch.float16)
-INTS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-
 Float = Annotated[Tensor, _tensor("Float", lambda dtype: dtype in FLOATS)]
 Half = Annotated[Tensor, _tensor("Half", lambda dtype: dtype in HALVES)]
-Int = Annotated[Tensor, _tensor("Int", lambda dtype: dtype in INTS)]
+Int = Annotated[Tensor, _tensor("Int", lambda dtype: dtype in INTEGERS)]
 Bool = Annotated[Tensor, _tensor("Bool", lambda dtype: dtype is torch.bool)]
 Const = Annotated[float, Guard("Const", "const", lambda value: type(value) in (int, float))]
 Dim = Annotated[int, Guard("Dim", "dim", lambda value: type(value) is int)]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxfuse.rewrite.guards import HALVES
+from fxfuse.ir.dtypes import HALVES
 from fxfuse.rewrite.record import as_node
 from fxfuse.rewrite.spelling import spell
 

@@ -12,13 +12,15 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fxfuse._compat import rewriting as compat
 from fxfuse._compat.rewriting_triton import triton_launches
+from fxfuse._compat.storage import storage_of
+from fxfuse._compat.symbolic import slowest_first
 from fxfuse.rewrite import ops
 from fxfuse.rewrite.definitions import Rule
-from fxfuse.rewrite.facts import Facts, Kind, tensors_in, value_of
+from fxfuse.rewrite.facts import Facts, Kind, call_of, tensors_in, value_of
 from fxfuse.rewrite.guards import Miss, NoGradient, describe
 from fxfuse.rewrite.match import Match
 from fxfuse.rewrite.record import Recorder
-from fxfuse.rewrite.spelling import has_tag, spell
+from fxfuse.rewrite.spelling import has_tag
 
 # What tells where a node came from. AOTAutograd and the generated kernels carry these along.
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
@@ -137,7 +139,7 @@ class Patch:
         """The whole replacement as one op. Only a rule's own source says what its kernels read and write."""
         if self.needs_grad and not self.keeps:
             raise NoGradient("a Triton kernel has no gradient")
-        if any(compat.storage_id(new) == compat.storage_id(each) for each in self._input_tensors()):
+        if any(storage_of(new) == storage_of(each) for each in self._input_tensors()):
             raise Miss("a replacement that launches a Triton kernel must return a new tensor")
         tensors = [node for node in self.inputs if isinstance(value_of(node), Tensor)]
         sizes = [node for node in self.inputs if isinstance(value_of(node), torch.SymInt)]
@@ -198,7 +200,7 @@ class Patch:
         distinct = bare and (home.escapes or (self.needs_grad and uses > 2))
         keep = (lambda x: x.view_as(x)) if distinct else (lambda x: x)
         same_place = _known_equal([new.storage_offset()], [old.storage_offset()])
-        if compat.storage_id(new) == compat.storage_id(old) and same_layout and same_place and not self.keeps:
+        if storage_of(new) == storage_of(old) and same_layout and same_place and not self.keeps:
             return keep
 
         exposed = home.escapes or home.written_after(root)
@@ -206,7 +208,7 @@ class Patch:
         if exposed and (not _fills_storage(old) or any(home in facts.storages(node) for node in others)):
             raise Miss(f"{root} is a view that is returned or written to, so it must keep its storage")
         if not compat.is_dense(old):
-            if not same_layout and not (self._only_read() and _order(new) == _order(old)):
+            if not same_layout and not (self._only_read() and slowest_first(new) == slowest_first(old)):
                 raise Miss(f"{root} is not dense, and its users may depend on its strides")
             same_layout = True
         borrowed = any(storage is facts.storage(each) for each in inputs)
@@ -246,13 +248,9 @@ class Patch:
             return
         narrowest = min(each.itemsize for node in self.match.nodes for each in tensors_in(value_of(node)))
         for node in self.nodes():
-            call, value = spell(node.op, node.target, node.args, node.kwargs), value_of(node)
-            if (
-                call
-                and call.op in ("add", "sub")
-                and isinstance(value, Tensor)
-                and value.itemsize < narrowest
-            ):
+            call, value = call_of(node), value_of(node)
+            adds = call and call.op in ("add", "sub") and isinstance(value, Tensor)
+            if adds and value.itemsize < narrowest:
                 raise Miss(f"the replacement would add in {value.dtype}, which is narrower than the pattern")
 
 
@@ -275,7 +273,3 @@ def _fills_storage(x: Tensor) -> bool:
     return compat.is_dense(x) and _known_equal(
         [x.untyped_storage().nbytes()], [math.prod(x.shape) * x.itemsize]
     )
-
-
-def _order(x: Tensor) -> list[int]:
-    return sorted(range(x.dim()), key=lambda dim: -(compat.size_hint(x.stride(dim)) or 0))

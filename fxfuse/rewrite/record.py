@@ -11,12 +11,13 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from fxfuse._compat import rewriting as compat
+from fxfuse._compat.storage import storage_of
+from fxfuse._compat.symbolic import Symbolic, expression
 from fxfuse.rewrite.facts import Region, tensors_in, value_of
 from fxfuse.rewrite.guards import Miss
 from fxfuse.rewrite.pattern import run_node
 from fxfuse.rewrite.spelling import kind_of, spell
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DUNDERS = {"div": "truediv", "idiv": "itruediv", "and": "and_", "or": "or_"}
 
 
@@ -28,7 +29,7 @@ class Recorder(TorchFunctionMode):
         self.graph, self.region = graph, Region.current()
         self.known = {id(value_of(node)): node for node in inputs}
         self.borrowed = {
-            compat.storage_id(each) for node in self.known.values() for each in tensors_in(value_of(node))
+            storage_of(each) for node in self.known.values() for each in tensors_in(value_of(node))
         }
         self.sizes: dict[Any, fx.Node] = {}
         self.no_gradient: str | None = None  # why autograd could not follow the replacement
@@ -41,7 +42,7 @@ class Recorder(TorchFunctionMode):
         if not all(map(compat.is_plain, operands)):
             raise Miss("the replacement uses a tensor that is not an argument of the rule")
         written = tensors_in(call.written(kind_of)) if call else []
-        if any(compat.storage_id(each) in self.borrowed for each in written):
+        if any(storage_of(each) in self.borrowed for each in written):
             raise Miss("the replacement writes to one of its arguments")
         result = func(*args, **kwargs)
         custom = call is not None and "::" in call.op
@@ -60,7 +61,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def node_of(self, value: Any) -> Any:
-        if isinstance(value, _SYMBOLIC):
+        if isinstance(value, Symbolic):
             return self._symbolic(value)
         if isinstance(value, Tensor) and id(value) not in self.known:
             raise Miss(
@@ -79,7 +80,7 @@ class Recorder(TorchFunctionMode):
                 self._add("call_function", operator.getitem, (node, position), {}, item)
 
     def _symbolic(self, value: Any) -> Any:
-        expr = compat.expression(value)
+        expr = expression(value)
         if expr.is_number:
             return float(expr) if isinstance(value, torch.SymFloat) else int(expr)
         if node := self._holder(expr):
@@ -97,10 +98,10 @@ class Recorder(TorchFunctionMode):
             return self.sizes[expr]
         for node in [*self.known.values(), *self.graph.find_nodes(op="placeholder", sort=False)]:
             value = value_of(node)
-            if isinstance(value, _SYMBOLIC) and compat.expression(value) == expr:
+            if isinstance(value, Symbolic) and expression(value) == expr:
                 return node
             for dim, size in enumerate(value.shape if id(value) in self.known and tensors_in(value) else ()):
-                if compat.expression(size) == expr:
+                if expression(size) == expr:
                     found = self.sizes[expr] = self.graph.call_method("size", (node, dim))
                     found.meta["example_value"] = size
                     return found

@@ -225,5 +225,5 @@ def _signatures(op: str, kinds: tuple[str, ...], keywords: tuple[tuple[str, str]
         fits = (packs or len(kinds) <= len(names)) and len(dict(given)) == len(given)
         fits = fits and {*defaults, *dict(given)} == set(parameters)
         if fits and all(_accepts(parameters[name], kind, op) for name, kind in given):
-            found += [(names, defaults, packs)] * ((names, defaults, packs) not in found)
-    return found
+            found.append((names, defaults, packs))
+    return [each for at, each in enumerate(found) if each not in found[:at]]

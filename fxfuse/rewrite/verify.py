@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxfuse._compat.rewriting import MODE_CHANGES, size_hint
+from fxfuse._compat.rewriting import MODE_CHANGES
+from fxfuse._compat.symbolic import size_hint
 from fxfuse.errors import VerifyError
 from fxfuse.rewrite.agreement import Fault, fault, same_draws, value_fault
 from fxfuse.rewrite.definitions import Pass
@@ -79,7 +80,8 @@ class Verifier:
             self._values = dict(zip(placeholders, copy.deepcopy(self.inputs), strict=True))
         pending, node = [], end.prev
         while node.op != "root" and (node not in self._values or node.op == "placeholder"):
-            pending += [node] * (node.op != "placeholder")
+            if node.op != "placeholder":
+                pending.append(node)
             node = node.prev
         with same_draws(self.inputs):
             for node in reversed(pending):

@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxfuse.ir.dtypes import FLOATS, INTEGERS
 from fxfuse.rewrite.definitions import rule
-from fxfuse.rewrite.guards import FLOATS, INTS, Const, Dim, Float, Int, require
+from fxfuse.rewrite.guards import Const, Dim, Float, Int, require
 
 
 # x + 0.0 is not among these: it turns -0.0 into 0.0.
@@ -47,7 +48,7 @@ def idle_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether every value of `narrow` is one of `wide`, which is of the same kind."""
-    if (wide in INTS and narrow in INTS) or (wide in FLOATS and narrow in FLOATS):
+    if (wide in INTEGERS and narrow in INTEGERS) or (wide in FLOATS and narrow in FLOATS):
         return torch.promote_types(wide, narrow) == wide
     return False
 

@@ -16,10 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, cat
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxfuse._compat.rewriting import size_hint
+from fxfuse._compat.symbolic import size_hint
+from fxfuse.ir.dtypes import HALVES
 from fxfuse.rewrite.definitions import rule
 from fxfuse.rewrite.facts import tensors_in, value_of
-from fxfuse.rewrite.guards import HALVES, Const, Dim, Float, require
+from fxfuse.rewrite.guards import Const, Dim, Float, require
 from fxfuse.rewrite.site import Site, current_site, worthwhile
 from fxfuse.rules.costs import call_bytes, fuses, nbytes
 

@@ -6,7 +6,7 @@ import math
 
 from torch import Tensor, fx
 
-from fxfuse._compat.rewriting import size_hint
+from fxfuse._compat.symbolic import size_hint
 from fxfuse.rewrite.facts import tensors_in, value_of
 from fxfuse.rewrite.site import Site
 from fxfuse.rewrite.spelling import has_tag

@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from fxfuse.ir.dtypes import HALVES
 from fxfuse.rewrite.definitions import rule
-from fxfuse.rewrite.guards import HALVES, Bool, Const, Dim, Float, require
+from fxfuse.rewrite.guards import Bool, Const, Dim, Float, require
 from fxfuse.rewrite.site import Site, current_site, worthwhile
 from fxfuse.rules.costs import feeds_only_kernels
 

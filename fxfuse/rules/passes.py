@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat.rewriting import overloads
+from fxfuse.ir.dtypes import FLOATS, HALVES, INTEGERS
 from fxfuse.rewrite.facts import Facts, Kind, tensors_in, value_of
-from fxfuse.rewrite.guards import FLOATS, HALVES, INTS
 from fxfuse.rewrite.passes import BuiltinPass
 from fxfuse.rewrite.pattern import run_node
 
@@ -117,7 +117,9 @@ def _element(facts: Facts, fill: fx.Node) -> Tensor | None:
     tensor, number = value_of(fill), _FILLS[facts.op(fill)]
     number = facts.forms(fill)[0].get("fill_value") if number is None else number
     usable = (
-        facts.info[fill].kind is Kind.PURE and tensor.dtype in (*FLOATS, *INTS) and not tensor.requires_grad
+        facts.info[fill].kind is Kind.PURE
+        and tensor.dtype in (*FLOATS, *INTEGERS)
+        and not tensor.requires_grad
     )
     if not usable or facts.storage(tensor).last_write or not isinstance(number, int | float):
         return None
@@ -136,7 +138,9 @@ def _folds(facts: Facts, node: fx.Node, fill: fx.Node, known: dict[fx.Node, Tens
     if op == "to":
         alike = result.dtype in FLOATS and result.dtype != source.dtype and "device" not in form
     else:
-        alike = result.dtype in (*FLOATS, *INTS) and result.dtype not in HALVES and form.get("alpha", 1) == 1
+        alike = (
+            result.dtype in (*FLOATS, *INTEGERS) and result.dtype not in HALVES and form.get("alpha", 1) == 1
+        )
     same_layout = str((result.device, result.shape, result.stride())) == str(
         (source.device, source.shape, source.stride())
     )

@@ -51,9 +51,8 @@ def power_to_rsqrt(x: Float) -> Tensor:
 def has_exact_reciprocal(c: float, dtype: torch.dtype) -> bool:
     """Whether `c` is a power of two, and it and its reciprocal are both normal numbers of `dtype`."""
     tiny = torch.finfo(dtype).tiny
-    return (
-        tiny <= abs(c) <= 1 / tiny and math.frexp(abs(c))[0] == 0.5 and float(c) == c
-    )  # a huge int may not be one
+    # A huge int may only round to one.
+    return tiny <= abs(c) <= 1 / tiny and math.frexp(abs(c))[0] == 0.5 and float(c) == c
 
 
 @rule(lambda x, c: x / c, numerics="exact")

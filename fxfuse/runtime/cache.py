@@ -75,9 +75,8 @@ def _trim(directory: Path) -> None:
     files = []
     for file in os.scandir(directory):
         with contextlib.suppress(FileNotFoundError):  # another process may be trimming too
-            files += [(file.stat().st_mtime, file.stat().st_size, file.path)] * bool(
-                _OURS.fullmatch(file.name)
-            )
+            if _OURS.fullmatch(file.name):
+                files.append((file.stat().st_mtime, file.stat().st_size, file.path))
     total = 0
     for _, size, path in sorted(files, reverse=True):
         if (total := total + size) > MOST_BYTES:

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import fx
 
+from fxfuse._compat.aot_cache import Boxed
 from fxfuse.codegen.host import Platform, write_host
 from fxfuse.compiler import Plan, fused_graph, plan
 from fxfuse.ir.expr import in_order, walk
@@ -26,7 +27,6 @@ from fxfuse.schedule.launches import Launch
 from fxfuse.target import Target
 
 log = logging.getLogger(__name__)
-Boxed = Callable[[list[Any]], Any]
 MOST_ALIGNMENTS = 4  # patterns of misaligned arguments that get kernels of their own
 _building = threading.Lock()
 

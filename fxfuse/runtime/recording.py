@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse._compat.cuda_graphs import Watch, base_of, borrowed, capture, copy_all, leaves
+from fxfuse._compat.aot_cache import Boxed
+from fxfuse._compat.cuda_graphs import Watch, borrowed, capture, copy_all
+from fxfuse._compat.storage import tree_leaves, view_base
+from fxfuse._compat.symbolic import slowest_first
+from fxfuse.ir.sizes import span
 from fxfuse.runtime.cuda import empty_strided, view
 
-Boxed = Callable[[list[Any]], Sequence[Any]]
 _READS_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -64,7 +67,7 @@ def _recipes(results: Sequence[Any], owners: list[Any]) -> Iterator[Callable[[li
             yield functools.partial(lambda constant, _: constant, result)
             continue
         if _address(result) not in sharing:
-            whole = _whole_storage(base_of(result))
+            whole = _whole_storage(view_base(result))
             sharing[_address(result)] = same[id(whole)] = len(owners)
             owners.append(whole)
         if id(result) in same:
@@ -74,7 +77,7 @@ def _recipes(results: Sequence[Any], owners: list[Any]) -> Iterator[Callable[[li
         if owner.dtype != result.dtype:
             raise Uncapturable("a result shares its storage with a tensor of another dtype")
         offset = result.storage_offset() - owner.storage_offset()
-        yield functools.partial(_alias, i, _layout(result), offset, base_of(result) is not result)
+        yield functools.partial(_alias, i, _layout(result), offset, view_base(result) is not result)
 
 
 def _alias(i: int, layout: tuple[Any, Any], offset: int, tracked: bool, owners: list[Any]) -> Tensor:
@@ -88,8 +91,7 @@ def _copies(owners: list[Any], positions: Sequence[int]) -> list[tuple[list[Tens
     groups: dict[torch.dtype, Any] = defaultdict(lambda: ([], []))
     for i in positions:
         if (x := owners[i]).numel():
-            extent = 1 + sum((size - 1) * stride for size, stride in zip(*_layout(x)))
-            flat = None if _is_dense(x) else ((extent,), (1,), 0)
+            flat = None if _is_dense(x) else ((span(*_layout(x)),), (1,), 0)
             groups[x.dtype][0].append(borrowed(view(x, *flat) if flat else x))
             groups[x.dtype][1].append((i, flat))
     return list(groups.values())
@@ -115,12 +117,9 @@ def _check_op(device: torch.device, staged: set[int], op: Any, args: Any, kwargs
         reads_back = bool(_READS_BACK.intersection(op.tags))
     if reads_back:
         raise Uncapturable(f"{op} reads a value back to the host")
-    for x in leaves((args, kwargs)):
-        if isinstance(x, Tensor | torch.device) and getattr(x, "device", x) not in (
-            device,
-            torch.device("cuda"),
-        ):
-            raise Uncapturable(f"{op} uses a device other than {device}")
+    placed = (x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor | torch.device))
+    if {getattr(x, "device", x) for x in placed} - {device, torch.device("cuda")}:
+        raise Uncapturable(f"{op} uses a device other than {device}")
     if "as_strided" in op.name() and isinstance(args[-1], int) and _address(args[0]) in staged:
         raise Uncapturable(f"{op} counts its offset from the storage of an argument that is copied")
 
@@ -131,11 +130,11 @@ def _layout(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def _address(x: Tensor) -> int:
     """What tensors that share memory have in common. Empty storages are told apart by identity."""
-    return x.untyped_storage().data_ptr() or -id(base_of(x))
+    return x.untyped_storage().data_ptr() or -id(view_base(x))
 
 
 def _is_dense(x: Tensor) -> bool:
-    return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
+    return x.permute(slowest_first(x)).is_contiguous()
 
 
 def _whole_storage(x: Tensor) -> Tensor:

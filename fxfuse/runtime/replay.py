@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
+from fxfuse._compat.aot_cache import Boxed
 from fxfuse._compat.cuda import is_capturing
 from fxfuse.runtime.cuda import current_stream, on_device
-from fxfuse.runtime.recording import Boxed, Recording, Uncapturable, check_values
+from fxfuse.runtime.recording import Recording, Uncapturable, check_values
 
 log = logging.getLogger(__name__)
 
@@ -116,8 +117,5 @@ class _Replayed:
 
     def _close(self, reason: object) -> None:
         self.open = False
-        log.warning(
-            "a compiled graph will record no %sCUDA graph: %s",
-            "further " * bool(self.recordings),
-            str(reason),
-        )
+        what = "no further CUDA graph" if self.recordings else "no CUDA graph"
+        log.warning("a compiled graph will record %s: %s", what, str(reason))

@@ -17,11 +17,13 @@ from fxfuse.errors import VerifyError
 from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.expr import walk
 from fxfuse.ir.primitives import PRIMITIVES
+from fxfuse.ir.sizes import span
 from fxfuse.ir.steps import Call, leaves
 from fxfuse.lower.choice import GENERATED
 from fxfuse.rewrite.agreement import Fault, value_fault
 from fxfuse.schedule.launches import Launch
 
+aten = torch.ops.aten
 FLIPPED = 0.01  # of the integers and booleans that are computed from rounded values may differ
 
 
@@ -50,17 +52,15 @@ class Verifier:
             if isinstance(buffer, Buffer) and buffer.traced_as and self.last_writer[buffer] == position:
                 node, index = self.nodes[buffer.traced_as[0]], buffer.traced_as[1]
                 self.check(command, node, index, got)
-                checked += [(node, got)] * isinstance(node.meta["val"], Tensor)
+                if isinstance(node.meta["val"], Tensor):
+                    checked.append((node, got))
         self.known.update((node, _copy(got)) for node, got in checked)
 
     def check(self, launch: Launch, node: fx.Node, index: int, got: Tensor) -> None:
         want = leaves([self.evaluate(node, exact=False)])[index]
         numerics = "relaxed" if self.fast else "reorder" if _rounds_otherwise(launch) else "exact"
-        if (
-            numerics != "exact"
-            and not want.is_floating_point()
-            and (got != want).sum() <= FLIPPED * want.numel()
-        ):
+        may_flip = numerics != "exact" and not want.is_floating_point()
+        if may_flip and (got != want).sum() <= FLIPPED * want.numel():
             return
         if numerics == "reorder" and want.dtype == torch.float64:  # nothing wider can judge between the two
             got, want = got.float(), want.float()
@@ -77,11 +77,7 @@ class Verifier:
         """With `exact`, in float64."""
         needed, pending = {root}, [root]
         while pending:
-            new = [
-                each
-                for each in pending.pop().all_input_nodes
-                if each not in needed and each not in self.known
-            ]
+            new = set(pending.pop().all_input_nodes) - needed - self.known.keys()
             needed.update(new)
             pending += new
         values: dict[fx.Node, Any] = {}
@@ -90,23 +86,15 @@ class Verifier:
             found = (values[x] if x in values else self.known[x]) if isinstance(x, fx.Node) else x
             if exact and isinstance(found, torch.dtype):
                 return torch.float64 if found.is_floating_point else found
-            return (
-                _copy(found, torch.float64)
-                if exact and isinstance(found, Tensor) and found.is_floating_point()
-                else found
-            )
+            widened = exact and isinstance(found, Tensor) and found.is_floating_point()
+            return _copy(found, torch.float64) if widened else found
 
         for node in sorted(needed):
             args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), operand)  # type: ignore[misc]
-            op: Any = (
-                torch.ops.aten.copy.default if node.target is torch.ops.aten.copy_.default else node.target
-            )
+            op: Any = aten.copy.default if node.target is aten.copy_.default else node.target
             result = operator.attrgetter(op)(self.module) if node.op == "get_attr" else op(*args, **kwargs)
-            values[node] = (
-                _laid_out(result, node.meta["val"])
-                if node.meta.get(GENERATED) and op is torch.ops.aten.clone.default
-                else result
-            )
+            changes_layout = node.meta.get(GENERATED) and op is aten.clone.default
+            values[node] = _laid_out(result, node.meta["val"]) if changes_layout else result
         return values[root]
 
 
@@ -123,8 +111,8 @@ def _copy(x: Any, dtype: torch.dtype | None = None) -> Any:
     """With the same strides, so that the graph's views apply to it."""
     if not isinstance(x, Tensor) or x.layout != torch.strided or (dtype and x.dtype == dtype):
         return x
-    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride())) if x.numel() else 0
-    return x.as_strided([span], [1]).to(dtype or x.dtype, copy=True).as_strided(x.shape, x.stride())
+    flat = x.as_strided([span(x.shape, x.stride())], [1])
+    return flat.to(dtype or x.dtype, copy=True).as_strided(x.shape, x.stride())
 
 
 def _laid_out(x: Tensor, traced: Tensor) -> Tensor:

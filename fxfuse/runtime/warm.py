@@ -17,7 +17,8 @@ import torch
 from torch import fx
 
 from fxfuse import __version__
-from fxfuse._compat.aot_cache import is_op, real_tensors
+from fxfuse._compat.aot_cache import is_op
+from fxfuse._compat.storage import real_tensors
 from fxfuse.ir import index
 from fxfuse.ir.expr import Expr
 from fxfuse.options import Options

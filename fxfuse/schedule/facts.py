@@ -110,30 +110,25 @@ class Questions:
 
         largest: list[Poly] = []
         for size in dynamic(reaches)[::-1]:
-            largest += [size] * (not any(at_most(size, other) for other in largest))
+            if not any(at_most(size, other) for other in largest):
+                largest.append(size)
         uneven = [size for size in dynamic(strides) if known_factor(size) % MULTIPLE]
         return Questions(tuple(pointers), tuple(uneven), tuple(dynamic(rows)), tuple(largest))
 
     def key_source(self, pointers: list[str]) -> str:
         """Python that computes the key, from the names of the arguments' addresses."""
         each = "".join(f"{name} & 15 > 0, " for name in pointers)
-        return "({},)".format(
-            ", ".join(
-                [f"({' | '.join(pointers or '0')}) & 15 and ({each})"]
-                + [f"{size} % {MULTIPLE} == 0" for size in self.strides]
-                + [f"min(max(({size} - 1).bit_length(), {SHORTEST}), {LONGEST + 1})" for size in self.rows]
-                + [" and ".join(f"{size} < {NARROW}" for size in self.reaches)] * bool(self.reaches)
-            )
-        )
+        answers = [f"({' | '.join(pointers or '0')}) & 15 and ({each})"]
+        answers += [f"{size} % {MULTIPLE} == 0" for size in self.strides]
+        answers += [f"min(max(({size} - 1).bit_length(), {SHORTEST}), {LONGEST + 1})" for size in self.rows]
+        if self.reaches:
+            answers.append(" and ".join(f"{size} < {NARROW}" for size in self.reaches))
+        return f"({', '.join(answers)},)"
 
     def traced_key(self) -> Key:
         """The key for the sizes seen while tracing, and aligned arguments."""
-        symbols = {
-            s.text: s.example
-            for size in self.strides + self.rows + self.reaches
-            for m, _ in size.terms
-            for s in m
-        }
+        terms = (term for size in self.strides + self.rows + self.reaches for term, _ in size.terms)
+        symbols = {each.text: each.example for term in terms for each in term}
         source = self.key_source([])
         for text in sorted(symbols, key=len, reverse=True):
             source = source.replace(text, f"({symbols[text]})")

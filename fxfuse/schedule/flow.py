@@ -140,9 +140,5 @@ class Flow:
             if isinstance(slot.step, Kernel):
                 if (kept := slot.step.keeping(lambda store: self.is_wanted(store.buffer))) is not slot.step:
                     self.replace([slot], [kept])
-            elif (
-                not slot.step.ordered
-                and not slot.step.fence
-                and not any(map(self.is_wanted, slot.step.writes))
-            ):
+            elif not (slot.step.ordered or slot.step.fence or any(map(self.is_wanted, slot.step.writes))):
                 self.remove(slot)

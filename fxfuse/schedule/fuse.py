@@ -123,7 +123,8 @@ class _Fuser:
             if (own := self.live(slot)) is not None:
                 free = [buffer for buffer in own.kernel.writes if self.can_inline(buffer)]
                 # A launch is saved only if all its stores go, though none may pay for itself alone.
-                for buffers in [free] * (len(free) > 1) + [[buffer] for buffer in free]:
+                alone = [[buffer] for buffer in free]
+                for buffers in [free, *alone] if len(free) > 1 else alone:
                     changed |= all(map(self.can_inline, buffers)) and self.recompute(buffers)
         return changed
 
@@ -152,20 +153,20 @@ class _Fuser:
         if not all(is_strided(store.address) and not store.value.reductions for store in taken):
             return False
         plans = []
-        for stores in [taken] + [frugal] * (frugal != taken):
+        for stores in [taken] if frugal == taken else [taken, frugal]:
             sources: dict[Buffer, list[Store]] = defaultdict(list)
             for store in stores:
                 sources[store.buffer].append(store)
             pieces = len(stores) > len(sources)
-            for select in [False] * (not pieces or all(map(self.can_cut, readers))) + [True] * pieces:
-                plans += self.rewritten(readers, dict(sources), select)
+            if not pieces or all(map(self.can_cut, readers)):
+                plans += self.rewritten(readers, dict(sources), select=False)
+            if pieces:
+                plans += self.rewritten(readers, dict(sources), select=True)
         plan = min((kept | plan for plan in plans), key=self.seconds, default=None)
         if plan is None:
             return False
-        saves_launch = sum(map(len, plan.values())) < len(plan)
-        if self.seconds(plan) >= self.seconds({slot: [slot.kernel] for slot in plan}) * (
-            1 + DOUBT * saves_launch
-        ):
+        margin = 1 + DOUBT if sum(map(len, plan.values())) < len(plan) else 1
+        if self.seconds(plan) >= self.seconds({slot: [slot.kernel] for slot in plan}) * margin:
             return False
         after = frozenset().union(*(writer.after for writer in writers))
         for slot, kernels in plan.items():
@@ -208,10 +209,8 @@ class _Fuser:
     def cut_to_join(self, slot: Slot, buffer: Value) -> bool:
         stores, writers = self.pieces(buffer), list(self.flow.writers[buffer])
         plain = not buffer.overwrites and all(is_strided(store.address) for store in stores)
-        if (
-            not (plain and 1 < len(stores) <= MOST_PIECES)
-            or (key := (slot, buffer, *writers)) in self.weighed
-        ):
+        key = slot, buffer, *writers
+        if not (plain and 1 < len(stores) <= MOST_PIECES) or key in self.weighed:
             return False
         self.weighed.add(key)
         if any(self.flow.between(writer, slot) is None for writer in writers):

@@ -120,7 +120,8 @@ def cut(kernels: Sequence[Kernel], buffer: Buffer, stores: Sequence[Store]) -> l
             except Refine as refine:
                 halves = [kernel.substituted(refine.indices)]
             pending[:0] = halves
-            parts += [kernel] * (not halves)
+            if not halves:
+                parts.append(kernel)
     except _Stuck:
         return None
     return None if pending else parts

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from fxfuse.ir.expr import HALVES, Expr, apply
+from fxfuse.ir.dtypes import HALVES
+from fxfuse.ir.expr import Expr, apply
 from fxfuse.ir.index import transform
 from fxfuse.ir.steps import Graph, Kernel
 

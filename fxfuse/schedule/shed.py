@@ -11,7 +11,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fxfuse.ir.buffers import Value, memory_of
-from fxfuse.ir.expr import DTYPES, Expr, is_lossless
+from fxfuse.ir.dtypes import DTYPES
+from fxfuse.ir.expr import Expr, is_lossless
 from fxfuse.ir.steps import Call, Graph, Kernel, Step, values_in
 from fxfuse.schedule.forms import frontier
 from fxfuse.schedule.layouts import memory_order

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fxfuse.ir.buffers import SECTOR
-from fxfuse.ir.expr import DTYPES, TRUE, Expr, apply, in_order, reduce, walk
+from fxfuse.ir.dtypes import DTYPES
+from fxfuse.ir.expr import TRUE, Expr, apply, in_order, reduce, walk
 from fxfuse.ir.index import affine, axis, extent, inside, is_strided, number, substitute, within
 from fxfuse.ir.reductions import centred, floored
 from fxfuse.ir.sizes import Size, ceil_div, example, is_early, power_of_two_above, product, symbol
@@ -62,10 +63,9 @@ def _split(kernel: Kernel, gpu: Gpu) -> list[Kernel]:
     needed = statistics(replace(kernel, stores=(*finish, *first, *rest)), later.roots, early)
     finish += [store for store in needed.values() if store not in finish]
     later = later.with_roots(replaced(later.roots, {x: store.load for x, store in needed.items()}))
-    if {store.buffer.home for store in finish} & {
-        v.home for v in later.reads if v not in Kernel(tuple(finish)).writes
-    }:
-        return [kernel]
+    finished = Kernel(tuple(finish)).writes
+    if {v.home for v in finished} & {v.home for v in later.reads if v not in finished}:
+        return [kernel]  # the second pass would read what has been overwritten
     first, later = _share(kernel, first, later, over)
     partial, finisher = _in_chunks(kernel, first, Kernel(tuple(finish)), over, parts)
     return [partial.coalesced(), finisher.coalesced(), *(_split(later.coalesced(), gpu) if rest else [])]
@@ -113,7 +113,7 @@ def _share(
             if x in known and x.axes == kernel.axes and x.dtype in DTYPES and len(x.loads) > 1:
                 store = stored.get(x) or stash(kernel, x, order)
                 lighter = later.with_roots(replaced(later.roots, {x: store.load}))
-                extra = [store] * (x not in stored)
+                extra = [] if x in stored else [store]
                 written = sum(cost.nbytes(each.buffer, each.address) for each in extra)
                 choices.append((cost.traffic(lighter) + written, len(choices), first + extra, lighter))
         _, rank, first, later = min(choices)

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from fxfuse.ir.buffers import Value, packed
-from fxfuse.ir.expr import DTYPES, Expr, walk
+from fxfuse.ir.dtypes import DTYPES
+from fxfuse.ir.expr import Expr, walk
 from fxfuse.ir.index import extent, is_strided, rebuild
 from fxfuse.ir.steps import Kernel, Store
 from fxfuse.schedule.forms import frontier

@@ -30,6 +30,7 @@ WIDEST_COLUMNS = 256  # a warp reads one row of this many 16-bit elements in one
 TRANSPOSED = 64  # a side of a transposing tile: whole 128-byte lines of 16-bit elements, both ways
 LARGEST_TILE = 1 << 20  # Triton's limit
 LARGE = 1 << 20  # a dynamic size is tiled as if it were at least this, as small launches are quick anyway
+Role = Literal["grid", "held", "looped"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Dim:
 
     axes: tuple[Expr, ...]
     block: int
-    role: Literal["grid", "held", "looped"] = "grid"
+    role: Role = "grid"
 
     @property
     def size(self) -> Size:
@@ -95,6 +96,11 @@ def streamed(kernel: Kernel, over: frozenset[Expr]) -> Kernel:
     """With the one-pass forms of its reductions along the axes."""
     visit = lambda x: one_pass(x) if x.op == "reduce" and x.attr[1] & over else x
     return kernel.with_roots(transform(kernel.roots, visit, lambda x: not x.reductions))
+
+
+def _dims(axes: Sequence[Expr], block: int, role: Role = "grid") -> tuple[Dim, ...]:
+    """One dimension, unless there are no axes."""
+    return (Dim(tuple(axes), block, role),) if axes else ()
 
 
 def _room(axes: Sequence[Expr]) -> int:
@@ -202,7 +208,7 @@ def _rows_and_columns(kernel: Kernel, row: frozenset[Expr]) -> Tiled:
     parts, rows, columns = (_fastest_last(kernel, each) for each in (kernel.axes - row - over, over, row))
     held = Dim(columns, _room(columns), "held")
     looped = Dim(rows, max(1, min(_room(rows), ROW_TILE // held.block)), "looped")
-    return Tiled(kernel, (Dim(parts, 1),) * bool(parts) + (looped, held), _warps(looped.block * held.block))
+    return Tiled(kernel, (*_dims(parts, 1), looped, held), _warps(looped.block * held.block))
 
 
 def _reduction(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
@@ -227,12 +233,9 @@ def _reduction(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
         return max(narrowest, min(most, _room(kept), power_of_two_below(rows / (gpu.processors * 2))))
 
     def tiled(width: int, dim: Dim, warps: int) -> Tiled:
-        along, across = (
-            (dim, *(Dim((each,), depth, "held") for each in short)),
-            (Dim(kept, width),) * bool(kept),
-        )
+        along, across = (dim, *_dims(short, depth, "held")), _dims(kept, width)
         dims = along + across if columns and fast[0] in kept else across + along
-        return Tiled(kernel, (Dim(batch, 1),) * bool(batch) + dims, warps)
+        return Tiled(kernel, _dims(batch, 1) + dims, warps)
 
     looping = streamed(kernel, over)
     twice = _needs_second_pass(looping, over)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fxfuse.codegen.source import KernelSource, Param
-from fxfuse.ir.expr import DTYPES
+from fxfuse.ir.dtypes import DTYPES
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.runtime.build import build
 

@@ -7,7 +7,8 @@ import torch
 from torch import fx
 from torch._subclasses import FakeTensorMode
 
-from fxfuse.ir.expr import DTYPES, host
+from fxfuse.ir.dtypes import DTYPES
+from fxfuse.ir.expr import host
 from fxfuse.lower.elementwise import ELEMENTWISE, Context, Element, Unsupported
 from fxfuse.target import H100, Target
 

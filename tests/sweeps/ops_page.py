@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fxfuse.capture.expansions import EXPANSIONS, RANDOM_EXPANSIONS
-from fxfuse.ir.expr import DTYPES
+from fxfuse.ir.dtypes import DTYPES
 from fxfuse.lower.choice import LOWERINGS
 from fxfuse.lower.elementwise import ELEMENTWISE, table
 

@@ -13,7 +13,8 @@ from typing import Generic, TypeVar
 
 import torch
 
-from fxfuse.ir.expr import HALVES, Expr, Operand, apply, const, where
+from fxfuse.ir.dtypes import HALVES
+from fxfuse.ir.expr import Expr, Operand, apply, const, where
 from fxfuse.lower.elementwise.table import Context
 
 _T = TypeVar("_T")

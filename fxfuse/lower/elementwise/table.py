@@ -10,15 +10,16 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from fxfuse.ir import expr
-from fxfuse.ir.expr import DTYPES, HALVES, Expr, Number, const
+from fxfuse.ir import dtypes as kinds
+from fxfuse.ir.expr import Expr, Number, const, is_lossless
 from fxfuse.target import Target
 
-FLOATS = frozenset(dtype for dtype in DTYPES if dtype.is_floating_point)
-WIDE_FLOATS = FLOATS.difference(HALVES)
-INTEGERS = frozenset(expr.INTEGERS)
+FLOATS = frozenset(kinds.FLOATS)
+WIDE_FLOATS = FLOATS.difference(kinds.HALVES)
+INTEGERS = frozenset(kinds.INTEGERS)
 NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {torch.bool}
+ANY = NUMBERS | BITS
 
 
 class Unsupported(Exception):
@@ -47,7 +48,7 @@ class Context:
 
     @property
     def half(self) -> bool:
-        return self.dtype in HALVES
+        return self.dtype in kinds.HALVES
 
     @property
     def opmath(self) -> torch.dtype:
@@ -105,7 +106,7 @@ def checked(x: Argument, dtype: torch.dtype) -> Expr:
         fits = limits.min <= value.attr <= limits.max if math.isfinite(value.attr) else dtype in FLOATS
     else:  # a number that is computed from sizes is taken to be within float32's range
         wide = dtype in FLOATS - {torch.float16} and (kind(x) == "number" or value.dtype in INTEGERS)
-        fits = wide or expr.is_lossless(value.dtype, dtype)
+        fits = wide or is_lossless(value.dtype, dtype)
     if not fits:
         raise Unsupported(f"the scalar {value} may overflow {dtype}")
     return convert(value, dtype)
@@ -122,7 +123,7 @@ def known(x: Any, what: str) -> Number:
 class Elementwise:
     lower: Callable[..., Expr]  # (Context, *args, **kwargs) to an expression of the result's dtype
     weight: int = 1  # primitive ops that it counts as, toward `fusion_threshold`
-    dtypes: frozenset[torch.dtype] = DTYPES  # of the result
+    dtypes: frozenset[torch.dtype] = ANY  # of the result
 
 
 ELEMENTWISE: dict[Any, Elementwise] = {}
@@ -130,7 +131,7 @@ Formula = TypeVar("Formula", bound=Callable[..., Expr])
 
 
 def lowers(
-    names: str, dtypes: frozenset[torch.dtype] = DTYPES, weight: int = 1, promotes: bool = True
+    names: str, dtypes: frozenset[torch.dtype] = ANY, weight: int = 1, promotes: bool = True
 ) -> Callable[[Formula], Formula]:
     """Enters a formula under each of the ATen overloads named. Its value is rounded to the result's dtype.
 
