@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fxfuse
+from benchmarks.cases import CASES, select
 from benchmarks.targets import TARGETS, is_library_call
 from benchmarks.workloads import TINY, WORKLOADS
 from fxfuse.runtime.build import build
@@ -30,6 +31,21 @@ def test_the_plan_meets_its_target_and_compiles_well(name):
         assert not re.search(r"\b(div|rem)\.[su]64", kernel.binary.ptx), kernel.source
         if kernel.bytes_moved > 20e6 and not name.startswith("window"):  # its rows of 49 are not aligned
             assert re.search(r"(ld|st)\.global(\.\w+)*\.(v4\.b32|v2\.b64)", kernel.binary.ptx), kernel.source
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name == "groupnorm_silu_train@odd" else pytest.param(name, marks=pytest.mark.sweep)
+        for name in select(["variations", "models"])
+    ],
+)
+def test_other_sizes_compile(name):
+    """The odd group norm uses a broadcast operand both inside its loop and after it."""
+    pytest.importorskip("triton")
+    report = fxfuse.explain(*CASES[name].make("meta"), backward=CASES[name].train)
+    binaries = build([kernel.compiled_from for kernel in report.kernels], 90)
+    assert report.launches and not [binary for binary in binaries if isinstance(binary, Exception)]
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -17,7 +17,7 @@ from typing import Any
 
 import triton
 from triton._C import libtriton
-from triton.backends.compiler import GPUTarget
+from triton.backends.compiler import GPUTarget, Language
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
 
@@ -80,8 +80,8 @@ def _backend(capability: int) -> Any:
     return make_backend(GPUTarget("cuda", capability, 32))
 
 
-def compile_kernel(source: KernelSource, capability: int) -> tuple[bytes, str, int]:
-    """The cubin, the PTX and the bytes of shared memory."""
+def front_end(source: KernelSource, capability: int) -> tuple[Any, Any]:
+    """The kernel in Triton's IR, and the context that it lives in. This finds errors of type and scope."""
     backend = _backend(capability)
     chosen = backend.parse_options(options(source))
     context = libtriton.ir.context()
@@ -90,17 +90,20 @@ def compile_kernel(source: KernelSource, capability: int) -> tuple[bytes, str, i
     with _front_end:
         tree = ASTSource(jit_function(source), **description(source))
         hooks = backend.get_codegen_implementation(chosen), backend.get_module_map()
-        code = tree.make_ir(backend.target, chosen, *hooks, context)
-    stages: dict[str, Any] = {}
-    backend.add_stages(stages, chosen, tree.language)
+        return tree.make_ir(backend.target, chosen, *hooks, context), context
+
+
+def compile_kernel(source: KernelSource, capability: int) -> tuple[bytes, str, int]:
+    """The cubin, the PTX and the bytes of shared memory."""
+    code, _context = front_end(source, capability)
+    backend, stages = _backend(capability), dict[str, Any]()
+    chosen = backend.parse_options(options(source))
+    backend.add_stages(stages, chosen, Language.TRITON)
     metadata, results = {"target": backend.target, **vars(chosen)}, {}
     for name, stage in stages.items():
         code = results[name] = stage(code, metadata)
-    if (
-        metadata["global_scratch_size"]
-        or metadata["profile_scratch_size"]
-        or metadata["num_warps"] != source.warps
-    ):
+    scratch = metadata["global_scratch_size"] or metadata["profile_scratch_size"]
+    if scratch or metadata["num_warps"] != source.warps:
         raise NotImplementedError("the kernel needs scratch memory or extra warps, which launches don't give")
     return results["cubin"], results["ptx"], metadata["shared"]
 

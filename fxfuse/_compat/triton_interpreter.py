@@ -71,13 +71,27 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
 
+def _scoped(definition: ast.FunctionDef) -> Iterator[ast.stmt]:
+    """Its statements. As in a compiled kernel, a name that is first set in a loop ends with the loop."""
+    known = {argument.arg for argument in definition.args.args}
+    for statement in definition.body:
+        yield statement
+        names = (each for each in ast.walk(statement) if isinstance(each, ast.Name))
+        new = {name.id for name in names if isinstance(name.ctx, ast.Store)} - known
+        if new and isinstance(statement, ast.For) and "static_range" not in ast.unparse(statement.iter):
+            ending = ast.parse(f"{' = '.join(new)} = None; del {', '.join(new)}")
+            yield from ast.increment_lineno(ending, statement.lineno - 1).body
+        else:
+            known |= new
+
+
 def _rewritten(function: Any) -> Callable[..., Any]:
     lines, first = inspect.getsourcelines(function)
     tree: Any = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))), first - 1)
     definition = tree.body[0]
     definition.decorator_list = []
     definition.args.posonlyargs.insert(0, ast.arg(_RUN))
-    definition.body = [_Rewriter().visit(statement) for statement in definition.body]
+    definition.body = [_Rewriter().visit(statement) for statement in _scoped(definition)]
     code = compile(ast.fix_missing_locations(tree), function.__code__.co_filename, "exec")
     defined: dict[str, Any] = {}
     exec(code, function.__globals__, defined)

@@ -50,6 +50,7 @@ class _Writer:
         self.tiled, self.kernel, self.overwriting, self.fast = tiled, tiled.kernel, overwriting, fast
         self.indexing = Indexing(tiled, narrow)
         self.lines = self.indexing.prologue()
+        self.spanned = self.indexing.spanned  # the dimensions that a value may have at this point
         self.indent = ""
         self.known: dict[Expr, _Text] = {}
         self.counts: Counter[str] = Counter()
@@ -63,6 +64,8 @@ class _Writer:
         stores = self.kernel.stores
         if self.tiled.loop:
             self.write_loops(self.tiled.loop)
+            self.spanned = [dim for dim in self.spanned if dim is not self.tiled.loop]
+            self.known = {x: text for x, text in self.known.items() if self.tiled.loop not in text.dims}
         self.write_stores([store for store in stores if not store.axes & self.loop_axes])
 
     def bytes_moved(self) -> int:
@@ -180,11 +183,9 @@ class _Writer:
     def write_store(self, store: Store) -> None:
         value = self.tensor(store.value)
         place, mask = self.access(store.buffer, store.address, stored=True)
-        if not value.dims <= place.dims or (
-            not place.dims and self.indexing.spanned and not self.is_scalar(store.value)
-        ):
-            place = _Text(f"{place.text} + tl.zeros({self.indexing.shape(self.indexing.spanned)}, tl.int32)")
-            mask = self.mask(self.kernel.axes, guards(store.address))
+        if not value.dims <= place.dims or not (place.dims or self.is_scalar(store.value)):
+            place = _Text(f"{place.text} + tl.zeros({self.indexing.shape(self.spanned)}, tl.int32)")
+            mask = self.mask((dim.axes[0] for dim in self.spanned), guards(store.address))
         self.emit(f"tl.store({place.text}, {value.text}{f', {mask.text}' if mask else ''})")
 
     def is_scalar(self, x: Expr) -> bool:
@@ -199,7 +200,7 @@ class _Writer:
 
     def load(self, buffer: Buffer, address: Expr) -> _Text:
         place, mask = self.access(buffer, address, stored=False)
-        spanned, fastest = self.indexing.spanned, self.tiled.dims[-1:]
+        spanned, fastest = self.spanned, self.tiled.dims[-1:]
         along = any(strides_of(address).get(dim.axes[-1]) == 1 and dim in place.dims for dim in fastest)
         if along and len(place.dims) < len(spanned):
             # Else Triton gives this load a layout of its own, and moves the whole tile to and from it.

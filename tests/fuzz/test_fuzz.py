@@ -7,11 +7,13 @@ import torch
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
+from fxfuse.runtime.build import build
 from fxfuse.target import INTERPRETER
 from tests.fuzz.programs import generate
-from tests.support.agree import assert_same, observe
+from tests.support.agree import assert_same, observe, watching
 from tests.support.gpus import SMALL, planning_for
 
+BUILT = 0.1  # of the programs are compiled all the way, which takes longer than the rest of the check
 OPTIONS = {
     "interpret": [True] * 7 + [False],
     "fusion_threshold": [1, 1, 2, 4],
@@ -31,6 +33,19 @@ def compare(program, device, **keywords):
         assert_same(observe(compiled, program.inputs(shape, device)), want, **tolerance)
 
 
+def assert_builds(built, fully):
+    """The interpreter takes some code that Triton's compiler doesn't."""
+    from fxfuse._compat.triton_compiler import front_end
+
+    sources = list({kernel.source for kernel in built.kernels})
+    for source in sources:
+        front_end(source, 90)
+    for binary in (
+        build(sources, 90) if fully and all(tile.elements <= 1 << 13 for tile in built.tiles) else ()
+    ):
+        assert not isinstance(binary, Exception), binary
+
+
 def check(program, random, device="cpu"):
     """False if the program shows a limit of Dynamo's or AOTAutograd's, so that it says nothing of fxfuse."""
     options = {name: random.choice(values) for name, values in OPTIONS.items()}
@@ -38,8 +53,9 @@ def check(program, random, device="cpu"):
         options["numerics"] = random.choice(["eager", "eager", "eager", "fast"])
     gpu = random.choice([SMALL, SMALL, INTERPRETER])
     try:
-        with planning_for(gpu):
+        with planning_for(gpu), watching() as built:
             compare(program, device, backend="fxfuse", options=options)
+        assert_builds(built, fully=random.random() < BUILT)
     except Exception as error:
         try:
             compare(program, device, backend="aot_eager")

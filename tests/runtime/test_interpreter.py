@@ -193,6 +193,12 @@ def test_reductions_helpers_and_loops():
     torch.testing.assert_close(out, torch.stack(expected, 1))
 
 
+def test_a_name_that_a_loop_defines_ends_with_it():
+    body = "for step in range(0, 2):\n    last = step\ntl.store(out, last)"
+    with pytest.raises(NameError, match="last"):
+        launcher(kernel("out:*i32", body))(1, torch.zeros(1, dtype=torch.int32))
+
+
 def test_scalars_have_their_declared_types():
     body = "tl.store(out, d)\ntl.store(out + 1, f)\ntl.store(out + 2, n * n)\ntl.store(out + 3, m * m + flag)"
     launch = launcher(kernel("out:*fp64 d:fp64 f:fp32 n:i32 m:i64 flag:i1", body))
