@@ -43,6 +43,12 @@ class Store:
         return Expr("load", (self.address,), self.buffer.dtype, self.buffer)
 
     @property
+    def is_whole(self) -> bool:
+        """No other kernel writes a piece of the buffer, so its readers wait for this one alone."""
+        elements = product(map(extent, self.address.axes))
+        return is_strided(self.address) and elements == product(self.buffer.sizes)
+
+    @property
     def changes_nothing(self) -> bool:
         """It writes back what the same memory already holds."""
         value = self.value

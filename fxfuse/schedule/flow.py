@@ -108,11 +108,12 @@ class Flow:
         return found
 
     def can_read(self, slot: Slot, value: Value) -> bool:
-        """Whether the value is still in memory when this step runs."""
+        """Whether all the value's pieces have been written when this step runs, and not yet overwritten."""
         newer = (new for each in (value, *value.aliases) for new in self.later.get(each, ()))
-        return all(
-            writer is slot or writer.position > slot.position for new in newer for writer in self.writers[new]
-        )
+        later = [writer for new in newer for writer in self.writers[new] if writer is not slot]
+        if any(writer.position <= slot.position for writer in later):
+            return False
+        return value in slot.step.reads or all(each.position < slot.position for each in self.writers[value])
 
     def between(self, first: Slot, second: Slot) -> list[Slot] | None:
         """What `second` needs that comes after `first`, or None if any of that needs `first`."""

@@ -12,7 +12,7 @@ from dataclasses import replace
 from fxfuse.ir.buffers import SECTOR
 from fxfuse.ir.dtypes import DTYPES
 from fxfuse.ir.expr import TRUE, Expr, apply, in_order, reduce, walk
-from fxfuse.ir.index import affine, axis, extent, inside, is_strided, number, substitute, within
+from fxfuse.ir.index import affine, axis, extent, inside, number, substitute, within
 from fxfuse.ir.reductions import centred, floored
 from fxfuse.ir.sizes import Size, ceil_div, example, is_early, power_of_two_above, product, symbol
 from fxfuse.ir.steps import Graph, Kernel, Step, Store, volume
@@ -106,7 +106,7 @@ def _share(
     """Let the second pass load a value from the first, wherever that moves less than recomputing it."""
     order = memory_order(kernel, kernel.axes)
     while later.stores:
-        stored = {store.value: store for store in first if is_strided(store.address)}
+        stored = {store.value: store for store in first if store.is_whole}
         known = set(walk([x.args[0] for x in kernel.reductions] + list(stored)))
         choices = [(cost.traffic(later), 0, first, later)]
         for x in walk(later.roots):

@@ -33,9 +33,7 @@ def replaced(roots: Sequence[Expr], values: Mapping[Expr, Expr]) -> list[Expr]:
 def statistics(kernel: Kernel, roots: Sequence[Expr], wanted: frozenset[Expr]) -> dict[Expr, Store]:
     """Stores for what `roots` need of the `wanted` reductions: the kernel's own where it has them."""
     over = frozenset().union(*(each.attr[1] for each in wanted))
-    own = {
-        store.value: store for store in kernel.stores if is_strided(store.address) and not store.axes & over
-    }
+    own = {store.value: store for store in kernel.stores if store.is_whole and not store.axes & over}
     order = memory_order(kernel, kernel.axes - over)
 
     def is_statistic(x: Expr) -> bool:

@@ -110,6 +110,22 @@ def test_a_barrier_ends_a_kernel_and_copies_nothing(device):
     assert_agrees(fn, (x,), eager={"mm"})
 
 
+@pytest.mark.parametrize("rows", [4, 400])
+def test_a_value_is_not_read_from_a_cat_that_is_finished_later(rows, device):
+    """As in a DenseNet, where each layer joins all the features so far."""
+
+    def fn(x, w):
+        features = [x.tanh(), x.mean(0, keepdim=True).expand_as(x)]
+        for _ in range(3):
+            joined = F.batch_norm(torch.cat(features, 1), None, None, training=True).relu()
+            features.append(joined @ w[: joined.size(1)])
+        top = x.amax(0)
+        return features[-1], torch.cat([top, ((x - top) @ w[:8]).sum(0)])
+
+    args = randn(rows, 8, device=device, grad=True), randn(32, 8, device=device, grad=True)
+    assert_agrees(fn, args, eager={"mm"}, rtol=1e-6, atol=1e-6)
+
+
 def test_verify_passes_right_kernels_and_names_a_wrong_one(device, monkeypatch):
     def fn(x, w):
         return (F.layer_norm(x.mul_(2), [8]) @ w).relu() - 1
