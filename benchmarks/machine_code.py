@@ -6,9 +6,10 @@ python -m benchmarks.machine_code [CASE ...] [--kernels]
 from __future__ import annotations
 
 import argparse
+import re
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -54,6 +55,10 @@ def ours(name: str) -> Iterator[Launched]:
         for launch, kernel in zip((each for each in program.commands if isinstance(each, Launch)), kernels):
             alone = [write_kernel(Launch((each,), launch.warps), (), facts, False) for each in launch.members]
             sources = [each.source for each in alone] if len(alone) > 1 else [kernel.compiled_from]
+            # All but the last program take the branch that has no mask.
+            sources = [
+                replace(each, text=re.sub("if pid < COLS //.*", "if True:", each.text)) for each in sources
+            ]
             parts = []
             for member, binary in zip(launch.members, build(sources, H100.capability)):
                 trips = -(-example(member.loop.size) // member.loop.block) if member.loop else 1

@@ -11,7 +11,7 @@ import torch
 
 from fxfuse.codegen.accumulators import Accumulator, combined, masked
 from fxfuse.codegen.indexing import Argument, Indexing, Scalar
-from fxfuse.codegen.values import atom, constant, fill_in, literal, type_text
+from fxfuse.codegen.values import atom, constant, fill_in, indented, literal, type_text
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.dtypes import HALVES
 from fxfuse.ir.expr import INDEX, TRUE, Expr, reduce, walk
@@ -34,9 +34,18 @@ class Body:
 
 def write_body(tiled: Tiled, overwriting: Collection[Value], narrow: bool, fast: bool) -> Body:
     """`overwriting` are the buffers whose memory the kernel also reads, under another name."""
-    writer = _Writer(tiled, overwriting, narrow, fast)
-    writer.write()
-    return Body(tuple(writer.lines), writer.indexing.arguments, writer.indexing.dtype, writer.bytes_moved())
+    indexing = Indexing(tiled, narrow)
+    prologue = indexing.prologue()
+    writer = _Writer(indexing, overwriting, fast)
+    lines = writer.write()
+    if tiled.ragged_end:
+        (dim,), indexing.is_inside = tiled.dims, True
+        unmasked = _Writer(indexing, overwriting, fast).write()
+        test = (
+            f"if pid < {indexing.length(dim)} // {indexing.block(dim)}:  # a mask would keep accesses narrow"
+        )
+        lines = [test, *indented(unmasked), "else:", *indented(lines)]
+    return Body((*prologue, *lines), indexing.arguments, indexing.dtype, writer.bytes_moved())
 
 
 @dataclass(frozen=True)
@@ -46,10 +55,11 @@ class _Text:
 
 
 class _Writer:
-    def __init__(self, tiled: Tiled, overwriting: Collection[Value], narrow: bool, fast: bool) -> None:
-        self.tiled, self.kernel, self.overwriting, self.fast = tiled, tiled.kernel, overwriting, fast
-        self.indexing = Indexing(tiled, narrow)
-        self.lines = self.indexing.prologue()
+    def __init__(self, indexing: Indexing, overwriting: Collection[Value], fast: bool) -> None:
+        self.indexing, self.overwriting, self.fast = indexing, overwriting, fast
+        self.tiled = tiled = indexing.tiled
+        self.kernel = tiled.kernel
+        self.lines: list[str] = []
         self.spanned = self.indexing.spanned  # the dimensions that a value may have at this point
         self.indent = ""
         self.known: dict[Expr, _Text] = {}
@@ -60,13 +70,14 @@ class _Writer:
         self.pass_number, self.last_pass = -1, 0  # the first is -1 outside any loop
         self.touched: Counter[tuple[int, Buffer, bool]] = Counter()
 
-    def write(self) -> None:
+    def write(self) -> list[str]:
         stores = self.kernel.stores
         if self.tiled.loop:
             self.write_loops(self.tiled.loop)
             self.spanned = [dim for dim in self.spanned if dim is not self.tiled.loop]
             self.known = {x: text for x, text in self.known.items() if self.tiled.loop not in text.dims}
         self.write_stores([store for store in stores if not store.axes & self.loop_axes])
+        return self.lines
 
     def bytes_moved(self) -> int:
         """Windows overlap, but one pass fetches no more than the whole buffer."""

@@ -15,6 +15,7 @@ from fxfuse._compat.ownership import is_spare
 from fxfuse.codegen.indexing import Pointer, Scalar
 from fxfuse.codegen.kernel import Generated, Table
 from fxfuse.codegen.spelling import Place, Speller
+from fxfuse.codegen.values import indented
 from fxfuse.ir.buffers import Buffer, Value, View
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.steps import Call, values_in
@@ -57,8 +58,8 @@ def write_host(
     writer = _Writer(program, kernels, platform, watch)
     entry, body = writer.entry(questions), writer.body()
     if platform.enter:
-        body = [*platform.enter, "try:", *_indented(body), "finally:", *_indented(platform.leave)]
-    return Host("\n".join(["def run(args):", *_indented(entry + body), ""]), writer.namespace)
+        body = [*platform.enter, "try:", *indented(body), "finally:", *indented(platform.leave)]
+    return Host("\n".join(["def run(args):", *indented(entry + body), ""]), writer.namespace)
 
 
 class _Writer(Speller):
@@ -92,7 +93,7 @@ class _Writer(Speller):
             release = [f"del {names}"] if names else []
             self.lines += [
                 f"if (_key := {key}) != _KEY:",
-                *_indented([*release, "return _other(_key)(args)"]),
+                *indented([*release, "return _other(_key)(args)"]),
             ]
         lines, self.lines = [*self.lines, "args.clear()"], []
         return lines
@@ -246,10 +247,6 @@ def _viewed_or_reused(program: Program) -> set[Value]:
 
 def _element(buffer: Buffer, offset: Size) -> View:
     return View(buffer, buffer.dtype, (), (), offset)
-
-
-def _indented(lines: Sequence[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
 
 
 def _pattern(result: Any) -> str:

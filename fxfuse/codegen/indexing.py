@@ -41,6 +41,7 @@ class Indexing:
         self.names = dict(zip(tiled.dims[::-1], _DIM_NAMES))
         self.dim_of = {each: dim for dim in tiled.dims for each in dim.axes}
         self.spanned = [dim for dim in tiled.dims if dim.block > 1]  # the others are scalars
+        self.is_inside = False  # the text being written is for programs whose lanes are all in range
         self._parameters: dict[object, str] = {}
         self._pointers: dict[Value, tuple[str, int]] = {}
         for dim in tiled.dims:
@@ -107,7 +108,7 @@ class Indexing:
         return {dim: f"{self.names[dim]}_ok" for dim in self.spanned if dim in dims and self._is_ragged(dim)}
 
     def _is_ragged(self, dim: Dim) -> bool:
-        return self.tiled.tabled or known_factor(dim.size) % dim.block != 0
+        return not self.is_inside and (self.tiled.tabled or known_factor(dim.size) % dim.block != 0)
 
     def define(self, dim: Dim, start: str | None) -> list[str]:
         """The lines that give a dimension its index and mask."""

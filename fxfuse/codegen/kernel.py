@@ -16,7 +16,7 @@ from fxfuse.codegen.accumulators import HELPERS
 from fxfuse.codegen.body import Body, write_body
 from fxfuse.codegen.indexing import Argument, Pointer, Scalar
 from fxfuse.codegen.source import KernelSource, Param
-from fxfuse.codegen.values import TYPES, type_text
+from fxfuse.codegen.values import TYPES, indented, type_text
 from fxfuse.ir.buffers import Value
 from fxfuse.ir.reductions import COMBINE
 from fxfuse.ir.sizes import Size
@@ -154,7 +154,7 @@ class _Module:
                 self.lines.append(f"{'elif' if number else 'if'} pid < {text}:")
             elif number:
                 self.lines.append("else:")
-            self.lines += ["    " * (len(families) > 1) + line for line in lines]
+            self.lines += indented(lines) if len(families) > 1 else lines
         if self.table:
             self.params.append(Param("table_ptr", "*i64", True))
 

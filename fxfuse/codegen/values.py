@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 
 import torch
 
@@ -55,6 +56,10 @@ def _number(value: float, dtype: torch.dtype) -> str:
             if info.tiny <= abs(short) <= info.max and const(short, dtype).attr == value:
                 return repr(short)
     return repr(value)
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def atom(text: str) -> str:

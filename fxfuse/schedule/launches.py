@@ -62,7 +62,7 @@ class Packer:
     def fewest_warps(self, family: list[Slot]) -> int:
         """With fewer, its share of a tile would take more registers than most kernels do."""
         tiles = map(self.tiled, family)
-        return max(t.warps if t.kernel.reduced else min(t.warps, t.elements // (WARP * 32)) for t in tiles)
+        return max(min(each.warps, each.elements // (WARP * 32)) for each in tiles)
 
     def pack(
         self, due: list[Slot], riders: list[Slot], worth_a_launch: Callable[[list[Slot]], bool]
@@ -107,6 +107,7 @@ class Packer:
                 member,
                 dims=tuple(replace(own, block=dim.block) for own, dim in zip(member.dims, largest.dims)),
                 uniform=largest.uniform,
+                ragged_end=member.ragged_end and largest.ragged_end,
                 tabled=True,
             )
             for member in members

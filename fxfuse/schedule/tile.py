@@ -25,6 +25,7 @@ VECTOR = 16  # bytes in a thread's widest access
 IN_FLIGHT = 32  # bytes of loads for each thread: at full occupancy, twice what the memory's latency needs
 BUSY_BYTES = 32 << 10  # of loads under way for each multiprocessor: 3 TB/s over 1.4 microseconds
 ROW_TILE = 2048  # elements that four warps reduce at a time, 16 to a thread
+HELD_WORDS = 48  # of a row in one thread: at some 96 registers in all, enough loads are still under way
 LONGEST_WHOLE = 4096  # a longer row that is read only once is streamed
 WIDEST_COLUMNS = 256  # a warp reads one row of this many 16-bit elements in one access
 TRANSPOSED = 64  # a side of a transposing tile: whole 128-byte lines of 16-bit elements, both ways
@@ -52,6 +53,7 @@ class Tiled:
     dims: tuple[Dim, ...]  # the slowest first
     warps: int
     uniform: bool = False  # each element is loaded and stored by one and the same thread
+    ragged_end: bool = False  # it is flat, and only its last program keeps it from wide accesses
     tabled: bool = False  # it shares its source with kernels of other sizes
 
     @property
@@ -72,7 +74,7 @@ def tile(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
     if len(kernel.reduced) == 2 and (row := row_of(kernel)):
         tiled = _rows_and_columns(kernel, row)
     else:
-        tiled = _reduction(kernel, gpu, facts) if kernel.reduced else _elementwise(kernel, gpu)
+        tiled = _reduction(kernel, gpu, facts) if kernel.reduced else _elementwise(kernel, gpu, facts)
     if tiled.loop:
         tiled = replace(tiled, kernel=streamed(kernel, frozenset(tiled.loop.axes)))
     return _fewer_programs(tiled, gpu.max_programs) if gpu.max_programs else tiled
@@ -150,7 +152,7 @@ def _sides(kernel: Kernel) -> tuple[tuple[Expr, ...], ...] | None:
     return None
 
 
-def _elementwise(kernel: Kernel, gpu: Gpu) -> Tiled:
+def _elementwise(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
     order = _fastest_last(kernel, kernel.axes)
     if not order:
         return Tiled(kernel, (), 4)
@@ -193,7 +195,8 @@ def _elementwise(kernel: Kernel, gpu: Gpu) -> Tiled:
             dims = Dim(outer_axes, min(_room(outer_axes), elements // block)), Dim(inner, block)
             return Tiled(kernel, dims, 4, uniform=dims[0].block * block >= threads * vector)
     block = min(elements, _room(order) if isinstance(total, int) else elements)
-    return Tiled(kernel, (Dim(tuple(order), block),), 4, uniform=block >= threads * vector)
+    ragged_end = count >= gpu.processors * block and not facts.divides(vector, total)
+    return Tiled(kernel, (Dim(tuple(order), block),), 4, block >= threads * vector, ragged_end)
 
 
 def _fastest_last(kernel: Kernel, axes: frozenset[Expr]) -> tuple[Expr, ...]:
@@ -245,12 +248,14 @@ def _reduction(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
         whole = power_of_two_above(bound) * depth
         longest = LONGEST_WHOLE // power_of_two_below(len(kernel.loads) / 4)
         if cost.row_fits(kernel, over, whole * narrowest, gpu) and (twice or whole * width <= longest):
-            # Triton spreads a row that takes no wide accesses over every warp, and each then shuffles it.
-            spread = not columns and whole > WARP and not facts.divides(vector, product(map(extent, long)))
-            fewest = 1 if spread and rows * whole >= LARGE else 4
-            room = ROW_TILE * fewest // 4 // power_of_two_below(cost.live_words(kernel, over) / 2)
+            words, held = cost.live_words(kernel, over), Dim(long, whole // depth, "held")
+            lane = vector if facts.divides(vector, held.size) else 1
+            if not (columns or short) and whole > WARP * lane and rows * bound >= 2 * LARGE:
+                width, warps = _few_warps(bound, lane, words)
+                return tiled(filling(width), held, warps)
+            room = ROW_TILE // power_of_two_below(words / 2)
             width = filling(max(room // whole, 1 if twice else width))
-            return tiled(width, Dim(long, whole // depth, "held"), _warps(width * whole, fewest))
+            return tiled(width, held, _warps(width * whole))
     elements, warps = _loop_tile(looping, over, -(-rows // width), twice, gpu)
     block = min(max(elements // (width * depth), 1), _room(long))
     return tiled(
@@ -272,9 +277,22 @@ def _loop_tile(
     return min(warps * WARP * each, gpu.registers // 8), warps
 
 
-def _warps(elements: int, fewest: int = 4) -> int:
+def _warps(elements: int) -> int:
     """For a tile that is held whole: 16 elements to a thread, or more past 16 warps."""
-    return min(max(elements // (WARP * 16), fewest), 16)
+    return min(max(elements // (WARP * 16), 4), 16)
+
+
+def _few_warps(length: int, lane: int, words: float) -> tuple[int, int]:
+    """Rows and warps for a program, where there are plenty of rows and each is longer than a warp's access.
+
+    Triton spreads a row over all the warps, and each one shuffles it. And the lanes that only pad a row to a
+    power of two cost nothing if every thread has the same ones. A row of 768 takes half the instructions so.
+    """
+    most, warps = max(HELD_WORDS / words, 16), 1
+    each = lambda: -(-length // (warps * WARP * lane)) * lane
+    while each() > most and warps < 16:
+        warps *= 2
+    return power_of_two_below(most / each()) if warps == 1 else 1, warps
 
 
 def _needs_second_pass(kernel: Kernel, over: frozenset[Expr]) -> bool:

@@ -42,6 +42,11 @@ def test_a_ragged_size_keeps_wide_accesses(dtype):
     assert "col_ok" in code(kernel) and widths(kernel) == {128}
 
 
+def test_an_odd_size_is_narrow_only_in_its_last_program():
+    kernel = kernel_of(lambda x: x * x + 1, (1001, 1001))
+    assert widths(kernel) == {16, 128} and "if pid < COLS // COL_BLOCK" in code(kernel)
+
+
 @pytest.mark.parametrize(
     ("fn", "second"),
     [(lambda x, y: x + y.t(), (2048, 4096)), (lambda x, y: x * y + 1, (2048,))],
@@ -77,8 +82,8 @@ def test_a_broadcast_operand_needs_no_shared_memory():
     assert kernel_of(lambda x, y, z: x * y + z, (4096, 2048), (2048,), (4096, 1)).binary.shared == 0
 
 
-@pytest.mark.parametrize("width", [49, 197])
-def test_a_short_odd_row_stays_in_one_warp(width):
+@pytest.mark.parametrize("width", [49, 197, 768])
+def test_a_short_row_stays_in_one_warp(width):
     (kernel,) = fxfuse.explain(lambda x: x.softmax(-1), (torch.empty(1 << 16, width, device="meta"),)).kernels
     assert kernel.warps == 1 and "BAR" not in kernel.binary.sass
 

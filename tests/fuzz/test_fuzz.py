@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, assume, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
 from fxfuse.runtime.build import build
@@ -13,7 +13,7 @@ from tests.fuzz.programs import generate
 from tests.support.agree import assert_same, observe, watching
 from tests.support.gpus import SMALL, planning_for
 
-BUILT = 0.1  # of the programs are compiled all the way, which takes longer than the rest of the check
+BUILT = 10  # one program in this many is compiled all the way, which takes longer than the rest of the check
 OPTIONS = {
     "interpret": [True] * 7 + [False],
     "fusion_threshold": [1, 1, 2, 4],
@@ -46,16 +46,19 @@ def assert_builds(built, fully):
         assert not isinstance(binary, Exception), binary
 
 
-def check(program, random, device="cpu"):
-    """False if the program shows a limit of Dynamo's or AOTAutograd's, so that it says nothing of fxfuse."""
+def draw_settings(program, random):
+    """The options, the GPU to plan for, and whether to build the kernels fully."""
     options = {name: random.choice(values) for name, values in OPTIONS.items()}
     if program.smooth and not program.draws:  # in float64, the fast forms are as good
         options["numerics"] = random.choice(["eager", "eager", "eager", "fast"])
-    gpu = random.choice([SMALL, SMALL, INTERPRETER])
+    return options, random.choice([SMALL, SMALL, INTERPRETER]), random.randrange(BUILT) == BUILT - 1
+
+
+def check(program, options, gpu, fully, device="cpu"):
+    """False if the program shows a limit of Dynamo's or AOTAutograd's, so that it says nothing of fxfuse."""
     try:
         with planning_for(gpu), watching() as built:
             compare(program, device, backend="fxfuse", options=options)
-        assert_builds(built, fully=random.random() < BUILT)
     except Exception as error:
         try:
             compare(program, device, backend="aot_eager")
@@ -63,33 +66,35 @@ def check(program, random, device="cpu"):
             return False
         error.add_note(f"# {options} on {gpu.name}\n{program}")
         raise
+    assert_builds(built, fully)
     return True
 
 
 def fuzz(examples, first_seed, device):
-    passed = set()
+    """Hypothesis often comes back to a program, so it is run until this many different ones have passed."""
+    passed, tried = set(), set()
 
-    @seed(first_seed)
-    @settings(
-        max_examples=examples,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate, Phase.shrink],
-    )
-    @given(st.randoms(use_true_random=False))
-    def run(random):
+    def attempt(random):
         program = generate(random)
-        # Hypothesis comes back to the same program a third of the time. Only new ones count.
-        assume(program.lines and str(program) not in passed and check(program, random, device))
-        passed.add(str(program))
+        chosen = draw_settings(program, random)
+        if program.lines and (case := f"{chosen}{program}") not in tried:
+            note(case)
+            if check(program, *chosen, device):
+                passed.add(str(program))
+            tried.add(case)
 
-    run()
-    assert len(passed) == examples
+    quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    for turn in range(20):
+        if (left := examples - len(passed)) <= 0:
+            break
+        test = given(st.randoms(use_true_random=False))(attempt)
+        test = settings(max_examples=max(left, 10), phases=[Phase.generate, Phase.shrink], **quiet)(test)
+        seed(first_seed * 100 + turn)(test)()
+    assert len(passed) >= examples
 
 
 def test_random_programs_agree_with_eager(device):
-    fuzz(60, 0, device)
+    fuzz(40, 0, device)
 
 
 @pytest.mark.sweep

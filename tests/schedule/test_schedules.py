@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import fxfuse
 from fxfuse.errors import VerifyError
 from fxfuse.ir.primitives import PRIMITIVES
+from fxfuse.target import INTERPRETER
 from tests.support.agree import STRICT, assert_agrees
 from tests.support.gpus import SMALL, planning_for
 
@@ -124,6 +125,21 @@ def test_a_value_is_not_read_from_a_cat_that_is_finished_later(rows, device):
 
     args = randn(rows, 8, device=device, grad=True), randn(32, 8, device=device, grad=True)
     assert_agrees(fn, args, eager={"mm"}, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_odd_size_has_a_branch_for_its_last_program(dynamic, device):
+    calls = [(randn(n, 71, device=device), randn(n, 71, device=device)) for n in (75, 77, 3)]
+    fn = lambda x, b: x.mul_(b).add_(1).relu()
+    built = assert_agrees(fn, calls if dynamic else calls[0], exact=True, dynamic=dynamic)
+    assert "else:" in built.kernels[0].source.text
+
+
+@pytest.mark.parametrize("width", [49, 768])
+def test_many_rows_take_few_warps(width, device):
+    with planning_for(INTERPRETER):
+        x = torch.randn((1 << 21) // width + 3, width, device=device)
+        assert assert_agrees(lambda x: x.softmax(-1), (x,)).kernels[0].source.warps == 1
 
 
 def test_verify_passes_right_kernels_and_names_a_wrong_one(device, monkeypatch):
