@@ -16,7 +16,7 @@ from fxfuse.ir.buffers import View
 from fxfuse.ir.expr import Expr, apply, const, where
 from fxfuse.ir.index import affine, flatten, inside, number, quot, rem, shifted, within
 from fxfuse.ir.reductions import identity
-from fxfuse.ir.sizes import at_most, exact_quotient, example, product
+from fxfuse.ir.sizes import Size, at_most, exact_quotient, example, product
 from fxfuse.lower.positions import padded
 from fxfuse.lower.table import Builder, Index, axes, lowering, need, opmath
 
@@ -52,17 +52,17 @@ class Window:
     def covering(self, index: Index, pooled: View) -> Iterator[tuple[list[Expr], Expr]]:
         """The output positions whose windows may hold an input position, and whether each one does."""
         need(list(self.dilation) == [1, 1], "a dilated window")
-        choices = []
-        for at, size, step, pad, count in zip(
-            index[-2:], self.size, self.stride, self.padding, pooled.sizes[-2:]
-        ):
-            last, tap = quot(shifted(at, pad), step, count + size + step), rem(shifted(at, pad), step)
-            backs = range(-(-size // step))[::-1]
-            choices.append(
-                [(shifted(last, -back), inside(shifted(tap, back * step), size)) for back in backs]
-            )
+        choices = map(_covering, index[-2:], self.size, self.stride, self.padding, pooled.sizes[-2:])
         for (row, in_row), (column, in_column) in itertools.product(*choices):
             yield [*index[:-2], row, column], in_row & in_column
+
+
+def _covering(at: Expr, size: int, step: int, pad: int, count: Size) -> list[tuple[Expr, Expr]]:
+    """Along one dimension. Unshifted, neighbouring positions have the same windows and share their loads."""
+    nearby = lambda skip: range(-((size - 1 - pad + skip) // step), (step - 1 + pad - skip) // step + 1)
+    skip = min(0, pad, key=lambda each: len(nearby(each)))
+    first, tap = quot(shifted(at, skip), step, count + size + step), rem(shifted(at, skip), step)
+    return [(shifted(first, n), inside(shifted(tap, pad - skip - n * step), size)) for n in nearby(skip)]
 
 
 def _counter(image: View) -> torch.dtype:

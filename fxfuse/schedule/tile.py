@@ -188,10 +188,13 @@ def _elementwise(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
     shared = any(order[-1] in at.axes and at.axes != kernel.axes for _, at in kernel.accesses)
     elements = shrunk(threads * max(each, 2 * vector * shared * (len(sizes) < 3)))
     widest = WARP * vector if shared else elements
-    for start in range(len(order) - 1, 0, -1):
+    # A flat tile keeps odd rows' accesses wide, but loads each broadcast operand for every element.
+    whole = [at.axes == kernel.axes for _, at in kernel.accesses if at.axes]
+    lanes = (vector, 1) if whole.count(False) > whole.count(True) else (vector,)
+    for lane, start in itertools.product(lanes, range(len(order) - 1, 0, -1)):
         inner, outer_axes = tuple(order[start:]), tuple(order[:start])
         most = max(widest, elements // _room(outer_axes))
-        if block := _even_block(product(map(extent, inner)), most, vector):
+        if block := _even_block(product(map(extent, inner)), most, lane):
             dims = Dim(outer_axes, min(_room(outer_axes), elements // block)), Dim(inner, block)
             return Tiled(kernel, dims, 4, uniform=dims[0].block * block >= threads * vector)
     block = min(elements, _room(order) if isinstance(total, int) else elements)

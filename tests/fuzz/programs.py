@@ -173,7 +173,7 @@ def generate(random):
     shapes = [[random.choice(SIZES) for _ in range(3)]]
     while math.prod(shapes[0]) > MOST_ELEMENTS // 2:
         shapes[0][shapes[0].index(sorted(shapes[0])[1])] = random.choice(SIZES[:4])
-    if random.random() < 0.25:
+    if random.random() < 0.125:  # tracing dynamic sizes takes several times as long
         shapes.append([size + random.choice([0, 1, 2, size]) for size in shapes[0]])
     program = Program(random.random() < 0.4, shapes)
     for _ in range(random.randint(1, 4)):

@@ -13,7 +13,7 @@ from tests.fuzz.programs import generate
 from tests.support.agree import assert_same, observe, watching
 from tests.support.gpus import SMALL, planning_for
 
-BUILT = 10  # one program in this many is compiled all the way, which takes longer than the rest of the check
+BUILT = 16  # one program in this many is compiled all the way, which takes longer than the rest of the check
 OPTIONS = {
     "interpret": [True] * 7 + [False],
     "fusion_threshold": [1, 1, 2, 4],
@@ -70,8 +70,11 @@ def check(program, options, gpu, fully, device="cpu"):
     return True
 
 
-def fuzz(examples, first_seed, device):
-    """Hypothesis often comes back to a program, so it is run until this many different ones have passed."""
+def fuzz(examples, first_seed, device, independent=False):
+    """Runs until this many different programs have passed.
+
+    Hypothesis can shrink the programs that it steers, but most are variations of one another.
+    """
     passed, tried = set(), set()
 
     def attempt(random):
@@ -84,11 +87,12 @@ def fuzz(examples, first_seed, device):
             tried.add(case)
 
     quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    phases = [Phase.generate] if independent else [Phase.generate, Phase.shrink]
     for turn in range(20):
         if (left := examples - len(passed)) <= 0:
             break
-        test = given(st.randoms(use_true_random=False))(attempt)
-        test = settings(max_examples=max(left, 10), phases=[Phase.generate, Phase.shrink], **quiet)(test)
+        test = given(st.randoms(use_true_random=independent))(attempt)
+        test = settings(max_examples=max(left, 10), phases=phases, **quiet)(test)
         seed(first_seed * 100 + turn)(test)()
     assert len(passed) >= examples
 
@@ -100,4 +104,4 @@ def test_random_programs_agree_with_eager(device):
 @pytest.mark.sweep
 @pytest.mark.parametrize("batch", range(int(os.environ.get("FUZZ_PROGRAMS", 10_000)) // 250))
 def test_many_random_programs_agree_with_eager(batch, device):
-    fuzz(250, 1 + batch, device)
+    fuzz(250, 1 + batch, device, independent=True)
