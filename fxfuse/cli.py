@@ -38,15 +38,8 @@ def parser() -> argparse.ArgumentParser:
 
     add = command("compare", _compare, "check and time backends against eager")
     add("--backends", nargs="+", metavar="NAME[:MODE][:KEY=VALUE]", help="default: eager inductor fxfuse")
-    add(
-        "-o",
-        "--output",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="FILE",
-        help=".html, .json, .md or .csv",
-    )
+    suffixes = ".html, .json, .md or .csv"
+    add("-o", "--output", action="append", default=[], type=Path, metavar="FILE", help=suffixes)
     add("--baseline", type=Path, metavar="OLD.json", help="fail if anything is worse than in this report")
     add("--budget", type=float, default=1.0, metavar="SECONDS", help="of steady calls for each arm (1)")
     add(
@@ -148,10 +141,10 @@ def _arm(text: str) -> dict[str, Any]:
     if backend == "fxfuse":
         options = Options.parse(keywords.get("options"), keywords.get("mode"))
         if len(keywords) == 3:  # torch.compile takes a mode or options, and not both
-            return {
-                "backend": backend,
-                "options": {k: v for k, v in vars(options).items() if v != getattr(Options, k)},
+            changed = {
+                name: value for name, value in vars(options).items() if value != getattr(Options, name)
             }
+            return {"backend": backend, "options": changed}
         return keywords
 
     import torch

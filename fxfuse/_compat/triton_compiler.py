@@ -11,7 +11,6 @@ import os
 import re
 import subprocess
 import tempfile
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +20,9 @@ from triton.backends.compiler import GPUTarget, Language
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
 
-from fxfuse._compat.triton_source import jit_function
+from fxfuse._compat.triton_source import jit_function, parsing
 from fxfuse.codegen.source import KernelSource
 from fxfuse.runtime.errors import ToolchainError
-
-# The front end is Python, so threads gain nothing there, and Python 3.11's `ast.parse` is not thread-safe.
-_front_end = threading.Lock()
 
 
 def options(source: KernelSource) -> dict[str, Any]:
@@ -87,7 +83,7 @@ def front_end(source: KernelSource, capability: int) -> tuple[Any, Any]:
     context = libtriton.ir.context()
     libtriton.ir.load_dialects(context)
     backend.load_dialects(context)
-    with _front_end:
+    with parsing():  # this part is Python, so threads would gain nothing
         tree = ASTSource(jit_function(source), **description(source))
         hooks = backend.get_codegen_implementation(chosen), backend.get_module_map()
         return tree.make_ir(backend.target, chosen, *hooks, context), context

@@ -24,6 +24,7 @@ from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 from triton.runtime.jit import JITFunction
 
 from fxfuse._compat.triton_builder import Builder, Pointer
+from fxfuse._compat.triton_source import parsing
 from fxfuse.runtime.errors import KernelCheckError
 from fxfuse.runtime.memory import Memory, Span
 
@@ -85,6 +86,7 @@ def _scoped(definition: ast.FunctionDef) -> Iterator[ast.stmt]:
             known |= new
 
 
+@parsing()
 def _rewritten(function: Any) -> Callable[..., Any]:
     lines, first = inspect.getsourcelines(function)
     tree: Any = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))), first - 1)

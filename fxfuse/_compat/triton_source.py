@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import itertools
 import linecache
+import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from fxfuse.codegen.source import KernelSource
+from fxfuse.collection import without_collection
 from fxfuse.runtime.errors import ToolchainError
 
 _serial = itertools.count()
+_parsing = threading.Lock()
+
+
+@contextlib.contextmanager
+def parsing() -> Iterator[None]:
+    """Python 3.11's `ast` fails if a collection lets another thread parse in the middle of this one."""
+    with _parsing, without_collection():
+        yield
 
 
 def require_triton() -> None:

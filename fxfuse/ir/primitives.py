@@ -64,6 +64,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "fma": Primitive("tl.fma({0}, {1}, {2})"),
     # Triton's / and tl.sqrt are approximate for float32.
     "div": Primitive(_by_width("tl.div_rn({0}, {1})", "{0} / {1}"), cost=10, fast="{0} / {1}"),
+    "reciprocal": Primitive("libdevice.rcp_rn({0})", cost=8, fast="1.0 / {0}"),
     "sqrt": Primitive(_by_width("tl.sqrt_rn({0})", "tl.sqrt({0})"), cost=10, fast="tl.sqrt({0})"),
     # As in C, the integer quotient truncates, and the remainder has the dividend's sign.
     "quotient": Primitive("{0} // {1}", _INTEGERS, cost=20),

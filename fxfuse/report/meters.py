@@ -62,9 +62,8 @@ class Cuda(Cpu):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._properties = torch.cuda.get_device_properties(device)
-        self._filler = torch.ones(
-            self._properties.L2_cache_size, dtype=torch.float32, device=device
-        )  # 4 times L2
+        elements = self._properties.L2_cache_size  # so four times its bytes
+        self._filler = torch.ones(elements, dtype=torch.float32, device=device)
 
     def hardware(self) -> str:
         return f"{self._properties.name}, {self._properties.total_memory / 2**30:.0f} GiB"

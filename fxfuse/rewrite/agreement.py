@@ -125,10 +125,14 @@ def _in_float64(values: Values, nudge: int) -> dict[str, Any]:
     def widen(x: Any) -> Any:
         if not isinstance(x, Tensor) or not x.is_floating_point():
             return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
-        noise = torch.randn(x.shape, generator=generator, dtype=torch.float64).to(x.device) if nudge else 0
-        return x.detach().double() * (1 + NUDGE * noise)
+        return in_float64(x, generator if nudge else None)
 
     return map_values(values, widen)
+
+
+def in_float64(x: Tensor, nudges: torch.Generator | None) -> Tensor:
+    noise = torch.randn(x.shape, generator=nudges, dtype=torch.float64).to(x.device) if nudges else 0
+    return x.detach().double() * (1 + NUDGE * noise)
 
 
 def run(side: Side, values: Values) -> Tensor:

@@ -243,9 +243,8 @@ def _pays(
             # A generated kernel writes straight into its slice of the cat, which then costs nothing.
             copies = [part for part in x if not fuses(site, site.node(part))]
             # BLAS needs a copy of its own of a batch that can't be seen as one matrix.
-            gain += sum(
-                2 * nbytes(part) for part in copies if not flattens or _is_matrix(part)
-            ) + call * bool(copies)
+            spared = [part for part in copies if not flattens or _is_matrix(part)]
+            gain += 2 * sum(map(nbytes, spared)) + (call if copies else 0)
         elif axis is None:
             gain -= more * nbytes(x)
         elif site.target is None:

@@ -86,6 +86,7 @@ def _can_merge(facts: Facts, node: fx.Node, earlier: fx.Node) -> bool:
     return not view and not (storage.escapes and other.escapes)
 
 
+_NUMBERS = (*FLOATS, *INTEGERS)
 _FILLS = {
     f"{prefix}{name}{suffix}": value
     for name, value in (("zeros", 0), ("ones", 1), ("full", None))
@@ -116,11 +117,7 @@ class ConstantFolding(BuiltinPass):
 def _element(facts: Facts, fill: fx.Node) -> Tensor | None:
     tensor, number = value_of(fill), _FILLS[facts.op(fill)]
     number = facts.forms(fill)[0].get("fill_value") if number is None else number
-    usable = (
-        facts.info[fill].kind is Kind.PURE
-        and tensor.dtype in (*FLOATS, *INTEGERS)
-        and not tensor.requires_grad
-    )
+    usable = facts.info[fill].kind is Kind.PURE and tensor.dtype in _NUMBERS and not tensor.requires_grad
     if not usable or facts.storage(tensor).last_write or not isinstance(number, int | float):
         return None
     try:
@@ -138,13 +135,9 @@ def _folds(facts: Facts, node: fx.Node, fill: fx.Node, known: dict[fx.Node, Tens
     if op == "to":
         alike = result.dtype in FLOATS and result.dtype != source.dtype and "device" not in form
     else:
-        alike = (
-            result.dtype in (*FLOATS, *INTEGERS) and result.dtype not in HALVES and form.get("alpha", 1) == 1
-        )
-    same_layout = str((result.device, result.shape, result.stride())) == str(
-        (source.device, source.shape, source.stride())
-    )
-    return alike and same_layout and all(each in known for each in node.all_input_nodes)
+        alike = result.dtype in _NUMBERS and result.dtype not in HALVES and form.get("alpha", 1) == 1
+    layout = lambda x: str((x.device, x.shape, x.stride()))  # comparing dynamic sizes would add a guard
+    return alike and layout(result) == layout(source) and all(each in known for each in node.all_input_nodes)
 
 
 def _fill(facts: Facts, old: fx.Node, like: fx.Node, number: float) -> fx.Node:

@@ -13,6 +13,7 @@ import torch
 
 from fxfuse._compat.triton_source import jit_function, require_triton
 from fxfuse.codegen.source import KernelSource, Param
+from fxfuse.ir import sizes
 from fxfuse.runtime.errors import KernelCheckError
 from fxfuse.runtime.memory import Memory, Span, distinct_bytes, poison, raw
 from fxfuse.runtime.table import Table
@@ -115,8 +116,5 @@ def _bind(param: Param, arg: Any, spans: list[Span], tables: list[np.ndarray]) -
 def _span(name: str, tensor: Any) -> Span:
     if not (isinstance(tensor, torch.Tensor) and tensor.is_cpu):
         raise KernelCheckError(f"{name} must be a CPU tensor, not {getattr(tensor, 'device', type(tensor))}")
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    start = tensor.data_ptr()
-    return Span(
-        name, start, start + (last + 1) * tensor.element_size() if start and tensor.numel() else start
-    )
+    start, elements = tensor.data_ptr(), sizes.span(tensor.shape, tensor.stride())
+    return Span(name, start, start and start + elements * tensor.itemsize)

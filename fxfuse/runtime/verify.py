@@ -6,7 +6,7 @@ Those ops run on what earlier commands really produced, so a difference is charg
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import span
 from fxfuse.ir.steps import Call, leaves
 from fxfuse.lower.choice import GENERATED
-from fxfuse.rewrite.agreement import Fault, value_fault
+from fxfuse.rewrite.agreement import Fault, in_float64, value_fault
 from fxfuse.schedule.launches import Launch
 
 aten = torch.ops.aten
@@ -57,14 +57,14 @@ class Verifier:
         self.known.update((node, _copy(got)) for node, got in checked)
 
     def check(self, launch: Launch, node: fx.Node, index: int, got: Tensor) -> None:
-        want = leaves([self.evaluate(node, exact=False)])[index]
+        want = leaves([self.evaluate(node)])[index]
         numerics = "relaxed" if self.fast else "reorder" if _rounds_otherwise(launch) else "exact"
         may_flip = numerics != "exact" and not want.is_floating_point()
         if may_flip and (got != want).sum() <= FLIPPED * want.numel():
             return
         if numerics == "reorder" and want.dtype == torch.float64:  # nothing wider can judge between the two
             got, want = got.float(), want.float()
-        place = value_fault(numerics, got, want, lambda _: leaves([self.evaluate(node, exact=True)])[index])
+        place = value_fault(numerics, got, want, lambda nudge: leaves([self.evaluate(node, nudge)])[index])
         if place is not None:
             kernel = self.plan.kernels[launch]
             lines = "".join(f"\n  {line}" for line in kernel.lines)
@@ -73,8 +73,9 @@ class Verifier:
             )
             raise VerifyError(message, kernel.source.name)
 
-    def evaluate(self, root: fx.Node, exact: bool) -> Any:
-        """With `exact`, in float64."""
+    def evaluate(self, root: fx.Node, nudge: int | None = None) -> Any:
+        """With a `nudge`, in float64, and unless it is 0 with each operand moved a little."""
+        exact, generator = nudge is not None, torch.Generator().manual_seed(nudge or 0)
         needed, pending = {root}, [root]
         while pending:
             new = set(pending.pop().all_input_nodes) - needed - self.known.keys()
@@ -87,7 +88,11 @@ class Verifier:
             if exact and isinstance(found, torch.dtype):
                 return torch.float64 if found.is_floating_point else found
             widened = exact and isinstance(found, Tensor) and found.is_floating_point()
-            return _copy(found, torch.float64) if widened else found
+            return (
+                _copy(found, lambda flat: in_float64(flat, generator if nudge else None))
+                if widened
+                else found
+            )
 
         for node in sorted(needed):
             args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), operand)  # type: ignore[misc]
@@ -107,12 +112,12 @@ def _rounds_otherwise(launch: Launch) -> bool:
     )
 
 
-def _copy(x: Any, dtype: torch.dtype | None = None) -> Any:
+def _copy(x: Any, change: Callable[[Tensor], Tensor] = Tensor.clone) -> Any:
     """With the same strides, so that the graph's views apply to it."""
-    if not isinstance(x, Tensor) or x.layout != torch.strided or (dtype and x.dtype == dtype):
+    if not isinstance(x, Tensor) or x.layout != torch.strided:
         return x
     flat = x.as_strided([span(x.shape, x.stride())], [1])
-    return flat.to(dtype or x.dtype, copy=True).as_strided(x.shape, x.stride())
+    return change(flat).as_strided(x.shape, x.stride())
 
 
 def _laid_out(x: Tensor, traced: Tensor) -> Tensor:

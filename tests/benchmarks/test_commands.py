@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from benchmarks import plan, timed
+from benchmarks import machine_code, plan, sass, timed
 from benchmarks.__main__ import DEFAULT, main
 from benchmarks.cases import CASES, SETS, select
 from benchmarks.models import TINY_MODELS
@@ -50,6 +50,17 @@ def test_plan_fails_when_launches_or_bytes_get_worse(tmp_path, capsys):
         assert main(argv) == 1 and f"{key}, up from" in capsys.readouterr().err
     path.write_text(json.dumps({"swiglu": counts | {"launches": 2}}))
     assert main(argv) == 0
+
+
+def test_machine_code_counts_the_bytes_that_a_kernel_moves():
+    pytest.importorskip("triton")
+    for name, passes in ("swiglu", 1), ("softmax_128k", 1.5):  # the second loops twice over its rows
+        (launched,) = machine_code.ours(name)
+        assert launched.total("nbytes") == pytest.approx(passes * CASES[name].floor())
+        assert (
+            launched.total("nbytes") == 16 * launched.total("accesses") < 4 * launched.total("instructions")
+        )
+    assert (sass.occupancy(32, 4, 0), sass.occupancy(64, 4, 0), sass.occupancy(16, 1, 0)) == (1, 0.5, 0.5)
 
 
 def test_a_row_is_held_to_its_target_or_else_to_inductor():

@@ -150,4 +150,4 @@ def test_compiling_and_interpreting_at_the_same_time():
             launch(1, x := torch.ones(4))
             assert x[0] == 8
             count += 1
-    assert all(isinstance(binary, Binary) for binary in binaries.result())
+    assert not [binary for binary in binaries.result() if not isinstance(binary, Binary)]

@@ -142,6 +142,12 @@ def test_many_rows_take_few_warps(width, device):
         assert assert_agrees(lambda x: x.softmax(-1), (x,)).kernels[0].source.warps == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_verify_lets_a_gradient_that_cancels_be_other_noise(dtype, device):
+    x = torch.randn(48, 6, device=device, dtype=dtype).t().requires_grad_()
+    assert_agrees(lambda x: x.softmax(1).mean(), (x,), options={"verify": True})
+
+
 def test_verify_passes_right_kernels_and_names_a_wrong_one(device, monkeypatch):
     def fn(x, w):
         return (F.layer_norm(x.mul_(2), [8]) @ w).relu() - 1

@@ -3,14 +3,13 @@
 from pathlib import Path
 
 from fxfuse.capture.expansions import EXPANSIONS, RANDOM_EXPANSIONS
-from fxfuse.ir.dtypes import DTYPES
 from fxfuse.lower.choice import LOWERINGS
 from fxfuse.lower.elementwise import ELEMENTWISE, table
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 START, END = "<!-- python -m tests.sweeps.ops_page writes from here -->", "<!-- to here -->"
 RESULTS = {
-    DTYPES: "any",
+    table.ANY: "any",
     table.NUMBERS: "any but bool",
     table.FLOATS: "floating point",
     table.WIDE_FLOATS: "float32, float64",

@@ -85,7 +85,7 @@ def _divide_integers(a: Expr, b: Expr, floor: bool) -> Expr:
 lowers("floor_divide floor_divide.Scalar", NUMBERS)(
     lambda ctx, a, b: _divide(ctx, a, b, rounding_mode="floor")
 )
-lowers("reciprocal", FLOATS)(lambda ctx, x: 1 / ctx.operand(x))
+lowers("reciprocal", FLOATS)(lambda ctx, x: apply("reciprocal", ctx.operand(x)))
 
 
 @lowers("fmod.Tensor fmod.Scalar", NUMBERS)
