@@ -488,6 +488,7 @@ def test_a_view_as_a_dtype_has_no_gradient(compile, device):
     "write",
     [
         lambda x, y: x.unfold(0, 1, 2)[1:].add_(1),
+        lambda x, y: (x * 2).expand(3, 8).masked_fill_(x > 0, 2) + x.expand(2, 8)[0].mul_(2),
         lambda x, y: torch.stack([x.detach().copy_(y * 2), x]),
         lambda x, y: torch.stack([x.view(x.dtype).copy_(y * 2), x]),
     ],

@@ -77,6 +77,11 @@ def example_strides(tensor: torch.Tensor) -> dict[int, int]:
     return {dim: seen(stride) for dim, stride in enumerate(tensor.stride()) if seen(tensor.shape[dim]) != 1}
 
 
+def is_expanded(tensor: torch.Tensor) -> bool:
+    plain = tensor.layout == torch.strided and not tensor.is_nested and 0 in map(to_size, tensor.stride())
+    return plain and 0 in example_strides(tensor).values()
+
+
 def symbols_in(value: Any) -> set[str]:
     """The names that a number, or a tensor's layout, depends on."""
     numbers = (*value.shape, *value.stride()) if isinstance(value, torch.Tensor) else (value,)

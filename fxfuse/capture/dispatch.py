@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fxfuse._compat import aot
-from fxfuse._compat.symbolic import seen, slowest_first
+from fxfuse._compat.symbolic import is_expanded, slowest_first
 
 aten = torch.ops.aten
 _UPSAMPLERS = [
@@ -34,8 +34,7 @@ def _upsample_backward_layout(grad: Tensor, size: Any, input_size: Any, *_: Any,
 
 def _scatter_layout(base: Tensor, *_: Any, **__: Any) -> Tensor:
     """Eager keeps the base's strides unless it is expanded. torch 2.11's meta kernels keep them even then."""
-    expanded = any(seen(stride) == 0 and seen(size) > 1 for size, stride in zip(base.shape, base.stride()))
-    return base.clone() if expanded else aot.clone_with_strides(base)
+    return base.clone() if is_expanded(base) else aot.clone_with_strides(base)
 
 
 def _bernoulli_in_place(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Tensor:

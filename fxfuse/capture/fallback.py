@@ -24,7 +24,7 @@ def needs_eager(gm: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """
     if tensors.in_forward_mode() or any(map(tensors.is_fake, inputs)) or writes_untraceably(gm):
         return True
-    if not _overlaps(inputs, _written(gm)):
+    if not ((written := _written(gm)) and _overlaps(inputs, written)):
         return False
     given, returned = (_traced(nodes) for nodes in (_arguments(gm), gm.graph.output_node().all_input_nodes))
     memory = lambda traced: {storage_of(x) for each in traced for x in tensors.parts(each)}

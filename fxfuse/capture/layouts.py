@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat.aot import memory_format_of
+from fxfuse._compat.rewriting import is_plain
 from fxfuse._compat.storage import real_tensors
 from fxfuse._compat.symbolic import Symbolic, example_strides, seen, slowest_first
 from fxfuse.rewrite.facts import call_of, tensors_in, value_of
@@ -69,7 +70,7 @@ def _eager_order(node: fx.Node, traced: Tensor) -> list[int] | None:
     Eager itself is asked, on operands with two elements along each dimension.
     """
     operands = tensors_in([value_of(each) for each in node.all_input_nodes])
-    plain = all(x.layout == torch.strided and not x.is_nested for x in operands)
+    plain = all(map(is_plain, [traced, *operands]))
     if not plain or all(_order(x) == sorted(_order(x)) for x in operands) or not (call := call_of(node)):
         return None
     elementwise = has_tag(call.op, "pointwise") or call.op == "floor_divide"

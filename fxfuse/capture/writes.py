@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from fxfuse._compat.rewriting import is_plain
 from fxfuse._compat.storage import shares_memory, storage_of
-from fxfuse._compat.tensors import parts
+from fxfuse._compat.symbolic import is_expanded
 from fxfuse.rewrite.facts import call_of, tensors_in, value_of, written_by
 from fxfuse.rewrite.spelling import has_tag
 
@@ -17,7 +17,7 @@ _KEEP_LAYOUT = ("add", "sub", "mul", "setitem", "copy", "index_put", "zero", "fi
 def keep_layouts(gm: fx.GraphModule) -> None:
     """`x.index_copy_(...)` would take the layout of `x.index_copy(...)`. A copy into `x` keeps its own."""
     graph = gm.graph
-    given = {storage_of(x) for node in graph.find_nodes(op="placeholder") for x in parts(value_of(node))}
+    given = {storage_of(x) for node in graph.find_nodes(op="placeholder") for x in _plain_results(node)}
     for node in [node for node in graph.nodes if _may_lose_layout(node)]:
         target, traced = node.args[0], value_of(node)
         if storage_of(traced) in given:  # it is copied back at the end
@@ -35,6 +35,10 @@ def keep_layouts(gm: fx.GraphModule) -> None:
         gm.recompile()
 
 
+def _plain_results(node: fx.Node) -> list[Tensor]:
+    return list(filter(is_plain, tensors_in(value_of(node))))
+
+
 def _may_lose_layout(node: fx.Node) -> bool:
     traced = value_of(node)
     if not (isinstance(traced, Tensor) and node.args and value_of(node.args[0]) is traced):
@@ -46,21 +50,22 @@ def _may_lose_layout(node: fx.Node) -> bool:
 
 
 def writes_untraceably(gm: fx.GraphModule) -> bool:
-    """A write through `unfold` would zero what the windows skip.
+    """A write through `unfold` would zero what the windows skip, and one through `expand` has no inverse.
 
     One through `detach` would give wrong gradients, and so would `as_strided_`.
     """
     windows: set[fx.Node] = set()
     for node in gm.graph.nodes:
-        results, call = tensors_in(value_of(node)), call_of(node)
-        if not windows.isdisjoint(written_by(node) if windows else ()):
+        results, call = _plain_results(node), call_of(node)
+        if windows and not windows.isdisjoint(written_by(node, call)):
             return True
         op = call.op if call else None
         detaches = op == "detach" or (op == "view" and any(isinstance(x, torch.dtype) for x in node.args))
         # A detached tensor has a gradient only after such a write.
         if (detaches or node.target == "as_strided_") and results and results[0].grad_fn:
             return True
-        sources = [x for each in node.all_input_nodes if each in windows for x in tensors_in(value_of(each))]
-        if op == "unfold" or any(shares_memory(a, b) for a in results for b in sources):
+        sources = [x for each in node.all_input_nodes if each in windows for x in _plain_results(each)]
+        derived = any(shares_memory(a, b) for a in results for b in sources)
+        if derived or op == "unfold" or any(map(is_expanded, results)):
             windows.add(node)
     return False
