@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from fxfuse.compiler import Plan
 from fxfuse.errors import VerifyError
-from fxfuse.ir.buffers import Buffer
+from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.expr import walk
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import span
@@ -58,7 +58,8 @@ class Verifier:
 
     def check(self, launch: Launch, node: fx.Node, index: int, got: Tensor) -> None:
         want = leaves([self.evaluate(node)])[index]
-        numerics = "relaxed" if self.fast else "reorder" if _rounds_otherwise(launch) else "exact"
+        rounded = _rounds_otherwise(launch) or not all(map(self.is_known, launch.reads))
+        numerics = "relaxed" if self.fast else "reorder" if rounded else "exact"
         may_flip = numerics != "exact" and not want.is_floating_point()
         if may_flip and (got != want).sum() <= FLIPPED * want.numel():
             return
@@ -72,6 +73,12 @@ class Verifier:
                 f"kernel {kernel.source.name} differs from eager: {Fault(node.name, place, want, got)}{lines}"
             )
             raise VerifyError(message, kernel.source.name)
+
+    def is_known(self, value: Value) -> bool:
+        """Whether eager starts from it too, and doesn't compute it again in its own way."""
+        if not (isinstance(value, Buffer) and value.source == "kernel"):
+            return True
+        return value.traced_as is not None and self.nodes[value.traced_as[0]] in self.known
 
     def evaluate(self, root: fx.Node, nudge: int | None = None) -> Any:
         """With a `nudge`, in float64, and unless it is 0 with each operand moved a little."""

@@ -148,6 +148,11 @@ def test_verify_lets_a_gradient_that_cancels_be_other_noise(dtype, device):
     assert_agrees(lambda x: x.softmax(1).mean(), (x,), options={"verify": True})
 
 
+def test_verify_allows_for_statistics_from_an_earlier_kernel(device):
+    x = randn(4, 48, device=device, grad=True)
+    assert len(assert_agrees(lambda x: F.group_norm(x, 1), (x,), options={"verify": True}).kernels) > 1
+
+
 def test_verify_passes_right_kernels_and_names_a_wrong_one(device, monkeypatch):
     def fn(x, w):
         return (F.layer_norm(x.mul_(2), [8]) @ w).relu() - 1
