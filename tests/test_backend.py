@@ -250,6 +250,7 @@ def test_an_eager_result_may_keep_a_misaligned_offset(device):
         lambda a, b: a.div(b, rounding_mode="floor"),
         lambda a, b: 2**a + 1,
         lambda a, b: a.clone().copysign_(b[0]),
+        lambda a, b: torch._foreach_add([a, b], [b, b]),
     ],
 )
 @pytest.mark.parametrize("dynamic", [False, True])

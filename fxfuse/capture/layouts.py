@@ -5,12 +5,14 @@ Kernels write the layout that tracing recorded, and views of an eager call's res
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fxfuse._compat.aot import memory_format_of
+from fxfuse._compat.aten import name_of
 from fxfuse._compat.rewriting import is_plain
 from fxfuse._compat.storage import real_tensors
 from fxfuse._compat.symbolic import Symbolic, example_strides, seen, slowest_first
@@ -69,28 +71,33 @@ def _eager_order(node: fx.Node, traced: Tensor) -> list[int] | None:
 
     Eager itself is asked, on operands with two elements along each dimension.
     """
-    operands = tensors_in([value_of(each) for each in node.all_input_nodes])
-    plain = all(map(is_plain, [traced, *operands]))
-    if not plain or all(_order(x) == sorted(_order(x)) for x in operands) or not (call := call_of(node)):
+    if not (found := _elementwise(node)):
         return None
-    elementwise = has_tag(call.op, "pointwise") or call.op == "floor_divide"
-    if (
-        not elementwise
-        or call.inplace
-        or call.op in _PREDICTED
-        or has_tag(call.op, "nondeterministic_seeded")
-    ):
+    source, args = found
+    operands = tensors_in(fx.node.map_arg((args, list(source.kwargs.values())), value_of))
+    if not all(map(is_plain, [traced, *operands])) or all(_order(x) == sorted(_order(x)) for x in operands):
         return None
     with real_tensors(), torch.no_grad():
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: _miniature(value_of(each)))
-        op: Any = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
+        args, kwargs = fx.node.map_arg((args, source.kwargs), lambda each: _miniature(value_of(each)))
+        op: Any = getattr(Tensor, source.target) if isinstance(source.target, str) else source.target
         try:
-            result = op(*args, **kwargs)
-        except (RuntimeError, TypeError):  # the CPU lacks it for this dtype
+            result = tensors_in(op(*args, **kwargs))[0]
+        except (RuntimeError, TypeError, IndexError):  # the CPU lacks it for this dtype
             return None
     order = _order(result)
     same = order == _order(traced)
     return None if same else order + [dim for dim in range(traced.ndim) if dim not in order]
+
+
+def _elementwise(node: fx.Node) -> tuple[fx.Node, Any] | None:
+    """The call that makes it, and its arguments. Of a `_foreach` op's lists, only this result's part."""
+    if node.target is operator.getitem and "_foreach_" in name_of((source := node.all_input_nodes[0]).target):
+        at: Any = node.args[1]
+        return source, [[each[at]] if isinstance(each, list | tuple) else each for each in source.args]
+    call = call_of(node)
+    if not call or call.inplace or call.op in _PREDICTED or has_tag(call.op, "nondeterministic_seeded"):
+        return None
+    return (node, node.args) if has_tag(call.op, "pointwise") or call.op == "floor_divide" else None
 
 
 def _order(x: Tensor) -> list[int]:

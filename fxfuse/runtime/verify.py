@@ -14,12 +14,13 @@ from torch import Tensor, fx
 
 from fxfuse.compiler import Plan
 from fxfuse.errors import VerifyError
-from fxfuse.ir.buffers import Buffer, Value
+from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.expr import walk
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import span
 from fxfuse.ir.steps import Call, leaves
-from fxfuse.lower.choice import GENERATED
+from fxfuse.lower.choice import GENERATED, is_view, tensors_of
+from fxfuse.lower.table import LOWERINGS
 from fxfuse.rewrite.agreement import Fault, in_float64, value_fault
 from fxfuse.schedule.launches import Launch
 
@@ -58,7 +59,10 @@ class Verifier:
 
     def check(self, launch: Launch, node: fx.Node, index: int, got: Tensor) -> None:
         want = leaves([self.evaluate(node)])[index]
-        rounded = _rounds_otherwise(launch) or not all(map(self.is_known, launch.reads))
+        # Eager may have to compute again what the kernel loads from a buffer of the scheduler's.
+        own = {self.nodes[origin.position] for origin in launch.origins}
+        others = [each for each in self.needed(node) if each not in own and not is_view(each)]
+        rounded = _rounds_otherwise(launch) or any(map(tensors_of, others)) or any(map(_combines, own))
         numerics = "relaxed" if self.fast else "reorder" if rounded else "exact"
         may_flip = numerics != "exact" and not want.is_floating_point()
         if may_flip and (got != want).sum() <= FLIPPED * want.numel():
@@ -74,20 +78,18 @@ class Verifier:
             )
             raise VerifyError(message, kernel.source.name)
 
-    def is_known(self, value: Value) -> bool:
-        """Whether eager starts from it too, and doesn't compute it again in its own way."""
-        if not (isinstance(value, Buffer) and value.source == "kernel"):
-            return True
-        return value.traced_as is not None and self.nodes[value.traced_as[0]] in self.known
-
-    def evaluate(self, root: fx.Node, nudge: int | None = None) -> Any:
-        """With a `nudge`, in float64, and unless it is 0 with each operand moved a little."""
-        exact, generator = nudge is not None, torch.Generator().manual_seed(nudge or 0)
+    def needed(self, root: fx.Node) -> list[fx.Node]:
+        """The nodes between it and the known values, in order."""
         needed, pending = {root}, [root]
         while pending:
             new = set(pending.pop().all_input_nodes) - needed - self.known.keys()
             needed.update(new)
             pending += new
+        return sorted(needed)
+
+    def evaluate(self, root: fx.Node, nudge: int | None = None) -> Any:
+        """With a `nudge`, in float64, and unless it is 0 with each operand moved a little."""
+        exact, generator = nudge is not None, torch.Generator().manual_seed(nudge or 0)
         values: dict[fx.Node, Any] = {}
 
         def operand(x: Any) -> Any:
@@ -101,7 +103,7 @@ class Verifier:
                 else found
             )
 
-        for node in sorted(needed):
+        for node in self.needed(root):
             args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), operand)  # type: ignore[misc]
             op: Any = aten.copy.default if node.target is aten.copy_.default else node.target
             result = operator.attrgetter(op)(self.module) if node.op == "get_attr" else op(*args, **kwargs)
@@ -113,10 +115,12 @@ class Verifier:
 def _rounds_otherwise(launch: Launch) -> bool:
     """Whether it has more than the arithmetic that gives eager's very bits."""
     nodes = walk(root for member in launch.members for root in member.kernel.roots)
-    inexact = any(x.op == "reduce" or (x.op in PRIMITIVES and PRIMITIVES[x.op].cost > 1) for x in nodes)
-    return inexact or any(
-        origin.op in ("sum", "mean", "prod") or "pool" in origin.op for origin in launch.origins
-    )
+    return any(x.op in PRIMITIVES and PRIMITIVES[x.op].cost > 1 for x in nodes)
+
+
+def _combines(node: fx.Node) -> bool:
+    """Whether it is a reduction, a pooling or their like."""
+    return node.target in LOWERINGS and not LOWERINGS[node.target].recomputable
 
 
 def _copy(x: Any, change: Callable[[Tensor], Tensor] = Tensor.clone) -> Any:
