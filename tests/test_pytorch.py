@@ -485,6 +485,21 @@ def test_a_view_as_a_dtype_has_no_gradient(compile, device):
 
 
 @pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: ((y := x * 2 + 1), y.detach()[1:]),
+        lambda x: ((y := x**2), y[1:], y.t()),
+        lambda x: ((y := x**2), y[:1, 1:].copy_(y[:1, :-1] + 1).flatten()),
+    ],
+)
+def test_returned_views_have_a_gradient_unless_detached(fn, device):
+    def scenario(compile, device):
+        return compile(fn)(random(device, 4, 8, grad=True))
+
+    assert assert_plays_alike(scenario, device, backend="fxfuse", options=STRICT).kernels
+
+
+@pytest.mark.parametrize(
     "write",
     [
         lambda x, y: x.unfold(0, 1, 2)[1:].add_(1),

@@ -105,7 +105,8 @@ class _Lowerer:
         if node.target is aten.as_strided.default and not own:
             return None  # it addresses storage whose extent and offset may differ from call to call
         start = node.all_input_nodes[0].meta["val"].storage_offset()
-        kind: Any = "detached" if base.kind == "detached" or node.target is aten.view.dtype else "view"
+        detaches = node.target in (aten.detach.default, aten.view.dtype)
+        kind: Any = "detached" if base.kind == "detached" or detaches else "view"
         if base.kind == "alias" or "unsafe" in schemas.name_of(node.target):
             kind = "alias"
 

@@ -26,7 +26,8 @@ torch.library.register_autograd("fxfuse::barrier", lambda ctx, grad: grad, lib=_
 class _WithGradientOf(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, source: Tensor) -> Tensor:
-        return value.detach()
+        # Not `detach`, whose views AOTAutograd would hand back with no gradient.
+        return torch.ops.aten._unsafe_view.default(value, value.shape)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
