@@ -259,6 +259,12 @@ def test_elementwise_results_take_eagers_layout_from_permuted_operands(op, dynam
     assert_agrees(op, (a, b), dynamic=dynamic)
 
 
+@pytest.mark.parametrize("window", [3, 6])
+def test_elementwise_results_take_eagers_layout_from_overlapping_windows(window, device):
+    assert_agrees(torch.cosh, (torch.randn(2, 8, device=device).t().unfold(0, window, 1).transpose(0, 1),))
+    assert_agrees(torch.cosh, (torch.randn(2, 8, device=device).unfold(1, window, 1).permute(1, 2, 0),))
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     "scatter",

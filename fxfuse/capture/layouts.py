@@ -77,6 +77,8 @@ def _eager_order(node: fx.Node, traced: Tensor) -> list[int] | None:
     operands = tensors_in(fx.node.map_arg((args, list(source.kwargs.values())), value_of))
     if not all(map(is_plain, [traced, *operands])) or all(_order(x) == sorted(_order(x)) for x in operands):
         return None
+    if any(len({example_strides(x)[dim] for dim in _order(x)}) < len(_order(x)) for x in operands):
+        return None  # eager orders equal strides by size, as tracing does, and miniatures have one size
     with real_tensors(), torch.no_grad():
         args, kwargs = fx.node.map_arg((args, source.kwargs), lambda each: _miniature(value_of(each)))
         op: Any = getattr(Tensor, source.target) if isinstance(source.target, str) else source.target
