@@ -19,7 +19,13 @@ from fxfuse._compat.symbolic import Symbolic, example_strides, seen, slowest_fir
 from fxfuse.rewrite.facts import call_of, tensors_in, value_of
 from fxfuse.rewrite.spelling import has_tag
 
-_NORMS = ("batch_norm", "native_batch_norm", "group_norm")
+_NORMS = (
+    "batch_norm",
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "_batch_norm_with_update",
+    "group_norm",
+)
 _PREDICTED = ("add", "sub", "mul", "clone")  # most of the elementwise calls, which need no second look
 
 
