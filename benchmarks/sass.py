@@ -52,8 +52,11 @@ def work(sass: str, threads: int, trips: int) -> Work:
 def _unrolled(body: str, trips: int) -> int:
     """How many of the source's trips one trip makes, by a counter that is compared with a constant."""
     for counter, step in re.findall(r"(?:IADD3|VIADD) (U?R\d+), (?:U?P\w+, )*\1(?:\.reuse)?, (0x\w+)", body):
-        if bound := re.search(rf"ISETP\.\w+(?:\.U32)?\.AND \w+, \w+, {counter}(?:\.reuse)?, (0x\w+)", body):
-            times = max(round(trips / (int(bound[1], 16) / int(step, 16) + 1)), 1)
+        bound = re.search(rf"ISETP\.\w+(?:\.U32)?\.AND \w+, \w+, {counter}(?:\.reuse)?, (0x\w+)", body)
+        if bound and int(bound[1], 16):
+            last, stride = int(bound[1], 16), int(step, 16)
+            exact = [stride * count // last for count in (trips - 1, trips) if stride * count % last == 0]
+            times = max(exact[0] if exact else round(trips / (last / stride + 1)), 1)
             # A pipeline's stage is such a counter too, but doesn't repeat the accesses.
             if all(len(re.findall(kind, body)) % times == 0 for kind in (r"LDG(?:STS)?\.", r"STG\.")):
                 return times

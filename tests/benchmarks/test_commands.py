@@ -60,6 +60,8 @@ def test_machine_code_counts_the_bytes_that_a_kernel_moves():
         assert (
             launched.total("nbytes") == 16 * launched.total("accesses") < 4 * launched.total("instructions")
         )
+    unrolled, _ = machine_code.ours("column_sum")  # five times, after a few trips that are peeled off
+    assert unrolled.total("nbytes") == pytest.approx(CASES["column_sum"].floor(), rel=0.1)
     assert (sass.occupancy(32, 4, 0), sass.occupancy(64, 4, 0), sass.occupancy(16, 1, 0)) == (1, 0.5, 0.5)
 
 

@@ -206,10 +206,15 @@ def plan(op, calls):
     return "fused" if report.kernels else "no launch"
 
 
+def undefined_in_eager(op, call):
+    """This kernel assumes a contiguous last dimension. Without one, eager returns uninitialised memory."""
+    return op.name.endswith("flash_attention_for_cpu") and any(t.stride(-1) != 1 for t in tensors_in(call))
+
+
 def check(op, dtype, count, seed):
     torch.manual_seed(seed)
     calls = choose_samples(op, dtype, count, random.Random(f"{seed} {op.full_name} {dtype}"))
-    calls = [call for call in calls if runs_in_eager(op, call)]
+    calls = [call for call in calls if not undefined_in_eager(op, call) and runs_in_eager(op, call)]
     record = {"samples": len(calls), "failed": [], "excluded": []}
     if not calls:
         return record
