@@ -19,6 +19,7 @@ def sweep(journal, *flags):
 def test_a_seeded_slice_agrees_with_eager(tmp_path):
     records = sweep(tmp_path / "journal.jsonl", "--slice", "16")
     assert len(records) == 16
+    assert sum(bool(record["excluded"]) for record in records) <= 1  # a fault in the sweep would exclude all
     assert sum(bool(record.get("launches")) for record in records) >= 8
 
 
