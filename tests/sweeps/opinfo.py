@@ -143,7 +143,7 @@ def compare(op, got, want, wide):
                 )
                 assert layout(a) == layout(b), f"output {i} is {layout(a)}, not {layout(b)}"
                 assert a.requires_grad == b.requires_grad, f"output {i} differs in requires_grad"
-            if getattr(op, "has_nondeterministic_output", False):
+            if getattr(op, "has_nondeterministic_output", "empty" in op.name):  # torch 2.11 has no such flag
                 continue
             if not isinstance(b, torch.Tensor | float | complex):
                 assert a == b, f"{kind} {i} is {a}, not {b}"
