@@ -13,7 +13,7 @@ from fxfuse.ir.buffers import SECTOR
 from fxfuse.ir.dtypes import DTYPES
 from fxfuse.ir.expr import TRUE, Expr, apply, in_order, reduce, walk
 from fxfuse.ir.index import affine, axis, extent, inside, number, substitute, within
-from fxfuse.ir.reductions import centred, floored
+from fxfuse.ir.reductions import centred, corrected_mean, floored, row_length, squared_distances
 from fxfuse.ir.sizes import Size, ceil_div, example, is_early, power_of_two_above, product, symbol
 from fxfuse.ir.steps import Graph, Kernel, Step, Store, volume
 from fxfuse.schedule import cost
@@ -73,7 +73,7 @@ def _split(kernel: Kernel, gpu: Gpu) -> list[Kernel]:
 
 def _is_first_pass(x: Expr, over: frozenset[Expr]) -> bool:
     found = centred(x)
-    operand = x.args[0] if found is None else found[1]
+    operand = x.args[0] if found is None else found.value
     return not any(each.attr[1] == over for each in operand.reductions)
 
 
@@ -163,31 +163,32 @@ def _in_chunks(
     order = [*part_axes, *memory_order(kernel, kernel.axes - over)]
     partials: dict[Expr, Store] = {}
 
-    def partial(kind: str, value: Expr) -> Expr:
-        (value,) = substitute([value], chunked)
-        x = reduce(kind, value, inner, present)
+    def stored(x: Expr) -> Expr:
         if x not in partials:
             partials[x] = stash(kernel, x, order)
         return partials[x].load
 
     def combined(x: Expr) -> Expr:
-        kind, value, _ = centred(x) or (x.attr[0], x.args[0], None)
+        found = centred(x)
+        kind = found.kind if found else x.attr[0]
+        (value,) = substitute([found.value if found else x.args[0]], chunked)
+        partial = lambda kind: stored(reduce(kind, value, inner, present))
         if kind == "sumexp":
-            tops = partial("max", value)
-            return reduce(
-                "sum",
-                partial(kind, value) * apply("exp", floored(tops) - reduce("max", tops, part_axes)),
-                part_axes,
-            )
-        if kind == "m2":
-            sums, count = partial("sum", value), chunk_length(value)
-            gap = sums / count - reduce("sum", sums, part_axes) / number(product(map(extent, over)), x.dtype)
-            return reduce("sum", partial(kind, value) + count * gap * gap, part_axes)
-        return reduce(kind, partial(kind, value), part_axes)
+            tops = partial("max")
+            rescaled = partial(kind) * apply("exp", floored(tops) - reduce("max", tops, part_axes))
+            return reduce("sum", rescaled, part_axes)
+        if kind == "mean":
+            weighted = lambda term: reduce("sum", term * chunk_length(x), part_axes)
+            return corrected_mean(partial(kind), weighted, number(row_length(over), x.dtype))
+        if found:
+            (centre,) = replaced([found.centre], {each: combined(each) for each in found.centre.reductions})
+            chunk = found._replace(value=value, centre=centre)
+            return reduce("sum", squared_distances(chunk, inner, present, chunk_length(x), stored), part_axes)
+        return reduce(kind, partial(kind), part_axes)
 
     def chunk_length(like: Expr) -> Expr:
         if present is TRUE:
-            return number(product(map(extent, inner)), like.dtype)
+            return number(row_length(inner), like.dtype)
         (each,) = chunked
         (last,) = present.axes & inner
         left = affine(extent(each), [(part_axes[-1], -extent(last))]).to(like.dtype)
