@@ -1,4 +1,8 @@
+import faulthandler
 import logging
+import os
+import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +15,29 @@ from fxfuse.runtime import warm
 # pytest captures any logger that doesn't propagate, and torch then writes out every graph for this one.
 logging.getLogger("torch.__trace").handlers.clear()
 logging.getLogger("torch.__trace").propagate = True
+
+
+# Seconds for one test. A whole run on a GPU has 8 minutes, so one that hangs mustn't take them all.
+TIME_LIMITS = {"gpu": 120, "default": 600, "sweep": 7200}
+GRACE = 30  # then the process ends, as a signal can't interrupt a compiler or a driver
+STDERR = pytest.StashKey()
+
+
+def pytest_configure(config):
+    config.stash[STDERR] = os.dup(sys.__stderr__.fileno())  # the terminal's, whatever is captured later
+
+
+@pytest.fixture(autouse=True)
+def time_limit(request):
+    on_gpu = torch.cuda.is_available() and "tests.support.fake_cuda" not in sys.modules
+    kind = "sweep" if request.node.get_closest_marker("sweep") else "gpu" if on_gpu else "default"
+    seconds = TIME_LIMITS[kind]
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"it took over {seconds} s"))
+    signal.alarm(seconds)
+    faulthandler.dump_traceback_later(seconds + GRACE, exit=True, file=request.config.stash[STDERR])
+    yield
+    signal.alarm(0)
+    faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,7 +13,7 @@ from fxfuse.codegen.accumulators import Accumulator, combined, masked
 from fxfuse.codegen.indexing import Argument, Indexing, Scalar
 from fxfuse.codegen.values import atom, constant, fill_in, indented, literal, type_text
 from fxfuse.ir.buffers import Buffer, Value
-from fxfuse.ir.dtypes import HALVES
+from fxfuse.ir.dtypes import HALVES, INTEGERS
 from fxfuse.ir.expr import INDEX, TRUE, Expr, reduce, walk
 from fxfuse.ir.index import bounds, guards, is_strided, strides_of
 from fxfuse.ir.primitives import PRIMITIVES
@@ -186,10 +186,26 @@ class _Writer:
                 self.write_store(store)
         for store in in_place:  # every load comes before any of these
             self.value(store.value)
-        if in_place and not self.tiled.uniform:
+        if not all(map(self.follows_its_loads, in_place)):
             self.emit("tl.debug_barrier()  # another thread may still be loading what this one overwrites")
         for store in in_place:
             self.write_store(store)
+
+    def follows_its_loads(self, store: Store) -> bool:
+        """Whether each element that it overwrites is sure to have been loaded, with no barrier.
+
+        Triton may give a load and a store of one element to different warps. Only the flow of a value from
+        the one to the other orders them. A load that no store needs is dropped.
+        """
+        if not self.tiled.loads_once:
+            return False
+        overwritten = [
+            load
+            for load in self.kernel.loads
+            if load.args[0] is store.address and load.dtype.itemsize == store.buffer.dtype.itemsize
+            if store.buffer.home in self.overwriting or load.attr.home is store.buffer.home
+        ]
+        return len(self.kernel.stores) == 1 or _needed_loads(store.value).issuperset(overwritten)
 
     def write_store(self, store: Store) -> None:
         value = self.tensor(store.value)
@@ -293,6 +309,8 @@ class _Writer:
         index, size = self.indexing.dtype, self.indexing.size
         source, dtype = (index if each == INDEX else each for each in (x.args[0].dtype, x.dtype))
         match x.op:
+            case "cast" if x.args[0].dtype == INDEX and dtype in INTEGERS and x.axes:
+                return f"opaque({text})" + f".to({type_text(dtype)})" * (source != dtype)
             case "cast" | "within" | "after":
                 return text if source == dtype else f"{atom(text)}.to({type_text(dtype)})"
             case "bitcast":
@@ -300,7 +318,8 @@ class _Writer:
             case "quot":
                 return f"{atom(text)} // {size(x.attr[1])}"
             case "rem":
-                return f"{atom(text)} % {size(x.attr[0])}"
+                dividend = atom(text) if self.indexing.is_unbroken(x.args[0]) else f"opaque({text})"
+                return f"{dividend} % {size(x.attr[0])}"
         assert x.op == "inside"
         low, high = bounds(x.args[0]) if x.args[0].op == "affine" and not self.tiled.tabled else (-1, x.attr)
         if at_most(0, low) or at_most(high + 1, x.attr):
@@ -344,6 +363,22 @@ class _Writer:
     def across(self, x: Expr, kind: str, text: str) -> str:
         spanned = self.indexing.spanned
         return combined(kind, x.dtype, text, sorted(map(spanned.index, self.reduced_dims(x))), len(spanned))
+
+
+def _needed_loads(value: Expr) -> frozenset[Expr]:
+    """Those that Triton can't simplify away. It may fold integer arithmetic and a choice, but not floats'."""
+    needed: dict[Expr, frozenset[Expr]] = {}
+    for x in walk([value]):
+        operands = [needed[arg] for arg in x.args]
+        if x.op == "load":
+            needed[x] = frozenset([x])
+        elif x.op == "where":
+            needed[x] = operands[1] if x.args[1] is x.args[2] else operands[0] | (operands[1] & operands[2])
+        elif x.op == "cast" or all(arg.dtype.is_floating_point for arg in x.args):
+            needed[x] = frozenset().union(*operands)
+        else:
+            needed[x] = frozenset()
+    return needed[value]
 
 
 def _dims(texts: Iterable[_Text]) -> frozenset[Dim]:

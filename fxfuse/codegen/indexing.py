@@ -10,7 +10,7 @@ import torch
 from fxfuse.codegen.values import atom
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.expr import Expr
-from fxfuse.ir.index import bounds, extent
+from fxfuse.ir.index import bounds, extent, is_strided, strides_of
 from fxfuse.ir.sizes import Size, known_factor, product
 from fxfuse.schedule.tile import Dim, Tiled
 
@@ -166,6 +166,10 @@ class Indexing:
                     text += f" % {self.size(product(map(extent, dim.axes[start:end])))}"
                 found.append((text, strides[dim.axes[end - 1]]))
         return found
+
+    def is_unbroken(self, index: Expr) -> bool:
+        """Whether it steps evenly along each dimension of the tile, and never starts again."""
+        return is_strided(index) and all(text.isidentifier() for text, _ in self.terms(strides_of(index)))
 
     def sum(self, terms: list[tuple[str, Size]], offset: Size) -> str:
         parts = [text if stride == 1 else f"{atom(text)} * {self.size(stride)}" for text, stride in terms]

@@ -201,6 +201,8 @@ class _Module:
         imports = "import triton\nimport triton.language as tl\n"
         if "libdevice." in code:
             imports += "from triton.language.extra import libdevice\n"
+        if "opaque(" in code:
+            helpers.append(_OPAQUE)
         if self.table:
             helpers.append(_FIND_ENTRY)
         return "\n\n".join([imports, *helpers, *functions, f"@triton.jit\ndef {name}{main}"])
@@ -220,6 +222,13 @@ def _pointers_first(body: Body) -> list[tuple[str, Argument]]:
     )
 
 
+# Triton tracks which integers are runs and multiples, to share work between lanes and to widen accesses. It
+# gets that wrong for the quotient or remainder of a run that is negative (triton-lang/triton#7749) or broken.
+_OPAQUE = """@triton.jit
+def opaque(x):
+    # The same value, of which Triton no longer assumes that it is a run. LLVM folds this away.
+    return (x & -2) | (x & 1)
+"""
 _FIND_ENTRY = """@triton.jit
 def find_entry(table_ptr, pid, COUNT: tl.constexpr, WIDTH: tl.constexpr, STEPS: tl.constexpr):
     # Each entry starts with its first program. Search for the last that doesn't start after this one.

@@ -18,7 +18,7 @@ def to_bfloat16(x: np.ndarray) -> np.ndarray:
     if x.dtype != np.float32:
         exact = x.astype(np.float64 if x.dtype.kind == "f" else np.longdouble)
         x = exact.astype(np.float32)
-        x = _round_to_odd(x, exact - x)
+        x = round_to_odd(x, exact - x)
     bits = x.view(np.uint32)
     rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
     return np.where(np.isnan(x), 0x7FFF, rounded).astype(np.uint16)
@@ -31,10 +31,10 @@ def fma(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
     product = x.astype(np.float64) * y  # exact
     total = product + z
     z_part = total - product
-    return _round_to_odd(total, (product - (total - z_part)) + (z - z_part))  # Knuth's two-sum
+    return round_to_odd(total, (product - (total - z_part)) + (z - z_part))  # Knuth's two-sum
 
 
-def _round_to_odd(nearest: np.ndarray, error: np.ndarray) -> np.ndarray:
+def round_to_odd(nearest: np.ndarray, error: np.ndarray) -> np.ndarray:
     """Of the two floats around `nearest + error`, the odd one: it can be rounded again without harm."""
     inexact = np.abs(error) > 0  # false for NaN, which infinite operands give
     too_far = inexact & (np.signbit(error) != np.signbit(nearest))

@@ -88,9 +88,12 @@ class Packer:
             else:
                 if not required.isdisjoint(family) or worth_a_launch(family):
                     packs.append((warps, [family]))
-        return [
-            (Launch(tuple(chain(*map(self.alike, host))), warps), list(chain(*host))) for warps, host in packs
-        ]
+        return [(self.launch(host, warps), list(chain(*host))) for warps, host in packs]
+
+    def launch(self, families: list[list[Slot]], warps: int) -> Launch:
+        members = chain(*map(self.alike, families))
+        # With more warps than its tile was made for, some may repeat the loads of others.
+        return Launch(tuple(replace(m, loads_once=m.loads_once and m.warps >= warps) for m in members), warps)
 
     def pointers(self, family: list[Slot]) -> int:
         kernel = family[0].kernel
@@ -106,7 +109,7 @@ class Packer:
             replace(
                 member,
                 dims=tuple(replace(own, block=dim.block) for own, dim in zip(member.dims, largest.dims)),
-                uniform=largest.uniform,
+                loads_once=largest.loads_once,
                 ragged_end=member.ragged_end and largest.ragged_end,
                 tabled=True,
             )

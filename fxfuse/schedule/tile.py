@@ -29,6 +29,7 @@ HELD_WORDS = 48  # of a row in one thread: at some 96 registers in all, enough l
 LONGEST_WHOLE = 4096  # a longer row that is read only once is streamed
 WIDEST_COLUMNS = 256  # a warp reads one row of this many 16-bit elements in one access
 TRANSPOSED = 64  # a side of a transposing tile: whole 128-byte lines of 16-bit elements, both ways
+MOST_PER_THREAD = 128  # elements: Triton 3.6 builds such a kernel in 0.5 s, and one of 1,024 in 10 s
 LARGEST_TILE = 1 << 20  # Triton's limit
 LARGE = 1 << 20  # a dynamic size is tiled as if it were at least this, as small launches are quick anyway
 Role = Literal["grid", "held", "looped"]
@@ -52,7 +53,7 @@ class Tiled:
     kernel: Kernel
     dims: tuple[Dim, ...]  # the slowest first
     warps: int
-    uniform: bool = False  # each element is loaded and stored by one and the same thread
+    loads_once: bool = False  # it is elementwise, and has too many elements for threads to repeat a load
     ragged_end: bool = False  # it is flat, and only its last program keeps it from wide accesses
     tabled: bool = False  # it shares its source with kernels of other sizes
 
@@ -63,6 +64,10 @@ class Tiled:
     @property
     def elements(self) -> int:
         return math.prod(dim.block for dim in self.dims)
+
+    @property
+    def elements_per_thread(self) -> int:
+        return self.elements // (self.warps * WARP)
 
     @property
     def loop(self) -> Dim | None:
@@ -77,21 +82,37 @@ def tile(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
         tiled = _reduction(kernel, gpu, facts) if kernel.reduced else _elementwise(kernel, gpu, facts)
     if tiled.loop:
         tiled = replace(tiled, kernel=streamed(kernel, frozenset(tiled.loop.axes)))
-    return _fewer_programs(tiled, gpu.max_programs) if gpu.max_programs else tiled
+    return _fewer_programs(tiled, gpu.max_programs) if gpu.max_programs else _within_thread_limit(tiled)
+
+
+def _within_thread_limit(tiled: Tiled) -> Tiled:
+    """Halve the largest block that is free to shrink, or else take more warps."""
+    while tiled.elements_per_thread > MOST_PER_THREAD:
+        free = _largest_free(tiled)
+        if free and free.block > 1:
+            tiled = _rescaled(tiled, free, 0.5, tiled.warps)
+        else:
+            tiled = replace(tiled, warps=tiled.warps * 2)
+    return tiled
+
+
+def _largest_free(tiled: Tiled) -> Dim | None:
+    return max((dim for dim in tiled.dims if dim.role != "held"), key=lambda dim: dim.block, default=None)
+
+
+def _rescaled(tiled: Tiled, free: Dim | None, factor: float, warps: int) -> Tiled:
+    dims = tuple(replace(dim, block=int(dim.block * factor)) if dim is free else dim for dim in tiled.dims)
+    return replace(tiled, dims=dims, warps=warps, loads_once=False)
 
 
 def neighbours(tiled: Tiled) -> Iterator[Tiled | None]:
     """Tiles worth timing: twice and half the warps and the largest free block. None where one won't do."""
-    free = max((dim for dim in tiled.dims if dim.role != "held"), key=lambda dim: dim.block, default=None)
+    free = _largest_free(tiled)
     for more_warps, larger in ((2, 1), (0.5, 1), (1, 2), (1, 0.5), (2, 2), (2, 4)):
-        dims = tuple(
-            replace(dim, block=int(dim.block * larger)) if dim is free else dim for dim in tiled.dims
-        )
-        warps = int(tiled.warps * more_warps)
-        usable = (
-            larger == 1 or (free and 1 <= free.block * larger <= _room(free.axes))
-        ) and 1 <= warps <= WARP
-        yield replace(tiled, dims=dims, warps=warps, uniform=False) if usable else None
+        other = _rescaled(tiled, free, larger, int(tiled.warps * more_warps))
+        has_room = larger == 1 or (free and 1 <= free.block * larger <= _room(free.axes))
+        usable = has_room and 1 <= other.warps <= WARP and other.elements_per_thread <= MOST_PER_THREAD
+        yield other if usable else None
 
 
 def streamed(kernel: Kernel, over: frozenset[Expr]) -> Kernel:
@@ -196,7 +217,7 @@ def _elementwise(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
         most = max(widest, elements // _room(outer_axes))
         if block := _even_block(product(map(extent, inner)), most, lane):
             dims = Dim(outer_axes, min(_room(outer_axes), elements // block)), Dim(inner, block)
-            return Tiled(kernel, dims, 4, uniform=dims[0].block * block >= threads * vector)
+            return Tiled(kernel, dims, 4, loads_once=dims[0].block * block >= threads * vector)
     block = min(elements, _room(order) if isinstance(total, int) else elements)
     ragged_end = count >= gpu.processors * block and not facts.divides(vector, total)
     return Tiled(kernel, (Dim(tuple(order), block),), 4, block >= threads * vector, ragged_end)

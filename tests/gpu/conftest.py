@@ -15,6 +15,12 @@ def device():
     return "cuda"
 
 
+@pytest.fixture(autouse=True)
+def full_precision_convolutions(monkeypatch):
+    """By default cuDNN rounds float32 operands to TF32, which makes much of a last bit's difference."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config):
     """`pytest tests/gpu` runs in parallel by itself."""

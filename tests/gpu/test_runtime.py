@@ -23,6 +23,7 @@ INCREMENT = kernel(
     x = tl.load(table + tl.program_id(0)).to(tl.pointer_type(tl.float32))
     tl.store(x, tl.load(x) + 1)
     """,
+    warps=1,
 )
 
 
@@ -69,13 +70,13 @@ def test_an_empty_grid_launches_nothing():
 
 def test_a_kernel_with_more_than_48_kb_of_shared_memory():
     body = """
-        i, j = tl.arange(0, 128)[:, None], tl.arange(0, 128)[None, :]
-        tl.store(out + i * 128 + j, tl.dot(tl.load(x + i * 128 + j), tl.load(x + j * 128 + i)))
+        i = tl.arange(0, 16384)
+        tl.store(out + i, tl.gather(tl.load(x + i), 16383 - i, 0))
     """
-    source, x, out = kernel("x:*fp16:16 out:*fp32:16", body), randn(128, 128).sign().half(), randn(128, 128)
+    source, x, out = kernel("x:*fp32:16 out:*fp32:16", body, warps=16), randn(16384), randn(16384)
     assert build([source], 90)[0].shared > 48 << 10
     load(source)(1, cuda.current_stream(0), x.data_ptr(), out.data_ptr())
-    assert torch.equal(out.cpu(), x.cpu().float() @ x.cpu().float().T)
+    assert torch.equal(out.cpu(), x.cpu().flip(0))
 
 
 def test_a_fresh_thread_and_a_side_stream():

@@ -29,6 +29,7 @@ typedef uint64_t word;
 int (*hook)(const char *, word *);
 word launches, library_launches, segments[4096][2], captured_stream, capture;
 double now;
+char error_text[1024] = "an error from the stand-in";
 static int invalidated, kinds[4096];
 static word serial = 4096;
 static __thread int device, context, pushed;  /* a context is its device plus one, or 0 for none */
@@ -69,7 +70,7 @@ static int attribute(int which) {
         default: return 32;
     }
 }
-const char *cudaGetErrorString(int error) { return "an error from the stand-in"; }
+const char *cudaGetErrorString(int error) { return error_text; }
 """
 _FUNCTIONS = {
     # Devices and contexts

@@ -2,7 +2,7 @@
 
     python -m tests.support.fake_cuda PYTEST_ARGUMENTS
 
-A generated kernel is decoded from the bytes that reach the driver and run in the interpreter. An ATen op runs
+A launch is decoded from the bytes that reach the driver, and its PTX is run in the emulator. An ATen op runs
 its CPU kernel on the same memory. Both are deferred under graph capture. All streams run at once and in
 order, so a missing wait between streams does not show.
 """
@@ -22,14 +22,12 @@ from tests.support import driver
 
 library = driver.install()
 
-import numpy as np  # noqa: E402
 import torch  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
-from fxfuse._compat.triton_interpreter import Run  # noqa: E402
-from fxfuse._compat.triton_source import jit_function  # noqa: E402
 from fxfuse.runtime.build import Binary  # noqa: E402
-from fxfuse.runtime.memory import Memory, Span, raw  # noqa: E402
+from fxfuse.runtime.memory import raw  # noqa: E402
+from tests.support import ptx  # noqa: E402
 
 FORMATS = {"i1": "?", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "fp64": "d"}
 
@@ -51,7 +49,7 @@ class Gpu:
     def __init__(self):
         self.launches, self.copies, self.replays = [], 0, 0
         self.milliseconds = lambda launch: 0.0  # how far a launch moves the clock that events read
-        self.binaries, self.modules, self.kernels = {}, {}, {}
+        self.binaries, self.modules = {}, {}
         self.shared_limit = defaultdict(lambda: 48 << 10)
         self.graphs = defaultdict(list)
 
@@ -98,28 +96,33 @@ class Gpu:
         args = [struct.unpack(format, bytes)[0] for format, bytes in zip(formats, data)]
         launch = Launch(binary, device, tuple(sizes[:3]), tuple(sizes[3:]), shared, stream, args)
         self.launches.append(launch)
-        self.enqueue(stream, lambda: self.interpret(launch))
-
-    def interpret(self, launch):
-        source = launch.binary.source
-        segments = np.ctypeslib.as_array((ctypes.c_uint64 * 2 * 4096).in_dll(library, "segments"))
-        memory = Memory([Span("device memory", *ends) for ends in segments[segments[:, 1] > 0].tolist()])
-        if source not in self.kernels:
-            self.kernels[source] = jit_function(source), {}
-        kernel, functions = self.kernels[source]
-        run, args = Run(memory, launch.grid[0], source.asserts, functions), []
-        for param, value in zip(source.params, launch.args):
+        for param, value in zip(binary.source.params, args):
             assert not (param.multiple_of_16 and value % 16), f"{param.name} is not a multiple of 16"
-            if param.type.startswith("*"):  # known only by its address, so it may reach any segment
-                dtype = run.argument(param.type, Span("", 0, 0)).dtype
-                args.append(run.semantic.cast(run.argument("i64", value), dtype))
-            else:
-                args.append(run.argument(param.type, value))
-        with np.errstate(all="ignore"):
-            for program in range(launch.grid[0]):
-                run.program(program, kernel, args, dict(source.constants))
-        memory.check_races()
+        bits, reachable = [int.from_bytes(each, "little") for each in data], allocations(binary.source, args)
+        self.enqueue(stream, lambda: self.execute(launch, bits, reachable))
+
+    def execute(self, launch, arguments, allocations):
+        binary = launch.binary
+        try:
+            ptx.run(binary.ptx, launch.grid, arguments, launch.shared, allocations)
+        except Exception as error:
+            error.add_note(binary.source.text)
+            raise
         ctypes.c_double.in_dll(library, "now").value += self.milliseconds(launch)
+
+
+def allocations(source, arguments):
+    """The bytes of the live tensors that a kernel is given. Through a table, it may reach any."""
+    blocks = (block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"])
+    live = [
+        (block["address"], block["address"] + block["requested_size"])
+        for block in blocks
+        if block["state"] == "active_allocated"
+    ]
+    if "tl.pointer_type" in source.text:
+        return live
+    pointers = [value for param, value in zip(source.params, arguments) if param.type.startswith("*")]
+    return [(start, end) for start, end in live if any(start <= pointer < end for pointer in pointers)]
 
 
 gpu = Gpu()
@@ -141,10 +144,18 @@ def capturing(stream):
 def hook(name, words):
     try:
         getattr(gpu, name.decode())(*words[:11])
-    except Exception:  # which includes an ATen kernel that has no CPU twin
+    except ptx.AssertFailed as failure:
+        print(f"Assertion `{failure}` failed.", file=sys.stderr)
+        return fail(710, "device-side assert triggered")  # CUDA_ERROR_ASSERT
+    except Exception as error:  # which includes an ATen kernel that has no CPU twin
         traceback.print_exc()
-        return 999  # CUDA_ERROR_UNKNOWN
+        return fail(999, f"{type(error).__name__}: {error}")  # CUDA_ERROR_UNKNOWN
     return 0
+
+
+def fail(code, text):
+    (ctypes.c_char * 1024).in_dll(library, "error_text").value = text.encode()[:1000]
+    return code
 
 
 def on_host(x):
@@ -243,7 +254,7 @@ def override_aten():
 
 
 def remember_binaries(init=Binary.__init__):
-    """The driver sees only a cubin's address, and the interpreter needs its source."""
+    """The driver sees only a cubin's address, and the emulator needs its PTX."""
 
     def spy(binary, *args, **kwargs):
         init(binary, *args, **kwargs)

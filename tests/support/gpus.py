@@ -13,8 +13,8 @@ SMALL = replace(H100, name="small", processors=8, registers=512, bandwidth=1e8, 
 
 @contextlib.contextmanager
 def planning_for(gpu):
-    """In the interpreter, and on CUDA."""
+    """In the interpreter, and on CUDA. Only the interpreter grows its tiles to keep a grid short."""
     real = Gpu.of
-    on_cuda = lambda device: replace(gpu, capability=real(device).capability)
+    on_cuda = lambda device: replace(gpu, capability=real(device).capability, max_programs=None)
     with mock.patch.object(backend, "INTERPRETER", gpu), mock.patch.object(Gpu, "of", on_cuda):
         yield

@@ -74,10 +74,16 @@ def _is_count(count: Expr) -> Expr:
     return const(0 <= count.attr < width, torch.bool) if count.op == "const" else (count & -width).eq(0)
 
 
+def _wrapped(count: Expr) -> Expr:
+    """Always a valid count. Else LLVM takes the guard for what PTX's shift does, which sees only 32 bits."""
+    last = 8 * count.dtype.itemsize - 1
+    return const(count.attr & last, count.dtype) if count.op == "const" else count & last
+
+
 @lowers("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar", INTEGERS)
 @lowers("bitwise_left_shift.Scalar_Tensor __lshift__.Tensor __lshift__.Scalar", INTEGERS)
 def shift_left(ctx: Context, x: Argument, by: Argument) -> Expr:
-    return where(_is_count(count := ctx.operand(by)), ctx.operand(x) << count, 0)
+    return where(_is_count(count := ctx.operand(by)), ctx.operand(x) << _wrapped(count), 0)
 
 
 @lowers("bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar", INTEGERS)
@@ -85,7 +91,7 @@ def shift_left(ctx: Context, x: Argument, by: Argument) -> Expr:
 def _shift_right(ctx: Context, x: Argument, by: Argument) -> Expr:
     a, count = ctx.operand(x), ctx.operand(by)
     if ctx.dtype == torch.uint8:
-        return where(_is_count(count), a >> count, 0)
+        return where(_is_count(count), a >> _wrapped(count), 0)
     return a >> where(_is_count(count), count, 8 * ctx.dtype.itemsize - 1)
 
 
