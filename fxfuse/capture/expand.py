@@ -10,13 +10,14 @@ from torch import Tensor, fx
 
 from fxfuse._compat import aot, symbolic
 from fxfuse._compat.aten import is_random
-from fxfuse.capture.expansions import EXPANSIONS, RANDOM_EXPANSIONS
+from fxfuse.capture.expansions import RANDOM_EXPANSIONS, expansion_of
 from fxfuse.capture.foreach import unroll_foreach
 from fxfuse.capture.parts import meta_for_parts, replace_results
 from fxfuse.capture.seeds import Seeds
 from fxfuse.ir.steps import leaves
 from fxfuse.lower.choice import is_view, tensor_refusal
 from fxfuse.lower.elementwise import Unsupported
+from fxfuse.lower.trial import rejection
 from fxfuse.target import Target
 
 aten = torch.ops.aten
@@ -30,8 +31,8 @@ def expand(graph: fx.Graph, target: Target) -> None:
     while pending:
         node = pending.pop()
         random = target.fast and is_random(node.target)
-        expansion = (RANDOM_EXPANSIONS if random else EXPANSIONS).get(node.target)
-        if expansion is None or tensor_refusal(node, target, expanding=True):
+        expansion = RANDOM_EXPANSIONS.get(node.target) if random else expansion_of(node.target, target)
+        if expansion is None or tensor_refusal(node, target, expanding=True) or rejection(node, target):
             continue
         args = (seeds.take(node), *node.args) if random else node.args
         operands = [leaf for leaf in leaves((args, node.kwargs)) if isinstance(leaf, fx.Node)]

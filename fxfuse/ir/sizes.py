@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -94,8 +94,16 @@ def example(size: Size) -> int:
     return sum(scale * math.prod(s.example for s in symbols) for symbols, scale in size.terms)
 
 
+def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
+    return sum(scale * math.prod(values[s] for s in symbols) for symbols, scale in _terms(size))
+
+
+def symbols_of(size: Size) -> set[Symbol]:
+    return {s for symbols, _ in _terms(size) for s in symbols}
+
+
 def is_early(size: Size) -> bool:
-    return all(s.early for symbols, _ in _terms(size) for s in symbols)
+    return all(s.early for s in symbols_of(size))
 
 
 def known_factor(size: Size) -> int:

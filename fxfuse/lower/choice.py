@@ -18,6 +18,7 @@ from fxfuse.ir.steps import leaves
 from fxfuse.lower import gathers, pieces, positions, reductions, windows  # noqa: F401  They fill LOWERINGS.
 from fxfuse.lower.elementwise import ELEMENTWISE
 from fxfuse.lower.table import ALWAYS, LOWERINGS
+from fxfuse.lower.trial import TRIAL, rejection
 from fxfuse.target import WORTH_A_KERNEL, Target
 
 aten = torch.ops.aten
@@ -68,7 +69,9 @@ def refusal(node: fx.Node, target: Target | None) -> str | None:
     if target is None:
         return "no kernels are generated"
     if node.target in ELEMENTWISE or node.target in LOWERINGS or node.target is aten.copy_.default:
-        return tensor_refusal(node, target)
+        return tensor_refusal(node, target) or rejection(node, target)
+    if TRIAL in node.meta and (reason := rejection(node, target)):  # which kept it from being expanded
+        return reason
     return _why_no_lowering(node)
 
 

@@ -10,9 +10,9 @@ import torch
 
 from fxfuse.ir.buffers import View
 from fxfuse.ir.expr import Expr, where
-from fxfuse.ir.index import after, asserted, inside, number, within
-from fxfuse.ir.sizes import Size
-from fxfuse.lower.table import Builder, Index, axes, lowering, need, put, scalar
+from fxfuse.ir.index import after, asserted, extent, inside, number, within
+from fxfuse.ir.sizes import Size, at_most
+from fxfuse.lower.table import Builder, Index, axes, fill_value, lowering, need, put
 
 aten = torch.ops.aten
 
@@ -59,6 +59,12 @@ def gather(b: Builder, x: View, dim: int, index: View, *, sparse_grad: bool = Fa
     _gather(b, x, x.dim(dim), index, slice(None))
 
 
+def _need_known_broadcast(x: View, index: Index) -> None:
+    """Eager would broadcast a dynamic size that turned out to be 1. Tracing doesn't guard against that."""
+    for size, at in zip(x.sizes[::-1], index[::-1]):
+        need(size in (1, extent(at)) or at_most(2, size), "a dynamic size that may broadcast")
+
+
 def _advanced(x: View, indices: Sequence[View | None], checks: Checks) -> tuple[Index, Index]:
     """NumPy's advanced indexing: an index over the selection, and the index in x that it stands for."""
     given = {dim: tensor for dim, tensor in enumerate(indices) if tensor is not None}
@@ -67,6 +73,8 @@ def _advanced(x: View, indices: Sequence[View | None], checks: Checks) -> tuple[
     padded = [(1,) * (rank - tensor.ndim) + tensor.sizes for tensor in given.values()]
     shared = axes([next((size for size in sizes if size != 1), 1) for sizes in zip(*padded)])
     kept = axes([size for dim, size in enumerate(x.sizes) if dim not in given])
+    for tensor in given.values():
+        _need_known_broadcast(tensor, shared)
     rest = iter(kept)
     source = [
         checks.index(given[dim][shared], size, wraps=True) if dim in given else next(rest)
@@ -98,6 +106,7 @@ def index_put(
     checks = Checks()
     selection, destination = _advanced(x, indices, checks)
     need(values.ndim <= len(selection), "the values have extra dimensions")
+    _need_known_broadcast(values, selection)
     _scatter(b, x, destination, values[selection], checks)
 
 
@@ -112,5 +121,5 @@ def index_copy(b: Builder, x: View, dim: int, index: View, source: View) -> None
 def scatter(b: Builder, x: View, dim: int, index: View, src: Any) -> None:
     need(x.ndim and x.ndim == index.ndim, "indexes a 0-d tensor")
     dim, at, checks = x.dim(dim), axes(index.sizes), Checks()
-    value = src[at] if isinstance(src, View) else scalar(src, x.dtype)
+    value = src[at] if isinstance(src, View) else fill_value(src, x.dtype)
     _scatter(b, x, put(at, dim, checks.index(index[at], x.sizes[dim])), value, checks)

@@ -14,7 +14,7 @@ from fxfuse.ir.dtypes import HALVES
 from fxfuse.ir.expr import TRUE, Expr, apply, const, where
 from fxfuse.ir.index import affine, inside, number, rem, shifted, within
 from fxfuse.ir.sizes import Size, modulo
-from fxfuse.lower.table import Builder, Index, axes, lowering, need, opmath, put, scalar
+from fxfuse.lower.table import Builder, Index, axes, fill_value, lowering, need, opmath, put, scalar
 from fxfuse.rewrite import ops  # noqa: F401  It defines the barrier.
 
 aten = torch.ops.aten
@@ -110,8 +110,7 @@ def repeat(b: Builder, x: View, repeats: list[Size]) -> None:
 @lowering(aten.constant_pad_nd.default)
 def constant_pad(b: Builder, x: View, pad: list[Size], value: Any = 0) -> None:
     before = [0] * (x.ndim - len(pad) // 2) + list(pad[::2])[::-1]
-    fill = scalar(value, x.dtype)
-    need(fill.op != "const" or x.dtype.is_floating_point or fill.attr == value, "the fill value doesn't fit")
+    fill = fill_value(value, x.dtype)
     b.fill(b.out, lambda index: padded(x, [shifted(at, -skip) for at, skip in zip(index, before)], fill))
 
 

@@ -15,7 +15,8 @@ from fxfuse.ir.expr import Expr, bitcast, const, host
 from fxfuse.ir.index import axis, number
 from fxfuse.ir.sizes import Poly, Size
 from fxfuse.ir.steps import Kernel, Origin, Python, Store
-from fxfuse.lower.elementwise import Unsupported
+from fxfuse.lower.elementwise import Element, Unsupported
+from fxfuse.lower.elementwise.table import checked
 from fxfuse.target import Target
 
 Index = Sequence[Expr]
@@ -96,6 +97,14 @@ def scalar(value: Any, dtype: torch.dtype) -> Expr:
         return host(value.source, value.dtype).to(dtype)
     need(not isinstance(value, complex), "a complex number")
     return const(value, dtype)
+
+
+def fill_value(value: Any, dtype: torch.dtype) -> Expr:
+    """A number to store. Eager raises if it overflows, so a dynamic one is declined unless it can't."""
+    if not isinstance(value, Poly | Python):
+        return scalar(value, dtype)
+    exact = torch.int64 if isinstance(value, Poly) else value.dtype
+    return checked(Element(scalar(value, exact), "number"), dtype)
 
 
 def opmath(dtype: torch.dtype) -> torch.dtype:

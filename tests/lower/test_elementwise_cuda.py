@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxfuse.lower import trial
 from fxfuse.lower.elementwise.devices import Difference
 from fxfuse.runtime import rounding
 from tests.lower.calls import values
@@ -124,6 +125,7 @@ def everything(*operands):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_kernels_give_the_bits_of_atens_cuda_kernels(device, dtype, monkeypatch):
     monkeypatch.setattr(Difference, "__getitem__", lambda self, ctx: self.cuda)
+    monkeypatch.setattr(trial, "can_ask", lambda target: device != "cpu")  # the CPU rejects the wide bound
     operands = [values(dtype, position, dividing=True) for position in range(3)]
     given = [x.to(device) for x in operands]
     # Rules take the CPU for what it is, so they would rewrite some of these for it.

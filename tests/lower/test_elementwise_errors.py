@@ -1,22 +1,28 @@
-"""Tracing lets many calls through that eager rejects. The table must leave those to eager."""
+"""Tracing lets many calls through that eager rejects. They must be left to eager, and no others."""
 
 import random
 
 import pytest
+import torch
 
 from fxfuse.lower.elementwise import ELEMENTWISE
-from tests.lower.calls import ALL_DTYPES, NUMBERS, WILD_NUMBERS, Tensors, draw, traced_dtype
+from fxfuse.lower.trial import traced_error
+from fxfuse.target import INTERPRETER, Target
+from tests.lower.calls import ALL_DTYPES, NUMBERS, WILD_NUMBERS, Tensors, draw
+
+CPU = Target(torch.device("cpu"), INTERPRETER, like_cuda=False)
 
 
 @pytest.mark.parametrize("mixed", [False, True], ids=["one dtype", "mixed"])
-def test_a_call_that_eager_rejects_is_declined(mixed):
-    rng, tensors, accepted, declined = random.Random(0), Tensors("cpu"), [], 0
+def test_a_trial_rejects_what_eager_rejects(mixed):
+    rng, tensors, wrong, rejected = random.Random(0), Tensors("cpu"), [], 0
     for op in ELEMENTWISE:
         for dtype in ALL_DTYPES:
             call = draw(op, dtype, "cpu", rng, NUMBERS[:3] + WILD_NUMBERS, mixed=mixed)
-            if isinstance(error := call.eager(tensors), Exception) and (result := traced_dtype(call)):
-                if call.refusal(result, "cpu") is None:
-                    accepted.append(f"{call}: {error}")
-                declined += 1
-    assert not accepted, "\n".join(accepted)
-    assert declined > 100
+            eager = call.eager(tensors)
+            error = call.apply(lambda *args, op=op, **kwargs: traced_error(op, args, kwargs, CPU), tensors)
+            rejected += bool(error)
+            if bool(error) != isinstance(eager, Exception) and "ZeroDivision" not in repr(eager):
+                wrong.append(f"{call}: {error or eager}")
+    assert not wrong, "\n".join(wrong)
+    assert rejected > 100

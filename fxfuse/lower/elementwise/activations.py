@@ -85,8 +85,6 @@ def _gelu_curve(ctx: Context, x: Expr, approximate: str) -> Expr:
     if approximate == "tanh":
         inner = _GELU_SCALE * fma(_GELU_CUBIC, x * x * x, x)
         return _rough_tanh(inner) if _is_rough(ctx) else apply("tanh", inner)
-    if approximate != "none":
-        raise Unsupported(f"approximate={approximate!r} is an error")
     if not _is_rough(ctx):
         return apply("erf", x * math.sqrt(0.5))
     size, slope = apply("abs", x), const(_TAIL[0], x.dtype)
@@ -167,7 +165,7 @@ def _elu(ctx: Context, x: Expr, alpha: Argument = 1, scale: Argument = 1, input_
 @_activation("celu")
 def _celu(ctx: Context, x: Expr, alpha: float = 1.0) -> Expr:
     if known(alpha, "alpha") == 0:
-        raise Unsupported("alpha=0 is an error")
+        raise Unsupported("it divides by alpha=0")
     return _elu(ctx, x, alpha, 1, 1 / alpha)
 
 
@@ -175,8 +173,8 @@ def _celu(ctx: Context, x: Expr, alpha: float = 1.0) -> Expr:
 def _elu_backward(
     ctx: Context, grad: Expr, alpha: float, scale: Argument, input_scale: Argument, is_result: bool, x: Expr
 ) -> Expr:
-    if is_result and not known(alpha, "alpha") >= 0:
-        raise Unsupported("a negative alpha is an error in place")
+    if is_result:
+        known(alpha, "alpha")  # a negative one is an error
     outer, inner = ctx.scalar(scale), ctx.scalar(input_scale)
     depth, scaled = _times(ctx.scalar(alpha), outer), _times(grad, inner)
     curve = scaled * (x + depth) if is_result else _times(scaled, depth) * _exp(ctx, _times(x, inner))
@@ -190,8 +188,8 @@ def _leaky_relu(ctx: Context, x: Expr, negative_slope: Argument = 0.01) -> Expr:
 
 @_activation("leaky_relu_backward", weight=1)
 def _leaky_relu_backward(ctx: Context, grad: Expr, x: Expr, slope: Argument, is_result: bool) -> Expr:
-    if is_result and not known(slope, "slope") >= 0:
-        raise Unsupported("a negative slope is an error in place")
+    if is_result:
+        known(slope, "slope")  # a negative one is an error
     return where(x > 0, grad, grad * ctx.scalar(slope))
 
 
@@ -249,7 +247,5 @@ _activation("hardshrink_backward softshrink_backward", weight=1)(
 
 @_activation("softshrink")
 def _softshrink(ctx: Context, x: Expr, lambd: float = 0.5) -> Expr:
-    if not 0 <= known(lambd, "lambd") <= torch.finfo(ctx.dtype).max:
-        raise Unsupported(f"lambd={lambd} is an error")
-    by = ctx.scalar(lambd, devices.ROUNDS_SHRINKAGE[ctx])
+    by = ctx.scalar(known(lambd, "lambd"), devices.ROUNDS_SHRINKAGE[ctx])
     return where(apply("abs", x) <= by, 0, x - apply("copysign", by, x))

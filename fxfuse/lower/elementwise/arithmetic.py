@@ -32,12 +32,6 @@ def operand(ctx: Context, x: Argument, unrounded: devices.Difference[tuple[str, 
 
 def _add_scaled(ctx: Context, left: Argument, right: Argument, alpha: Argument, negate: bool) -> Expr:
     a, b = (operand(ctx, x, devices.UNROUNDED_ADDEND) for x in (left, right))
-    if (isinstance(alpha, bool) and ctx.dtype != torch.bool) or (
-        isinstance(alpha, float) and ctx.dtype not in FLOATS
-    ):
-        raise Unsupported(f"alpha={alpha} is an error for {ctx.dtype}")
-    if negate and torch.bool in (ctx.promoted(x).dtype for x in (left, right)):
-        raise Unsupported("subtracting bools is an error")
     if ctx.dtype == torch.bool:
         return a | (ctx.scalar(alpha) & b)
     if alpha == 1:
@@ -76,17 +70,11 @@ def _addcmul(ctx: Context, x: Element, a: Element, b: Element, *, value: Argumen
 
 @lowers("addcdiv", FLOATS, weight=2)
 def _addcdiv(ctx: Context, x: Element, a: Element, b: Element, *, value: Argument = 1) -> Expr:
-    if ctx.promoted(a, b).dtype not in FLOATS:
-        raise Unsupported("addcdiv of integers is an error")
     return devices.ADDCDIV[ctx](ctx.operand(x), ctx.scalar(value), ctx.operand(a), ctx.operand(b))
 
 
 @lowers("lerp.Scalar lerp.Tensor", FLOATS, weight=2)
 def _lerp(ctx: Context, first: Element, last: Element, by: Argument) -> Expr:
-    if {first.value.dtype, last.value.dtype} != {ctx.dtype} or (
-        kind(by) == "tensor" and ctx.promoted(by).dtype != ctx.dtype
-    ):
-        raise Unsupported("lerp of different dtypes is an error")
     start, end = ctx.operand(first), ctx.operand(last)
     weight = ctx.scalar(by) if kind(by) in ("number", "host") else ctx.operand(by)
     small = const(abs(weight.attr) < 0.5, torch.bool) if weight.op == "const" else apply("abs", weight) < 0.5

@@ -30,15 +30,8 @@ def _primitives(names: str) -> None:
 
 
 _primitives("sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf erfc erfinv lgamma")
-_primitives("sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh")
+_primitives("sin cos tan asin acos atan atan2 hypot sinh cosh tanh asinh acosh atanh")
 lowers("special_erfcx", WIDE_FLOATS)(lambda ctx, x: apply("erfcx", ctx.operand(x)))
-
-
-@lowers("hypot", FLOATS)
-def _hypot(ctx: Context, a: Element, b: Element) -> Expr:
-    if ctx.promoted(a, b).dtype != ctx.dtype:
-        raise Unsupported("hypot of integers is an error")
-    return apply("hypot", ctx.operand(a), ctx.operand(b))
 
 
 @lowers("pow.Tensor_Scalar", NUMBERS)
@@ -109,8 +102,6 @@ def _entropy(ctx: Context, element: Element) -> Expr:
 
 
 def _log_of_sum(ctx: Context, exp: str, left: Element, right: Element) -> Expr:
-    if ctx.promoted(left, right).dtype != ctx.dtype:
-        raise Unsupported("logaddexp of integers is an error")
     a, b = ctx.operand(left), ctx.operand(right)
     rest = apply("log1p", apply(exp, -apply("abs", where(a.eq(b), 0, a - b))))  # inf - inf would be NaN
     most = apply("maximum", a, b)
