@@ -25,3 +25,4 @@ class KernelSource:
     warps: int
     fast: bool = False  # may contract into FMA and flush denormals
     asserts: bool = False  # holds a tl.device_assert that must be kept
+    scatters: bool = False  # stores at computed indices, which may repeat

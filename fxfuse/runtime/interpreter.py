@@ -77,7 +77,7 @@ def launcher(source: KernelSource) -> Callable[..., None]:
                 typed = [run.argument(param.type, value) for param, value in zip(source.params, values)]
                 for program in range(grid):
                     run.program(program, kernel, typed, dict(source.constants))
-            memory.check_races()
+            memory.check_races(source.scatters)
         except KernelCheckError as error:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f for f in frames if f.filename == kernel.fn.__code__.co_filename]

@@ -86,15 +86,22 @@ class Memory:
         window = np.frombuffer(raw(low, high), dtype)
         return window, ((addresses - low) >> (width.bit_length() - 1) if breaks.size else None)
 
-    def check_races(self) -> None:
-        """Raise if a byte that was written was touched by two programs."""
+    def check_races(self, scatters: bool = False) -> None:
+        """Raise if a byte that was written was touched by two programs.
+
+        In a kernel that `scatters`, one statement may write a byte twice, if nothing else touches it.
+        """
         if len(self.touched) < 2 or not self.stores:
             return
         each = {program: union(runs) for program, runs in self.touched.items()}
-        starts, ends = _sorted(each.values())
-        again = starts[1:] < ends[:-1]
-        shared = starts[1:][again], ends[:-1][again]
-        written = union(runs for site in self.stores.values() for runs in site)
+        shared = _overlaps(each.values())
+        stored = [union(site) for site in self.stores.values()]
+        if scatters:
+            loaded = [runs for site in self.loads.values() for runs in site]
+            stored = [_overlaps([*stored, union(loaded)] if loaded else stored)]
+            if not stored[0][0].size:
+                return
+        written = union(stored)
         after = np.searchsorted(written[1], shared[0], "right")  # the first written run to end later
         first = np.maximum(shared[0], np.append(written[0], np.iinfo(np.int64).max)[after])
         if (racy := first < shared[1]).any():
@@ -120,6 +127,13 @@ def union(runs: Iterable[Runs]) -> Runs:
     starts, ends = _sorted(runs)
     gaps = starts[1:] > ends[:-1]
     return starts[np.append(True, gaps)], ends[np.append(gaps, True)]
+
+
+def _overlaps(unions: Iterable[Runs]) -> Runs:
+    """The bytes that are in more than one."""
+    starts, ends = _sorted(unions)
+    again = starts[1:] < ends[:-1]
+    return starts[1:][again], ends[:-1][again]
 
 
 def _sorted(runs: Iterable[Runs]) -> Runs:
