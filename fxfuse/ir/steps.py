@@ -201,6 +201,7 @@ class Call:
     ordered: bool = False  # it has effects, so it is never dropped and keeps its place among its kind
     fence: bool = False  # everything later waits for it
     trusted: bool = True  # an ATen op: its results have the traced sizes, and it keeps no argument
+    custom: bool = False  # it may touch any memory that the caller or such a call has seen
     exact_layout: bool = False  # it stands for a part of another op, whose layout it must give
 
     @cached_property

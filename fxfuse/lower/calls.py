@@ -6,15 +6,19 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from fxfuse._compat import aten as schemas
 from fxfuse._compat import symbolic
+from fxfuse._compat.custom_ops import is_custom
 from fxfuse._compat.storage import shares_memory
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.steps import Call, Origin, leaves, values_in
 from fxfuse.lower.choice import GENERATED, is_view, tensors_of
 from fxfuse.lower.scope import Scope
+
+aten = torch.ops.aten
 
 
 def eager_call(
@@ -45,6 +49,7 @@ def eager_call(
         ordered=not pure or only_checks or schemas.is_random(op),
         fence=bool(binds) or only_checks,
         trusted=schemas.is_trusted(op),
+        custom=is_custom(op),
         exact_layout=bool(node.meta.get(GENERATED)),
     )
     return call, _nested_like(traced, map(scope.operand, values, results))
@@ -54,12 +59,20 @@ def _note_sharing(node: fx.Node, value: Value, traced: Any, resolve: Callable[[A
     """Tracing shows which operands an ATen op's result aliases. Any other op's might alias them all."""
     trusted = schemas.is_trusted(node.target)
     shared = [each for each in node.all_input_nodes if not trusted or _aliases_among(traced, each)]
+    # A view's operand may have been replaced since tracing, by an equal one with another traced storage.
+    if _returns_its_operand(node):
+        shared.append(node.all_input_nodes[0])
     roots = (root for operand in values_in(resolve(shared)) for root in (operand, *operand.aliases))
     value.aliases = tuple(dict.fromkeys(roots))
     if isinstance(value, Buffer) and trusted:
         alone = not shared and _aliases_among(traced, node) == 1
         value.is_view = bool(shared)
         value.owned = alone and symbolic.is_zero(traced.storage_offset())
+
+
+def _returns_its_operand(node: fx.Node) -> bool:
+    makes_view = schemas.launches_nothing(node.target) and not schemas.only_allocates(node.target)
+    return makes_view or is_view(node) or node.target is aten.copy_.default
 
 
 def _aliases_among(traced: Any, node: fx.Node) -> int:

@@ -10,6 +10,7 @@ from torch import fx
 
 from fxfuse._compat import aten as schemas
 from fxfuse._compat import bindings
+from fxfuse._compat.custom_ops import is_custom
 from fxfuse._compat.symbolic import to_size
 from fxfuse.ir.steps import leaves
 from fxfuse.lower.choice import GENERATED, base_of, is_plain, is_view, users_of
@@ -25,12 +26,7 @@ _SCATTERS = {aten.index_put, aten.index_copy, aten.index_add, aten.scatter, aten
 
 def remove_copies(graph: fx.Graph) -> None:
     """A copy in the same layout only renames its source, unless a write or the caller could see both."""
-    written = {
-        base_of(each)
-        for node in graph.nodes
-        for each in leaves(schemas.written_arguments(node.target, node.args, node.kwargs))
-        if isinstance(each, fx.Node)
-    }
+    written = {base_of(each) for each in _may_be_written(graph)}
     for node in list(graph.nodes):
         source = node.args[_SOURCE[node.target]] if node.target in _SOURCE else None
         if not isinstance(source, fx.Node) or node in written or node.kwargs.get("pin_memory"):
@@ -41,6 +37,17 @@ def remove_copies(graph: fx.Graph) -> None:
         if _same_layout(node, source) and (unseen or (len(source.users) == 1 and _is_own(source))):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
+
+
+def _may_be_written(graph: fx.Graph) -> list[fx.Node]:
+    declared = leaves(
+        [schemas.written_arguments(node.target, node.args, node.kwargs) for node in graph.nodes]
+    )
+    found = [each for each in declared if isinstance(each, fx.Node)]
+    if custom := [node for node in graph.nodes if is_custom(node.target)]:
+        found += graph.find_nodes(op="placeholder")
+        found += [operand for node in custom for operand in node.all_input_nodes]
+    return found
 
 
 def adopt_layouts(graph: fx.Graph) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ class Slot:
     position: int | Fraction  # greater than that of every step that it waits for
     after: frozenset[Slot]  # calls that it follows for their effects
     replacement: Slot | None = None
+    stretch: int | None = None  # the one that it must stay in
 
     @property
     def kernel(self) -> Kernel:
@@ -37,8 +39,20 @@ def touched(step: Step) -> list[Value]:
     return [each for value in step.reads for each in (value, *value.aliases)]
 
 
+def _exposed(graph: Graph) -> set[Value]:
+    """The memory that a custom op could read or write, whether or not it is given it."""
+    calls = [step for step in graph.steps if isinstance(step, Call) and step.custom]
+    seen = [value for call in calls for value in (*touched(call), *call.writes)]
+    return {value.home for value in (*seen, *graph.inputs, *graph.constants)} if calls else set()
+
+
 class Flow:
+    """Custom calls cut a graph into stretches. A step that touches exposed memory stays in its own."""
+
     def __init__(self, graph: Graph) -> None:
+        self.exposed = _exposed(graph)
+        self.custom_calls: list[Slot] = []
+        self.confined: dict[int, dict[Slot, None]] = defaultdict(dict)  # such steps, by stretch
         self.slots: dict[Slot, None] = {}
         self.readers: dict[Value, dict[Slot, None]] = defaultdict(dict)
         self.writers: dict[Value, dict[Slot, None]] = defaultdict(dict)
@@ -51,6 +65,8 @@ class Flow:
             slot = self.add(step, position, fence | ordered if in_order else fence)
             ordered = frozenset([slot]) if in_order else ordered
             fence = frozenset([slot]) if isinstance(step, Call) and step.fence else fence
+            if isinstance(step, Call) and step.custom:
+                self.custom_calls.append(slot)
             for value in step.writes:
                 for old in versions(value.overwrites):
                     self.later[old][value] = None
@@ -62,10 +78,22 @@ class Flow:
             self.readers[value][slot] = None
         for value in step.writes:
             self.writers[value][slot] = None
+        if self.exposed and self.is_exposed([*touched(step), *step.writes]):
+            slot.stretch = self.stretch_at(position)
+            self.confined[slot.stretch][slot] = None
         return slot
+
+    def is_exposed(self, values: Iterable[Value]) -> bool:
+        return any(value.home in self.exposed for value in values)
+
+    def stretch_at(self, position: int | Fraction) -> int:
+        """How many custom calls come before. Each is the last step of its stretch."""
+        return bisect_left(self.custom_calls, position, key=lambda call: call.position)
 
     def remove(self, slot: Slot) -> None:
         del self.slots[slot]
+        if slot.stretch is not None:
+            del self.confined[slot.stretch][slot]
         for value in touched(slot.step):
             self.readers[value].pop(slot, None)
         for value in slot.step.writes:
@@ -94,6 +122,10 @@ class Flow:
 
     def waits_for(self, slot: Slot) -> dict[Slot, None]:
         found = dict.fromkeys(slot.after)
+        if slot.stretch:
+            found[self.custom_calls[slot.stretch - 1]] = None
+        if isinstance(slot.step, Call) and slot.step.custom:
+            found.update(self.confined[self.stretch_at(slot.position)])
         for value in touched(slot.step):
             for version in versions(value):
                 found.update(self.writers[version])
@@ -114,6 +146,12 @@ class Flow:
         if any(writer.position <= slot.position for writer in later):
             return False
         return value in slot.step.reads or all(each.position < slot.position for each in self.writers[value])
+
+    def can_repeat(self, writer: Slot, reader: Slot) -> bool:
+        """Whether no custom call could change what the writer loads before the reader runs."""
+        if writer.stretch is None or not self.is_exposed(touched(writer.step)):
+            return True
+        return writer.stretch == self.stretch_at(reader.position)
 
     def between(self, first: Slot, second: Slot) -> list[Slot] | None:
         """What `second` needs that comes after `first`, or None if any of that needs `first`."""

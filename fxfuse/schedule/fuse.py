@@ -142,6 +142,8 @@ class _Fuser:
         if (key := (*buffers, *writers, *readers)) in self.weighed or set(readers) & set(writers):
             return False
         self.weighed.add(key)
+        if not all(self.flow.can_repeat(writer, reader) for writer in writers for reader in readers):
+            return False
         kept: Plan = {}
         taken: list[Store] = []
         frugal: list[Store] = []
