@@ -23,6 +23,11 @@ def is_fake(x: Any) -> bool:
     return fake_tensor.maybe_get_fake_mode(x) not in (None, own)
 
 
+def has_data(x: torch.Tensor) -> bool:
+    """Fake and meta tensors have none, and nor does one whose storage was freed."""
+    return not isinstance(x, fake_tensor.FakeTensor) and x.untyped_storage().data_ptr() != 0
+
+
 def in_forward_mode() -> bool:
     """Whether dual tensors may exist. Dynamo is told to compile again when that changes."""
     if context := TracingContext.try_get():

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from fxfuse._compat import tensors
-from fxfuse._compat.storage import address_of, storage_of
-from fxfuse._compat.symbolic import seen
+from fxfuse._compat.custom_ops import TRITON_LAUNCH
+from fxfuse._compat.storage import storage_of
+from fxfuse.capture.overlap import Overlap, overlap_test, overlaps
 from fxfuse.capture.writes import writes_untraceably
-from fxfuse.ir.sizes import span
+from fxfuse.rewrite.facts import value_of, written_by
+
+Function = Callable[..., Any]
 
 
 def needs_eager(gm: fx.GraphModule, inputs: Sequence[Any]) -> bool:
@@ -24,68 +29,58 @@ def needs_eager(gm: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """
     if tensors.in_forward_mode() or any(map(tensors.is_fake, inputs)) or writes_untraceably(gm):
         return True
-    if not ((written := _written(gm)) and _overlaps(inputs, written)):
+    arguments = gm.graph.find_nodes(op="placeholder")
+    if not ((written := _written(gm, arguments)) and _traced_overlaps(inputs, written)):
         return False
-    given, returned = (_traced(nodes) for nodes in (_arguments(gm), gm.graph.output_node().all_input_nodes))
-    memory = lambda traced: {storage_of(x) for each in traced for x in tensors.parts(each)}
-    return any(map(tensors.is_wrapper, inputs)) or not memory(given).isdisjoint(memory(returned))
+    returned = gm.graph.output_node().all_input_nodes
+    return any(map(tensors.is_wrapper, inputs)) or not _storages(arguments).isdisjoint(_storages(returned))
 
 
-def checking_overlap(
-    gm: fx.GraphModule, inputs: Sequence[Any], compiled: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Tracing fixes how the arguments that are written to overlap the others. Another call may differ."""
-    written, watched = _written(gm), [at for at, x in enumerate(inputs) if tensors.parts(x)]
-    if not written or len(watched) < 2:
-        return compiled
-    traced, eager = _overlaps(inputs, written), torch.compiler.disable(gm.forward)
-    if traced or any(map(tensors.is_wrapper, inputs)):
-        return lambda *args: (compiled if _overlaps(args, written) == traced else eager)(*args)
-    pick = operator.itemgetter(*watched)
-    sizes = [at for at, x in enumerate(inputs) if isinstance(x, int | torch.SymInt)]
-    apart = None  # the last call whose tensors were separate parts of one storage, as in a flat buffer
+def guarding_overlap(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[Function], Function]:
+    """Tracing fixes how the arguments that are written to overlap the others. A call may differ.
 
-    def call(*args: Any) -> Any:
-        nonlocal apart
-        if len(set(map(storage_of, pick(args)))) < len(watched):
-            places = [*map(address_of, pick(args)), *map(args.__getitem__, sizes)]
-            if places != apart and _overlaps(args, written):
-                return eager(*args)
-            apart = places
-        return compiled(*args)
-
-    return call
+    This gives a decorator for the compiled graph, which sends such a call to the graph as it is now.
+    Rules take arguments to overlap as they were traced, so they must not have run yet.
+    """
+    held = [node for node in gm.graph.find_nodes(op="get_attr") if tensors.parts(value_of(node))]
+    constants = tuple(operator.attrgetter(str(node.target))(gm) for node in held)
+    sources, given = [*gm.graph.find_nodes(op="placeholder"), *held], (*inputs, *constants)
+    if sum(bool(tensors.parts(x)) for x in given) < 2 or not (written := _written(gm, sources)):
+        return lambda compiled: compiled
+    graph = copy.deepcopy(gm.graph)
+    eager = functools.cache(lambda: torch.compiler.disable(fx.GraphModule(gm, graph).forward))
+    differs: Callable[[Sequence[Any]], bool]
+    if (traced := _traced_overlaps(given, written)) or any(map(tensors.is_wrapper, given)):
+        differs = lambda args: overlaps(args, written) != traced
+    else:
+        differs = overlap_test(list(map(value_of, sources)), written)
+    return lambda compiled: lambda *args: eager()(*args) if differs(args + constants) else compiled(*args)
 
 
-def _arguments(gm: fx.GraphModule) -> list[fx.Node]:
-    return gm.graph.find_nodes(op="placeholder")
+def _traced_overlaps(inputs: Sequence[Any], written: set[int]) -> set[Overlap]:
+    """Tracing sees only those within one storage."""
+    return {each for each in overlaps(inputs, written) if each.offsets}
 
 
-def _traced(nodes: Sequence[fx.Node]) -> list[Any]:
-    return [node.meta.get("example_value") for node in nodes]
+def _storages(nodes: Iterable[fx.Node]) -> set[int]:
+    return {storage_of(x) for node in nodes for x in tensors.parts(value_of(node))}
 
 
-def _written(gm: fx.GraphModule) -> set[int]:
-    return {at for at, traced in enumerate(_traced(_arguments(gm))) if tensors.was_written(traced)}
+def _written(gm: fx.GraphModule, sources: Sequence[fx.Node]) -> set[int]:
+    """The positions of those that the graph may write to.
 
-
-def _overlaps(args: Sequence[Any], written: set[int]) -> set[tuple[int, ...]]:
-    """Each pair of arguments whose bytes may meet, of which one is written to, with where they start."""
-    spans = sorted(
-        (storage_of(x), *_bytes(x), at) for at, each in enumerate(args) for x in tensors.parts(each)
+    Versions miss some writes: those through `.data`, a batch norm's, and those of a user's op or kernel.
+    """
+    operands = (
+        node.all_input_nodes if node.target is TRITON_LAUNCH else written_by(node) for node in gm.graph.nodes
     )
-    found: set[tuple[int, ...]] = set()
-    for position, (storage, start, end, a) in enumerate(spans):
-        for later in range(position + 1, len(spans)):
-            other_storage, other_start, _, b = spans[later]
-            if other_storage != storage or other_start >= end:
-                break
-            if a != b and (a in written or b in written):
-                found.add((a, b, start, other_start))
-    return found
+    targets = _storages(operand for each in operands for operand in each)
+    return {
+        at
+        for at, node in enumerate(sources)
+        if tensors.was_written(value_of(node)) or not targets.isdisjoint(_storages([node]))
+    }
 
 
-def _bytes(x: Tensor) -> tuple[int, int]:
-    start = seen(x.storage_offset())
-    end = start + span(list(map(seen, x.shape)), list(map(seen, x.stride())))
-    return start * x.itemsize, end * x.itemsize
+def checking_overlap(gm: fx.GraphModule, inputs: Sequence[Any], compiled: Function) -> Function:
+    return guarding_overlap(gm, inputs)(compiled)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, fx
 
+from fxfuse._compat.aten import name_of
 from fxfuse._compat.rewriting import is_plain
 from fxfuse._compat.storage import shares_memory, storage_of
 from fxfuse._compat.symbolic import is_expanded
+from fxfuse.capture.overlap import may_overlap
 from fxfuse.rewrite.facts import call_of, tensors_in, value_of, written_by
 from fxfuse.rewrite.spelling import has_tag
 
@@ -18,10 +22,12 @@ def keep_layouts(gm: fx.GraphModule) -> None:
     """`x.index_copy_(...)` would take the layout of `x.index_copy(...)`. A copy into `x` keeps its own."""
     graph = gm.graph
     given = {storage_of(x) for node in graph.find_nodes(op="placeholder") for x in _plain_results(node)}
-    for node in [node for node in graph.nodes if _may_lose_layout(node)]:
+    # An argument is copied back at the end.
+    risky = [
+        node for node in graph.nodes if _may_lose_layout(node) and storage_of(value_of(node)) not in given
+    ]
+    for node in risky:
         target, traced = node.args[0], value_of(node)
-        if storage_of(traced) in given:  # it is copied back at the end
-            continue
         users = list(node.users)
         with graph.inserting_before(node):
             clone = graph.call_method("clone", (target,))
@@ -32,7 +38,68 @@ def keep_layouts(gm: fx.GraphModule) -> None:
         node.update_arg(0, clone)
         for user in users:
             user.replace_input_with(node, back)
+    if risky:
         gm.recompile()
+
+
+def order_foreach_writes(gm: fx.GraphModule) -> None:
+    """In eager, each position of an in-place `_foreach` sees the writes of those before it.
+
+    Tracing would read all the lists first. Where that could show, each position becomes a call of its own.
+    """
+    for module in graph_modules(gm):
+        graph = module.graph
+        aliased = [node for node in graph.nodes if _is_foreach_write(node) and _positions_overlap(node)]
+        for node in aliased:
+            written = _arguments(node)[0]
+            with graph.inserting_before(node):
+                for at in range(len(written)):
+                    args = tuple(_at_position(each, at) for each in node.args)
+                    kwargs = {name: _at_position(each, at) for name, each in node.kwargs.items()}
+                    graph.create_node(node.op, node.target, args, kwargs).meta = dict(node.meta)
+            for user in list(node.users):  # the call returns its first list, which Dynamo unpacks
+                user.replace_all_uses_with(written[user.args[1]])
+                graph.erase_node(user)
+            graph.erase_node(node)
+        if aliased:
+            module.recompile()
+
+
+def graph_modules(gm: fx.GraphModule) -> list[fx.GraphModule]:
+    """With the bodies of its checkpoints, branches and autograd functions."""
+    return [each for each in gm.modules() if isinstance(each, fx.GraphModule)]
+
+
+def _is_foreach_write(node: fx.Node) -> bool:
+    name = name_of(node.target)
+    return node.op == "call_function" and name.startswith("_foreach_") and name.endswith("_")
+
+
+def _arguments(node: fx.Node) -> list[Any]:
+    """The list that a `_foreach` call writes to, and then the rest."""
+    named = sorted(node.kwargs.items(), key=lambda item: item[0] != "self")
+    return [*node.args, *(value for _, value in named)]
+
+
+def _positions_overlap(node: fx.Node) -> bool:
+    operands: list[Any] = []
+    positions: list[int | None] = []  # None for an operand that every position reads
+    for argument in (arguments := _arguments(node)):
+        is_list = isinstance(argument, list | tuple)
+        operands += argument if is_list else [argument]
+        positions += range(len(argument)) if is_list else [None]
+    pairs = may_overlap(list(map(value_of, operands)), range(len(arguments[0])))
+    return any(positions[a] != positions[b] for a, b in pairs)
+
+
+def _at_position(argument: Any, at: int) -> Any:
+    if isinstance(argument, list | tuple):
+        return [argument[at]]
+    if isinstance(traced := value_of(argument), Tensor) and traced.ndim == 1:  # a number for each position
+        part = argument.graph.call_method("narrow", (argument, 0, at, 1))
+        part.meta = argument.meta | {"example_value": traced.narrow(0, at, 1)}
+        return part
+    return argument
 
 
 def _plain_results(node: fx.Node) -> list[Tensor]:
