@@ -46,7 +46,7 @@ class PrivateCompile:
     """`torch.compile(fn, **keywords)` with state of its own, until `close`."""
 
     def __init__(self, fn: Any, keywords: dict[str, Any]) -> None:
-        self.graphs = 0  # how many the backend has been given
+        self.graphs = 0  # how many the backend has compiled
         self._frames: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # by id: copies of a code are equal
         self._sizes: Any = defaultdict(pgo.CodeState)
         if config.disable or eval_frame._stance.stance != "default":
@@ -68,8 +68,9 @@ class PrivateCompile:
 
     def _equal_only_to_itself(self, base: type[Any]) -> type:
         def count(backend: Any, *args: Any, **kwargs: Any) -> Any:
+            compiled = base.__call__(backend, *args, **kwargs)  # which may raise, to have Dynamo trace again
             self.graphs += 1
-            return base.__call__(backend, *args, **kwargs)
+            return compiled
 
         members = {"__call__": count, "__eq__": lambda a, b: a is b, "__hash__": object.__hash__}
         return type(base.__name__, (base,), members)

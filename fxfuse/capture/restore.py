@@ -1,6 +1,7 @@
-"""Puts back the in-place ops that Dynamo takes apart. Eager rounds them once; the parts round each time.
+"""Puts back the ops that Dynamo takes apart. Eager rounds them once; the parts round each time.
 
-torch 2.14 ends the parts with an `fma`, which no user writes. In torch 2.11 only the user's line tells.
+Dynamo leaves no mark on the parts, and a user may have written the same calls. So where a graph has calls
+that could be such parts, the frame is traced again with those ops kept whole.
 """
 
 from __future__ import annotations
@@ -9,76 +10,79 @@ import operator
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from fxfuse._compat.aten import name_of
-from fxfuse._compat.symbolic import Symbolic
+from fxfuse._compat.retrace import ENDS_PARTS_WITH_FMA, is_fma, retrace_with
+from fxfuse.capture.tensor_scalars import FORMS
+from fxfuse.capture.writes import graph_modules
+from fxfuse.rewrite.facts import value_of
 
-_COMBINED = {torch.mul: "addcmul_", operator.mul: "addcmul_", torch.div: "addcdiv_"}
+_COMBINED = {torch.mul: "addcmul_", torch.div: "addcdiv_"}
 
 
 def restore_ops(gm: fx.GraphModule) -> None:
-    unused: list[fx.Node] = []
-    for node in gm.graph.nodes:
-        if len(node.args) == 2 and not node.kwargs:
-            unused += _restore_lerp(node) if node.target is torch._foreach_add_ else _restore_scaled_add(node)
-    for node in unused:
-        gm.graph.erase_node(node)
-    if unused:
+    for module in graph_modules(gm):
+        _restore_from_fma(module)
+        if any(map(_may_end_parts, module.graph.nodes)):
+            retrace_with(FORMS)
+
+
+def _restore_from_fma(gm: fx.GraphModule) -> None:
+    """No user writes `x.copy_(fma(a * b, number, x))`, so the commonest parts need no second trace."""
+    ends = [
+        node for node in gm.graph.nodes if node.target == "copy_" and _scales_by_number(_operand(node, 1))
+    ]
+    for node in ends:
+        self, fma = node.args
+        inner, number, _ = fma.args
+        node.target, node.args, node.kwargs = _COMBINED[inner.target], (self, *inner.args), {"value": number}
+        gm.graph.erase_node(fma)
+        gm.graph.erase_node(inner)
+    if ends:
         gm.recompile()
 
 
-def _line(node: fx.Node) -> str:
-    return (node.meta.get("stack_trace") or "").rpartition('File "')[2]
+def _scales_by_number(node: Any) -> bool:
+    if not _is_fma(node) or _is_tensor(node.args[1]):
+        return False
+    return any(_calls(node.args[0], target) for target in _COMBINED)
 
 
-def _is_part(part: Any, whole: fx.Node) -> bool:
-    """Whether it is a call made on the same line, for this one use."""
-    plain = isinstance(part, fx.Node) and part.op == "call_function" and not part.kwargs
-    return plain and len(part.users) == 1 and _line(part) == _line(whole)
+def _may_end_parts(node: fx.Node) -> bool:
+    first, second = _operand(node, 0), _operand(node, 1)
+    if node.target == "add_" and not ENDS_PARTS_WITH_FMA:  # add_, addcdiv_ and addcmul_
+        return _calls(second, torch.mul) or _calls(second, operator.mul, operator.mul)
+    if node.target is torch._foreach_add_ and not ENDS_PARTS_WITH_FMA:  # _foreach_lerp_
+        return _calls(second, operator.getitem, torch._foreach_mul, operator.getitem, torch._foreach_sub)
+    if node.target is torch._foreach_addcmul_:  # _foreach_lerp_
+        return _calls(first, torch.where)
+    if node.target is torch.add:  # addcdiv
+        return _calls(second, torch.mul, torch.div)
+    if node.target is torch._foreach_pow:
+        return _is_tensor(first) and value_of(first).ndim == 0 and _is_tensor(second)
+    if node.target == "fill_":  # full, whose dtype follows the value's
+        return _calls(first, torch.empty) and _is_tensor(second) and not value_of(second).is_floating_point()
+    return _is_fma(node)
 
 
-def _is_number(x: Any) -> bool:
-    return isinstance(x.meta.get("example_value") if isinstance(x, fx.Node) else x, int | float | Symbolic)
+def _operand(node: fx.Node, position: int) -> Any:
+    """Of a list, the first."""
+    found = node.args[position] if position < len(node.args) else None
+    return found[0] if isinstance(found, list | tuple) and found else found
 
 
-def _restore_scaled_add(node: fx.Node) -> list[fx.Node]:
-    """`self += inner * factor`. Returns the parts that are no longer used."""
-    self, last = node.args
-    if not (isinstance(last, fx.Node) and _is_part(last, node) and len(last.args) >= 2):
-        return []
-    inner: Any = last.args[0]
-    factor = last.args[1]
-    fused = node.target == "copy_" and name_of(last.target) == "fma" and last.args[2] is self
-    scaled = node.target == "add_" and last.target in (torch.mul, operator.mul)
-    combined = _COMBINED.get(inner.target) if _is_part(inner, node) and len(inner.args) == 2 else None
-    if not _is_number(factor):
-        if fused:
-            node.target, node.args = "addcmul_", (self, inner, factor)
-        return [last] if fused else []
-    if combined and (fused or (scaled and combined in _line(node))) and not any(map(_is_number, inner.args)):
-        node.target, node.args, node.kwargs = combined, (self, *inner.args), {"value": factor}
-        return [last, inner]
-    if fused or (scaled and last.target is torch.mul and "alpha" in _line(node)):
-        node.target, node.args, node.kwargs = "add_", (self, inner), {"alpha": factor}
-        return [last]
-    return []
+def _calls(node: Any, *targets: Any) -> bool:
+    """Whether it calls the first of these, on the result of the second, and so on."""
+    for target in targets:
+        if not (isinstance(node, fx.Node) and node.target is target):
+            return False
+        node = _operand(node, 0)
+    return True
 
 
-def _restore_lerp(node: fx.Node) -> list[fx.Node]:
-    """`_foreach_add_(self, _foreach_mul(_foreach_sub(end, self), weight))`."""
-    parts, calls = [], [node]
-    for position, op in ((1, torch._foreach_mul), (0, torch._foreach_sub)):
-        items: Any = calls[-1].args[position]
-        if "_foreach_lerp_" not in _line(node) or not isinstance(items, list | tuple):
-            return []
-        if not all(_is_part(item, node) and item.target is operator.getitem for item in items):
-            return []
-        if not items or items[0].args[0].target is not op or len(items[0].args[0].users) != len(items):
-            return []
-        calls.append(items[0].args[0])
-        parts += [*items, calls[-1]]
-    if not _is_number(weight := calls[1].args[1]):
-        return []
-    node.target, node.args = torch._foreach_lerp_, (node.args[0], calls[2].args[0], weight)
-    return parts
+def _is_fma(node: Any) -> bool:
+    return isinstance(node, fx.Node) and is_fma(node.target)
+
+
+def _is_tensor(x: Any) -> bool:
+    return isinstance(value_of(x), Tensor)
