@@ -17,6 +17,7 @@ from fxfuse.ir.dtypes import HALVES, INTEGERS
 from fxfuse.ir.expr import INDEX, TRUE, Expr, reduce, walk
 from fxfuse.ir.index import bounds, guards, is_strided, strides_of
 from fxfuse.ir.primitives import PRIMITIVES
+from fxfuse.ir.reductions import CENTRE
 from fxfuse.ir.sizes import at_most
 from fxfuse.ir.steps import Kernel, Store, volume
 from fxfuse.schedule.tile import WARP, Dim, Tiled
@@ -134,8 +135,8 @@ class _Writer:
         ]
         if reread:
             self.emit("tl.debug_barrier()  # the next pass loads what the last one stored")
-        sums = [x for x in reductions if x.attr[0] == "sumexp"]
-        maxima = {reduce("max", x.args[0], x.attr[1], x.args[1]): x for x in sums}
+        one_pass = [x for x in reductions if x.attr[0] in CENTRE]
+        centres = {reduce(CENTRE[x.attr[0]], x.args[0], x.attr[1], x.args[1]): x for x in one_pass}
         known, header = dict(self.known), len(self.lines)
         self.emit(f"for start in range(0, {self.indexing.length(dim)}, {self.indexing.block(dim)}):")
         self.indent, self.pass_number = "    ", number
@@ -145,7 +146,7 @@ class _Writer:
             self.known[store.value] = _Text(self.named(load.text, "x"), load.dims)
         self.load_early(roots)
         running, starts = {}, []
-        for x in (x for x in reductions if x not in maxima):
+        for x in (x for x in reductions if x not in centres):
             operand, mask = self.operand(x)
             across = functools.partial(self.across, x)
             accumulator = Accumulator(x.attr[0], self.fresh(x.attr[0] + "_"), x.dtype, across)
@@ -161,8 +162,8 @@ class _Writer:
         for x, (accumulator, dims) in running.items():
             self.emit(*accumulator.finish())
             self.known[x] = _Text(accumulator.name, dims)
-        for top, x in maxima.items():
-            self.known[top] = _Text(f"{self.known[x].text}_max", self.known[x].dims)
+        for centre, x in centres.items():
+            self.known[centre] = _Text(f"{self.known[x].text}_{centre.attr[0]}", self.known[x].dims)
 
     def load_early(self, roots: Iterable[Expr]) -> None:
         """The compiler can't move a load above a store, so issue them all first, while registers allow."""

@@ -18,6 +18,7 @@ from fxfuse.codegen.indexing import Argument, Pointer, Scalar
 from fxfuse.codegen.source import KernelSource, Param
 from fxfuse.codegen.values import TYPES, indented, type_text
 from fxfuse.ir.buffers import Value
+from fxfuse.ir.index import is_strided
 from fxfuse.ir.reductions import COMBINE
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.steps import Origin
@@ -65,9 +66,9 @@ def write_kernel(launch: Launch, overwriting: Collection[Value], facts: Facts, f
     name = _name(launch)
     text = module.text(name, lines[:QUOTED_LINES])
     asserts = "tl.device_assert(" in "".join(line for body, _ in members for line in body.lines)
-    source = KernelSource(
-        name, text, tuple(module.params), tuple(module.constants.items()), launch.warps, fast, asserts
-    )
+    scatters = not all(is_strided(store.address) for each in launch.members for store in each.kernel.stores)
+    params, constants = tuple(module.params), tuple(module.constants.items())
+    source = KernelSource(name, text, params, constants, launch.warps, fast, asserts, scatters)
     moved = sum(body.bytes_moved for body, _ in members) + 8 * len(module.table)
     arguments = (*module.arguments, Table(tuple(module.table))) if module.table else tuple(module.arguments)
     return Generated(source, arguments, sum(programs for _, programs in members), ops, lines, moved)

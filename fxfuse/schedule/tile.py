@@ -11,7 +11,7 @@ from typing import Literal
 from fxfuse.ir.buffers import SECTOR
 from fxfuse.ir.expr import Expr
 from fxfuse.ir.index import extent, transform
-from fxfuse.ir.reductions import COMBINE, one_pass
+from fxfuse.ir.reductions import CENTRE, in_registers, one_pass
 from fxfuse.ir.sizes import Size, ceil_div, example, power_of_two_above, power_of_two_below, product
 from fxfuse.ir.steps import Kernel, volume
 from fxfuse.schedule import cost
@@ -80,8 +80,8 @@ def tile(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
         tiled = _rows_and_columns(kernel, row)
     else:
         tiled = _reduction(kernel, gpu, facts) if kernel.reduced else _elementwise(kernel, gpu, facts)
-    if tiled.loop:
-        tiled = replace(tiled, kernel=streamed(kernel, frozenset(tiled.loop.axes)))
+    if kernel.reduced:
+        tiled = replace(tiled, kernel=streamed(kernel, frozenset(tiled.loop.axes if tiled.loop else ())))
     return _fewer_programs(tiled, gpu.max_programs) if gpu.max_programs else _within_thread_limit(tiled)
 
 
@@ -116,8 +116,13 @@ def neighbours(tiled: Tiled) -> Iterator[Tiled | None]:
 
 
 def streamed(kernel: Kernel, over: frozenset[Expr]) -> Kernel:
-    """With the one-pass forms of its reductions along the axes."""
-    visit = lambda x: one_pass(x) if x.op == "reduce" and x.attr[1] & over else x
+    """With the one-pass forms of its reductions along the axes, and the held forms of its others."""
+
+    def visit(x: Expr) -> Expr:
+        if x.op != "reduce":
+            return x
+        return one_pass(x) if x.attr[1] & over else in_registers(x)
+
     return kernel.with_roots(transform(kernel.roots, visit, lambda x: not x.reductions))
 
 
@@ -267,7 +272,7 @@ def _reduction(kernel: Kernel, gpu: Gpu, facts: Facts) -> Tiled:
     looping = streamed(kernel, over)
     twice = _needs_second_pass(looping, over)
     width = filling(WIDEST_COLUMNS) if columns else 1
-    plain = all(x.attr[0] in COMBINE for x in kernel.reductions)
+    plain = not any(x.attr[0] in CENTRE for x in kernel.reductions)
     if plain and (bound := facts.bound(product(map(extent, long)))):
         whole = power_of_two_above(bound) * depth
         longest = LONGEST_WHOLE // power_of_two_below(len(kernel.loads) / 4)
@@ -292,7 +297,7 @@ def _loop_tile(
 ) -> tuple[int, int]:
     """The elements and warps of one step of a loop: enough that the whole grid keeps the memory busy."""
     streams = [load.dtype.itemsize for load in kernel.loads if load.axes & over]
-    words = len(streams) + sum(1 if x.attr[0] in COMBINE else 2 for x in kernel.reductions)
+    words = len(streams) + sum(2 if x.attr[0] in CENTRE else 1 for x in kernel.reductions)
     each = _vector(kernel) * (2 if words * _vector(kernel) <= 32 else 1)
     wanted = gpu.processors * BUSY_BYTES / programs / max(sum(streams), 1)
     most = 16 if words * each <= 64 else 4 if words * each > 96 else 8

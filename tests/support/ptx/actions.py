@@ -96,7 +96,7 @@ def _copy(i):
 
 
 def _matrices(i):
-    """8 by 8 matrices of 16-bit elements. Eight lanes give one's rows' addresses, and each lane holds a pair."""
+    """8 by 8 matrices of 16-bit elements. Eight lanes address the rows of each, and a lane holds a pair."""
     i.allow("sync", "aligned", "m8n8", "x1", "x2", "x4", "trans", *_SHARED)
     count = len(i.targets or i.sources[2:])
     oriented = lambda x: np.ascontiguousarray(x.swapaxes(2, 3) if "trans" in i.modifiers else x)

@@ -1,4 +1,4 @@
-"""The instructions that compute from a thread's own registers, after NVIDIA's "Parallel Thread Execution ISA".
+"""The instructions that compute from a thread's own registers, as NVIDIA's PTX manual defines them.
 
 Each decoder checks an instruction's form, and gives an `Operation` on numpy arrays.
 """
@@ -222,7 +222,8 @@ def _count_bits(i, type):
 # Integers
 
 _INTEGER_FUNCTIONS = {
-    "add": np.add, "sub": np.subtract, "neg": np.negative, "abs": np.abs, "min": np.minimum, "max": np.maximum,
+    "add": np.add, "sub": np.subtract, "neg": np.negative, "abs": np.abs, "min": np.minimum,
+    "max": np.maximum,
 }  # fmt: skip
 
 

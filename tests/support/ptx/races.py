@@ -50,9 +50,8 @@ def check(accesses, warps_in_program, space):
     for who, (groups, owners) in scopes.items():
         if (pair := _conflict(groups, owners, stores[runs], changed[runs], steps[runs])) is not None:
             first, second = (accesses[steps[runs[at]]].text for at in pair)
-            raise Race(
-                f"{who} {owners[pair[0]]} and {owners[pair[1]]} race in {space} memory: `{first}` and `{second}`"
-            )
+            one, other = owners[list(pair)]
+            raise Race(f"{who} {one} and {other} race in {space} memory: `{first}` and `{second}`")
 
 
 def _contested(accesses):
