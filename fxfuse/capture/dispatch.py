@@ -61,6 +61,24 @@ for _name in _UPSAMPLERS:
     AS_IN_EAGER |= {_packet.default: None, _packet.vec: functools.partial(_upsample, _packet.default)}
 
 
+def _like_input(grad: Tensor, x: Tensor, *_: Any, **__: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+# Gradient ops that have no fake kernel, or none for dynamic sizes. Their graph would run in eager.
+MISSING_FAKES: dict[Any, Any] = {
+    aten.multi_margin_loss_backward.default: _like_input,
+    aten.multilabel_margin_loss_backward.default: _like_input,
+    aten.fractional_max_pool2d_backward.default: _like_input,
+    aten.fractional_max_pool3d_backward.default: _like_input,
+    aten._ctc_loss_backward.default: _like_input,
+    aten._standard_gamma_grad.default: _like_input,
+    aten._dirichlet_grad.default: _like_input,
+    aten.hardshrink_backward.default: lambda grad, x, lambd: grad * x,
+    aten.softshrink_backward.default: lambda grad, x, lambd: grad * x,
+}
+
+
 def _attention(
     q: Tensor,
     k: Tensor,
