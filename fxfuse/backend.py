@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,18 +11,20 @@ import torch
 from torch import fx
 
 from fxfuse._compat.aot_cache import Deferred, caching
-from fxfuse._compat.frames import is_for_dynamo, skip_if_streams_switch
+from fxfuse._compat.frames import skip_if_streams_switch
 from fxfuse._compat.tensors import allowing_subclasses
 from fxfuse._compat.triton_source import require_triton
 from fxfuse.capture import capture
+from fxfuse.capture.exposure import AS_TRACED, BeforeRules
 from fxfuse.capture.fallback import checking_overlap, needs_eager
 from fxfuse.capture.restore import restore_ops
 from fxfuse.ir.steps import leaves
 from fxfuse.options import Options
 from fxfuse.rewrite import rewrite
+from fxfuse.runtime.backward import PlannedBackward
 from fxfuse.runtime.build import toolchain
 from fxfuse.runtime.errors import ToolchainError
-from fxfuse.runtime.graph import Planned
+from fxfuse.runtime.failures import give_up, planned_or_eager, warn_once
 from fxfuse.runtime.warm import Slot
 from fxfuse.target import INTERPRETER, Gpu, Target
 
@@ -42,37 +42,25 @@ def backend(
         return gm.forward
     target = target_for(devices_in(gm, inputs), chosen)
     restore_ops(gm)
-    rewrite(gm, chosen, target, inputs=inputs)
-    slot = Slot(target, replace(chosen, rules=()))
+    before = BeforeRules(gm.graph)
+    unread = before.unread() if rewrite(gm, chosen, target, inputs=inputs) else AS_TRACED
+    slot = Slot(target, replace(chosen, rules=()), context=unread)
 
     def planned(module: fx.GraphModule, name: str, static: Sequence[int]) -> Deferred:
-        try:
-            graph = Deferred(Planned(module, name, static, target, chosen, slot.discard))
-        except Exception as error:
-            _give_up(error, chosen)
-            return Deferred(lambda: lambda args: module(*args))
-        if name != "backward":  # whose kernels are built at its first call, which may never come
-            first.append(graph)
-        return graph
+        if name == "backward":  # whose kernels are built at its first call, which may never come
+            return Deferred(PlannedBackward(module, static, slot))
+        first.append(Deferred(planned_or_eager(module, name, static, slot)))
+        return first[-1]
 
     try:
         with caching(None if chosen.verify else slot) as first:
-            compiled = capture(gm, inputs, target, chosen, planned)
+            compiled = capture(gm, inputs, target, chosen, planned, unread=unread)
     except Exception as error:
-        _give_up(error, chosen)
+        give_up(error, chosen)
         return gm.forward
     for graph in first:
         graph.start()
     return checking_overlap(gm, inputs, allowing_subclasses(inputs, compiled))
-
-
-def _give_up(error: Exception, options: Options) -> None:
-    if options.on_error == "raise" or is_for_dynamo(error):
-        raise error
-    cause = str(error).strip().partition("\n")[0]
-    _warn_once(
-        f"fxfuse runs a graph in eager instead (on_error='raise' shows why): {type(error).__name__}: {cause}"
-    )
 
 
 def devices_in(gm: fx.GraphModule, inputs: Sequence[Any]) -> list[torch.device]:
@@ -96,10 +84,5 @@ def target_for(devices: Sequence[torch.device], options: Options) -> Target | No
     except ToolchainError as error:
         if options.on_error == "raise":
             raise
-        _warn_once(f"fxfuse generates no kernels: {error}")
+        warn_once(f"fxfuse generates no kernels: {error}")
     return None
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=1)

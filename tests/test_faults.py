@@ -130,7 +130,7 @@ def test_a_failure_is_raised_on_request(device, tmp_path):
 
 def test_a_missing_triton_is_said_once(monkeypatch):
     monkeypatch.setattr(triton_source, "importlib", mock.Mock(**{"util.find_spec.return_value": None}))
-    backend._warn_once.cache_clear()
+    backend.warn_once.cache_clear()
     x = torch.randn(4)
     with pytest.warns(RuntimeWarning) as said:
         for fn in (lambda x: x * 2 + 1, lambda x: x.sin() * 3):

@@ -14,15 +14,26 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config, partitioners
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput, SubclassGetAttrAOTOutput
 from torch._guards import TracingContext, detect_fake_mode
-from torch._ops import OpOverload
+from torch._inductor import config as inductor_config
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxfuse._compat.storage import real_tensors
+from fxfuse._compat.aten import is_random
+from fxfuse._compat.autograd_function import adapting_functions
+from fxfuse._compat.autograd_nodes import gating_gradients
+from fxfuse._compat.storage import real_tensors, tree_leaves
 
 # The graph; "inference", "forward" or "backward"; and which arguments are parameters or buffers.
 Compiler = Callable[[fx.GraphModule, str, Sequence[int]], Callable[..., Any]]
+# A joint graph, the nodes that its forward needs and those that need a gradient, to the nodes to save.
+Chooser = Callable[[fx.Graph, set[fx.Node], set[fx.Node]], list[fx.Node]]
+Halves = tuple[fx.GraphModule, fx.GraphModule]
+_HALF, _IN_BACKWARD = "partitioner_tag", "fxfuse_in_backward"  # keys of a node's meta
 _KEYS = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
+graph_module = _LazyGraphModule  # it writes its code only if it is run
 memory_format_of = torch._prims_common.suggest_memory_format
 clone_with_strides = torch._prims_common.clone_preserve_strides
 upsampled_size = torch._decomp.decompositions.upsample_compute_output_size
@@ -32,9 +43,12 @@ def trace(
     gm: fx.GraphModule,
     inputs: Sequence[Any],
     prepare: Callable[[fx.GraphModule], None],
-    choose_saved: Callable[[fx.Graph, set[fx.Node], set[fx.Node]], list[fx.Node]],
+    partition: Callable[[fx.GraphModule, int, Callable[[Chooser], Halves]], Halves],
     compile_graph: Compiler,
 ) -> Callable[..., Any]:
+    """`prepare` gets an inference graph. `partition` gets a joint one, the number of its outputs that are
+    the forward's, and a function that splits it.
+    """
     static: set[str] = set()  # the names that the forward has for them, which the backward keeps
 
     def compiler(kind: str, module: fx.GraphModule, _: Any) -> Callable[..., Any]:
@@ -53,31 +67,95 @@ def trace(
         run._boxed_call = True
         return run
 
+    def partition_joint(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
+        for node in joint.graph.nodes:  # those of a custom backward have no tag
+            in_forward = node.meta.get(_HALF) in ("is_forward", "must_be_in_forward")
+            node.meta[_IN_BACKWARD] = node.op == "call_function" and not in_forward
+        return partition(
+            joint, kwargs["num_fwd_outputs"], functools.partial(_split, joint, joint_inputs, kwargs)
+        )
+
+    backend = aot_autograd(
+        fw_compiler=functools.partial(compiler, "forward"),
+        bw_compiler=functools.partial(compiler, "backward"),
+        inference_compiler=functools.partial(compiler, "inference"),
+        partition_fn=partition_joint,
+        keep_inference_input_mutations=True,
+    )
+    # Eager runs each op's backward in the dtypes of its forward, whatever autocast was on around the call.
+    autocast = "off" if config.backward_pass_autocast == "same_as_forward" else config.backward_pass_autocast
+    with (
+        # Only an empty list of donated buffers allows a second backward, and the setting makes the list.
+        config.patch(
+            donated_buffer=True, force_non_lazy_backward_lowering=True, backward_pass_autocast=autocast
+        ),
+        # FX asks this setting whether an unused random op is dead code.
+        inductor_config.patch(fallback_random=True),
+        gating_gradients(),
+        adapting_functions(),
+    ):
+        return backend(gm, inputs)
+
+
+def _split(joint: fx.GraphModule, joint_inputs: Any, kwargs: dict[str, Any], choose_saved: Chooser) -> Halves:
+    by_budget = partitioners.choose_saved_values_set
+
     def saved(graph: fx.Graph, found: Any, memory_budget: float = 1) -> list[fx.Node]:
         if memory_budget < 1:  # the user has asked torch to trade time for memory
             return by_budget(graph, found, memory_budget)
         return choose_saved(graph, set(found.required_fw_nodes), set(found.required_bw_nodes))
 
-    def partition(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
-        prepare(joint)
-        with (
-            # A checkpointed random op would otherwise draw from a generator of its own.
-            config.patch(cse=False, graphsafe_rng_functionalization=False),
-            mock.patch.object(partitioners, "choose_saved_values_set", saved),
-        ):
-            return partitioners.min_cut_rematerialization_partition(joint, joint_inputs, **kwargs)
+    # The partitioner puts a draw in each half that has its operands. It belongs in the one that made it.
+    for node in joint.graph.nodes:
+        if is_random(node.target) and is_in_backward(node):
+            node.meta[_HALF] = "must_be_in_backward"
+    with (
+        # A checkpointed random op would otherwise draw from a generator of its own.
+        config.patch(cse=False, graphsafe_rng_functionalization=False),
+        mock.patch.object(partitioners, "choose_saved_values_set", saved),
+    ):
+        forward, backward = partitioners.min_cut_rematerialization_partition(joint, joint_inputs, **kwargs)
+    backward.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=is_in_backward(node)))
+    backward.recompile()
+    return forward, backward
 
-    by_budget = partitioners.choose_saved_values_set
-    backend = aot_autograd(
-        fw_compiler=functools.partial(compiler, "forward"),
-        bw_compiler=functools.partial(compiler, "backward"),
-        inference_compiler=functools.partial(compiler, "inference"),
-        partition_fn=partition,
-        keep_inference_input_mutations=True,
-    )
-    # Only an empty list of donated buffers allows a second backward. Without the setting there is no list.
-    with config.patch(donated_buffer=True, force_non_lazy_backward_lowering=True):
-        return backend(gm, inputs)
+
+def has_subgraphs(op: Any) -> bool:
+    return isinstance(op, HigherOrderOperator)
+
+
+def is_in_backward(node: fx.Node) -> bool:
+    """Whether eager runs this node of a joint graph in the backward."""
+    return node.meta.get(_IN_BACKWARD, False)
+
+
+def written_in_backward(graph: fx.Graph) -> list[fx.Node]:
+    """The placeholders that a custom backward writes to."""
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    targets = (node.args[0] for node in writes if is_in_backward(node))
+    return [node for node in targets if node.op == "placeholder"]
+
+
+def nodes_at(joint: fx.Graph, arguments: Sequence[int], results: Sequence[int]) -> list[Any]:
+    """Those that stand for the arguments and results at these positions of Dynamo's graph."""
+    wanted = {*map(PlainAOTInput, arguments), *map(PlainAOTOutput, results)}
+    output = joint.output_node()
+    described = [(node, node.meta.get("desc")) for node in joint.find_nodes(op="placeholder")]
+    described += zip(tree_leaves(output.args), output.meta.get("desc", ()))
+    return [node for node, description in described if description in wanted]
+
+
+def parts_of_subclasses(output: fx.Node) -> list[int]:
+    """The positions of the results that AOTAutograd will wrap in a tensor subclass."""
+    descriptions = enumerate(output.meta.get("desc", ()))
+    return [at for at, each in descriptions if isinstance(each, SubclassGetAttrAOTOutput)]
+
+
+def meta_for_saved_copy(node: fx.Node) -> dict[str, Any]:
+    """AOTAutograd has sorted the saved tensors by whether their versions are checked."""
+    return {
+        key: node.meta[key] for key in ("stack_trace", "saved_tensor_with_no_vc_check") if key in node.meta
+    }
 
 
 @contextlib.contextmanager

@@ -2,14 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxfuse._compat.storage import real_tensors
+
+
+class _Thread(threading.local):
+    may_reuse = True
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def nothing_spare() -> Iterator[None]:
+    """For tensors that a caller has seen. Another stream can be reading one that has no holder left."""
+    before, _thread.may_reuse = _thread.may_reuse, False
+    try:
+        yield
+    finally:
+        _thread.may_reuse = before
 
 
 def _holders(tensor: Any) -> tuple[int, ...]:
@@ -36,4 +56,4 @@ def is_spare(tensor: Tensor, nbytes: int) -> bool:
 
     A saved tensor is, once autograd has let go of it: so never under `retain_graph`.
     """
-    return _holders(tensor) == _alone() and tensor.untyped_storage().nbytes() == nbytes
+    return _thread.may_reuse and _holders(tensor) == _alone() and tensor.untyped_storage().nbytes() == nbytes

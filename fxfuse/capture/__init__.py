@@ -12,6 +12,7 @@ from fxfuse._compat import aot
 from fxfuse.capture.cleanup import clean_up
 from fxfuse.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA, LAYOUTS
 from fxfuse.capture.expand import expand
+from fxfuse.capture.exposure import AS_TRACED, Unread, hand_over, off_limits, read_by_backward
 from fxfuse.capture.layouts import match_layouts
 from fxfuse.capture.partition import choose_saved
 from fxfuse.capture.writes import keep_layouts
@@ -27,6 +28,7 @@ def capture(
     options: Options,
     compile_graph: aot.Compiler,
     planning: bool = False,
+    unread: Unread = AS_TRACED,
 ) -> Callable[..., Any]:
     """Calls `compile_graph` on the inference graph, or on the forward and then on the backward.
 
@@ -38,8 +40,23 @@ def capture(
             expand(module.graph, target)
         clean_up(module.graph)
 
-    def saved(graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node]) -> list[fx.Node]:
-        return choose_saved(graph, forward, backward, choose_eager(graph, target, options.fusion_threshold))
+    def partition(
+        joint: fx.GraphModule, returned: int, split: Callable[[aot.Chooser], aot.Halves]
+    ) -> aot.Halves:
+        read = read_by_backward(joint.graph, unread)
+        prepare(joint)
+        copied: set[str] = set()
+
+        def saved(graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node]) -> list[fx.Node]:
+            eager = choose_eager(graph, target, options.fusion_threshold)
+            only_as_copies = set() if options.fast else off_limits(graph, returned, read)
+            copied.update(node.name for node in only_as_copies)
+            return choose_saved(graph, forward, backward, eager, only_as_copies)
+
+        forward, backward = split(saved)
+        hand_over(forward.graph, backward.graph, returned, copied)
+        forward.recompile()
+        return forward, backward
 
     keep_layouts(gm)
     if not planning:
@@ -48,4 +65,4 @@ def capture(
     if any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs):
         forms = aot.lost_on_meta() | forms
     with aot.overriding(forms), aot.overriding(LAYOUTS, meta=True):
-        return aot.trace(gm, inputs, prepare, saved, compile_graph)
+        return aot.trace(gm, inputs, prepare, partition, compile_graph)

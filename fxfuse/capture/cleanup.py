@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fxfuse._compat import aten as schemas
+from fxfuse._compat.autograd_nodes import GATE
 from fxfuse._compat.storage import shares_memory
 from fxfuse.lower.choice import tensors_of
 
@@ -39,7 +40,7 @@ def _key(node: fx.Node) -> Hashable:
     arguments = _hashable([node.args, sorted(node.kwargs.items())])
     # A part of a larger op may have been given that op's layout.
     strides = str([tensor.stride() for tensor in tensors_of(node) if tensor.layout == torch.strided])
-    return node.target, arguments, strides, node.meta.get("recompute")
+    return node.target, arguments, strides, node.meta.get("recompute"), node.meta.get(GATE)
 
 
 def _is_repeatable(node: fx.Node) -> bool:

@@ -1,7 +1,8 @@
 """Chooses what the forward saves for the backward, as the minimum cut of memory traffic.
 
 Saving a value costs a read, and a write unless it is in memory anyway. Recomputing one is nearly free,
-and is allowed only where it fuses, or where the user checkpointed.
+and is allowed only where it fuses, or where the user checkpointed. An argument or a result that eager's
+backward doesn't read can be saved only as a copy, which costs as much as a computed value of its size.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ from torch import fx
 
 from fxfuse._compat import aot, symbolic
 from fxfuse._compat import aten as schemas
-from fxfuse.lower.choice import base_of, is_view, tensors_of, users_of
+from fxfuse.ir.sizes import span
+from fxfuse.lower.choice import base_of, is_plain, is_view, tensors_of, users_of
 from fxfuse.lower.table import LOWERINGS
 
 # Costs for each byte, against 100 for a read or a write.
@@ -28,10 +30,14 @@ LITTLE, WORTH_A_KERNEL = 16, 1 << 20  # how many times larger than its sources a
 
 
 def choose_saved(
-    graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node], eager: Collection[fx.Node]
+    graph: fx.Graph,
+    forward: set[fx.Node],
+    backward: set[fx.Node],
+    eager: Collection[fx.Node],
+    only_as_copies: Collection[fx.Node],
 ) -> list[fx.Node]:
     """The outputs need the `forward` nodes. The `backward` ones are gradients, or need one."""
-    cut = _Cut(graph, forward, backward, eager)
+    cut = _Cut(graph, forward, backward, eager, only_as_copies)
     saved, recomputed = cut.solve()
     # A value that an eager call reads is saved, but a kernel may still do better to recompute it.
     in_backward = recomputed | cut.late
@@ -60,15 +66,37 @@ def _nbytes(node: fx.Node) -> int:
     )
 
 
+def _copying_cost(node: fx.Node) -> int:
+    """A copy keeps its source's strides, and so its gaps, but not its place in a storage."""
+    (traced,) = tensors_of(node)
+    if not is_plain(traced) or _is_addressed_directly(node):
+        return UNWANTED
+    sizes, strides = (list(map(symbolic.seen, each)) for each in (traced.shape, traced.stride()))
+    # The last 1 breaks a tie toward a computed value.
+    return _nbytes(node) * 2 * ACCESS + span(sizes, strides) * traced.dtype.itemsize * HELD + 1
+
+
+def _is_addressed_directly(node: fx.Node) -> bool:
+    views = filter(is_view, node.users)
+    return any("as_strided" in schemas.name_of(user.target) for user in node.users) or any(
+        map(_is_addressed_directly, views)
+    )
+
+
 def _is_checkpointed(node: fx.Node) -> bool:
     return aot.must_recompute(node) and bool(tensors_of(node))
 
 
 class _Cut:
     def __init__(
-        self, graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node], eager: Collection[fx.Node]
+        self,
+        graph: fx.Graph,
+        forward: set[fx.Node],
+        backward: set[fx.Node],
+        eager: Collection[fx.Node],
+        only_as_copies: Collection[fx.Node],
     ) -> None:
-        self.graph, self.forward, self.eager = graph, forward, eager
+        self.graph, self.forward, self.eager, self.only_as_copies = graph, forward, eager, only_as_copies
         self.late: set[fx.Node] = set()  # these can only run in the backward
         self.depth: dict[fx.Node, int] = {}  # eager calls on the longest path to each node
         for node in graph.nodes:
@@ -142,6 +170,8 @@ class _Cut:
             return UNSAVABLE
         if _is_checkpointed(node):
             return UNWANTED + _nbytes(node)
+        if node in self.only_as_copies:
+            return _copying_cost(node)
         users = [user for user in users_of(node) if user in self.forward or user.op == "output"]
         kept = (
             node.op == "placeholder"

@@ -27,6 +27,8 @@ from fxfuse.lower.table import LOWERINGS, Builder, Index, need
 from fxfuse.target import Target
 
 aten = torch.ops.aten
+# In the meta of a backward's argument: the forward made it, and showed it to nobody.
+PRIVATE = "fxfuse_private"
 _SEE_STORAGE = aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default
 
 
@@ -61,8 +63,7 @@ class _Lowerer:
                 self.env[node] = self.visit(node, origin_of(node, position))
         outputs = tuple(self.resolve(graph.output_node().args[0]))
         self.uses.update_dead_results(set(values_in(outputs)))
-        # AOTAutograd gives these names to the caller's tensors.
-        saved = [v for v in inputs if name == "backward" and not v.name.startswith(("primals", "tangents"))]
+        saved = [value for node, value in zip(arguments, inputs) if node.meta.get(PRIVATE)]
         return Graph(name, inputs, constants, binds, tuple(self.uses.useful()), outputs, frozenset(saved))
 
     def visit(self, node: fx.Node, origin: Origin) -> Any:

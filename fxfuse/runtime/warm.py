@@ -46,9 +46,10 @@ class Slot:
     target: Target | None
     options: Options
     key: str | None = None
+    context: Any = None  # whatever else the plan depends on, which its `repr` must show
 
     def find(self, description: str) -> Any:
-        setting = SOURCE, sys.version, self.target, self.options
+        setting = SOURCE, sys.version, self.target, self.options, self.context
         self.key = cache.digest(repr(setting) + description)
         return self.read()
 
@@ -57,8 +58,7 @@ class Slot:
         if (data := cache.read(KIND, self.key)) is None:
             return None
         try:
-            with real_tensors():
-                entry = pickle.loads(data)
+            entry = loads(data)
         except Exception as error:
             log.info("a cached graph could not be read: %r", error)
             return None
@@ -68,16 +68,26 @@ class Slot:
     def keep(self, entry: Any) -> None:
         assert self.key is not None
         try:
-            with real_tensors():
-                _Writer(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(entry)
+            data = dumps(entry)
         except Exception as error:
             log.info("the graph is not cached: %r", error)
         else:
-            cache.write(KIND, self.key, file.getvalue())
+            cache.write(KIND, self.key, data)
 
     def discard(self) -> None:
         if self.key is not None:
             cache.remove(KIND, self.key)
+
+
+def dumps(entry: Any) -> bytes:
+    with real_tensors():
+        _Writer(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(entry)
+    return file.getvalue()
+
+
+def loads(data: bytes) -> Any:
+    with real_tensors():
+        return pickle.loads(data)
 
 
 class _Writer(pickle.Pickler):

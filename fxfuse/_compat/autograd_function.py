@@ -1,0 +1,137 @@
+"""Changes the `autograd.Function` that AOTAutograd makes for each of our graphs, and no other."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
+from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
+
+from fxfuse._compat.autograd_nodes import reachable
+from fxfuse._compat.ownership import nothing_spare
+
+_STAND_IN = "_fxfuse_stand_in"
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_unpack = torch._C._FunctionBase.saved_tensors.__get__  # type: ignore[attr-defined]
+_packed = torch._C._FunctionBase._raw_saved_tensors.__get__  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def adapting_functions() -> Iterator[None]:
+    """This holds for a function that is traced, and for one that is found in the cache."""
+    original = RuntimeWrapper.post_compile
+
+    def post_compile(wrapper: Any, compiled: Any, *args: Any, **kwargs: Any) -> Any:
+        if wrapper.trace_joint:
+            _adapt(compiled.__self__)
+        return original(wrapper, compiled, *args, **kwargs)
+
+    with mock.patch.object(RuntimeWrapper, "post_compile", post_compile):
+        yield
+
+
+def _adapt(function: Any) -> None:
+    """An unused output's gradient arrives as None, and saved tensors that anyone has seen are left intact."""
+    run_forward, run_backward, key = function.forward, function.backward, function._compiled_autograd_key
+    if function.maybe_subclass_metadata:
+        run_backward = _with_subclasses(function)
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        if _saved_tensor_hooks(True):
+            ctx.saved_were_seen = True
+        return run_forward(ctx, *args)
+
+    @_hidden_from_dynamo
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        if ctx.saved_were_seen:
+            with nothing_spare():
+                gradients = run_backward(ctx, *tangents)
+        else:
+            gradients = run_backward(ctx, *tangents)
+        return _refusing_a_second_derivative(ctx, gradients) if torch.is_grad_enabled() else gradients
+
+    def compiled_autograd_key(ctx: Any) -> Any:
+        ctx.set_materialize_grads(True)  # it runs the traced backward in place of ours
+        return key(ctx)
+
+    function.forward, function.backward = staticmethod(forward), staticmethod(backward)
+    function._compiled_autograd_key = staticmethod(compiled_autograd_key)
+    context = function._backward_cls
+    context.saved_were_seen = False
+    context.saved_tensors, context._raw_saved_tensors = _noting_access(_unpack), _noting_access(_packed)
+
+
+def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled function may call `backward`. Unlike `torch.compiler.disable`, this costs no time."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    return function
+
+
+def _noting_access(get: Callable[[Any], Any]) -> property:
+    @_hidden_from_dynamo
+    def access(ctx: Any) -> Any:
+        ctx.saved_were_seen = True
+        return get(ctx)
+
+    return property(access)
+
+
+class _Undifferentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, count: int, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(each if each is None else each.detach() for each in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise RuntimeError(
+            "a compiled function does not support double backward: call torch.func.grad inside it instead"
+        )
+
+
+def _refusing_a_second_derivative(ctx: Any, gradients: Sequence[Tensor | None]) -> Any:
+    """AOTAutograd ties its refusal only to the saved arguments, so autograd may never come across it."""
+    leaves = [node.variable for node in reachable([ctx]) if type(node) is torch._C._functions.AccumulateGrad]
+    return _Undifferentiable.apply(len(gradients), *gradients, *leaves)
+
+
+def _with_subclasses(function: Any) -> Callable[..., Any]:
+    """AOTAutograd passes a subclass to and from the graph as its parts, and expects None for neither."""
+    run_backward, run_graph, metadata = function.backward, function._backward_impl, function.metadata
+    gradient_forms = function.maybe_subclass_metadata.grad_input_metas
+
+    def on_parts(ctx: Any, args: list[Any]) -> Any:
+        end = len(args) - metadata.num_backward_tokens
+        for form in reversed(metadata.subclass_tangent_meta):
+            count = _count_parts(form)
+            if args[end - 1] is None:
+                args[end - 1 : end] = [None] * count
+                end -= 1
+            else:
+                end -= count
+        parts = run_graph(ctx, args)
+        ctx.stand_ins = [at for at, part in enumerate(parts) if hasattr(part, _STAND_IN)]
+        return parts
+
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        gradients = zip(gradient_forms, run_backward(ctx, *tangents))
+        absent = lambda form: getattr(form, "flat_tensor_start_idx", None) in ctx.stand_ins
+        return tuple(None if absent(form) else gradient for form, gradient in gradients)
+
+    function._backward_impl = staticmethod(on_parts)
+    return backward
+
+
+def _count_parts(form: Any) -> int:
+    return sum(map(_count_parts, form.attrs.values())) if isinstance(form, SubclassCreationMeta) else 1
+
+
+def mark_stand_in(zeros: Tensor) -> None:
+    """This result of a backward means None, which a part of a subclass can't be."""
+    setattr(zeros, _STAND_IN, True)

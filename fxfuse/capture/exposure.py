@@ -1,0 +1,134 @@
+"""Memory that others can reach between a forward and its backward: arguments, results, custom ops' tensors.
+
+Its owner may refill it, so the backward reads it only if eager's does. Its owner may still be reading it,
+on another stream and with no reference, so the backward never overwrites it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxfuse._compat import aot, tensors
+from fxfuse._compat import aten as schemas
+from fxfuse._compat.autograd_nodes import saved_tensors
+from fxfuse._compat.storage import storage_of
+from fxfuse.ir.steps import leaves
+from fxfuse.lower.choice import GENERATED, is_plain, is_view, tensors_of
+from fxfuse.lower.graph import PRIVATE
+from fxfuse.lower.table import LOWERINGS
+
+
+@dataclass(frozen=True)
+class Unread:
+    """The positions of the arguments and results of Dynamo's graph that eager's backward doesn't read."""
+
+    arguments: tuple[int, ...] = ()
+    results: tuple[int, ...] = ()
+
+
+AS_TRACED = Unread()  # for a graph that no rule has changed
+
+
+class BeforeRules:
+    """What Dynamo traced. A rule that drops a copy, as in `x * 1`, changes what the backward reads."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        traced = lambda nodes: [getattr(node, "meta", {}).get("example_value") for node in nodes]
+        self.values = traced(graph.nodes)
+        self.arguments = traced(graph.find_nodes(op="placeholder"))
+        self.results = traced(leaves(graph.output_node().args))
+        # Dynamo's stand-ins don't show what a subgraph saves.
+        regions = [node for node in graph.nodes if aot.has_subgraphs(node.target)]
+        self.unknown = traced(each for node in regions for each in (node, *node.all_input_nodes))
+
+    def unread(self) -> Unread:
+        differentiable = [x for x in leaves(self.values) if isinstance(x, Tensor) and x.grad_fn]
+        if not differentiable:
+            return AS_TRACED
+        read = _storages([list(saved_tensors(differentiable)), self.unknown])
+        positions = lambda values: tuple(at for at, x in enumerate(values) if _storages(x).isdisjoint(read))
+        return Unread(positions(self.arguments), positions(self.results))
+
+
+def _storages(tree: Any) -> set[int]:
+    return {storage_of(part) for each in leaves([tree]) for part in tensors.parts(each)}
+
+
+class _Memory:
+    """Names the memory of each node in a way that outlasts expansion and partitioning.
+
+    Arguments that shared a storage while tracing may not on the next call, so each goes by its own name.
+    """
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.blocks: dict[fx.Node, set[Hashable]] = {}
+        storages: dict[fx.Node, set[int]] = {}
+        for node in graph.nodes:
+            storages[node] = own = _storages(node.meta.get("val"))
+            viewed = [each for each in node.all_input_nodes if storages[each] == own]
+            if own and viewed:
+                self.blocks[node] = self.blocks[viewed[0]]
+            else:
+                self.blocks[node] = {node.name} if node.op == "placeholder" else set(own)
+
+    def of(self, nodes: Iterable[Any]) -> set[Hashable]:
+        return {block for node in nodes if isinstance(node, fx.Node) for block in self.blocks[node]}
+
+
+def read_by_backward(joint: fx.Graph, unread: Unread) -> set[Hashable]:
+    """The memory that eager's backward uses. Call this before any op is expanded."""
+    memory = _Memory(joint)
+    steps = [node for node in joint.nodes if aot.is_in_backward(node) or aot.must_recompute(node)]
+    readers = [node for node in steps if not (is_view(node) or schemas.reads_only_sizes(node.target))]
+    read = memory.of(each for node in readers for each in node.all_input_nodes)
+    only_after_rules = memory.of(aot.nodes_at(joint, unread.arguments, unread.results))
+    return (read - only_after_rules) | memory.of(aot.written_in_backward(joint))
+
+
+def off_limits(joint: fx.Graph, returned: int, read: set[Hashable]) -> set[fx.Node]:
+    """The nodes that may be saved only as copies. The first `returned` outputs are the forward's."""
+    memory = _Memory(joint)
+    unread = memory.of(_exposed(joint, returned)) - read
+    return {node for node in joint.nodes if tensors_of(node) and not unread.isdisjoint(memory.of([node]))}
+
+
+def _exposed(graph: fx.Graph, returned: int) -> list[Any]:
+    def is_foreign(node: fx.Node) -> bool:
+        known = schemas.is_trusted(node.target) or node.target in LOWERINGS or node.target is operator.getitem
+        return node.op == "call_function" and not known and not aot.is_in_backward(node)
+
+    given = [node for node in graph.nodes if node.op in ("placeholder", "get_attr")]
+    passed = [each for node in graph.nodes if is_foreign(node) for each in (node, *node.all_input_nodes)]
+    return [*given, *passed, *_outputs(graph)[:returned]]
+
+
+def _outputs(graph: fx.Graph) -> Sequence[Any]:
+    return leaves(graph.output_node().args)
+
+
+def hand_over(forward: fx.Graph, backward: fx.Graph, returned: int, copied: Collection[str]) -> None:
+    """Save a copy of each node that is named, and mark the saved values that only the backward can reach."""
+    memory, outputs = _Memory(forward), _outputs(forward)
+    exposed = memory.of(_exposed(forward, returned))
+    saved = [node for node in outputs[returned:] if isinstance(node, fx.Node)]
+    copies = {node: _copy(node) for node in saved if node.name in copied}
+    forward.output_node().args = ((*outputs[:returned], *(copies.get(x, x) for x in outputs[returned:])),)
+    private = {node.name for node in saved if node in copies or exposed.isdisjoint(memory.of([node]))}
+    for node in backward.find_nodes(op="placeholder"):
+        node.meta[PRIVATE] = node.name in private
+
+
+def _copy(node: fx.Node) -> fx.Node:
+    """With the same strides, which the backward's views are written for."""
+    graph, (traced,) = node.graph, tensors_of(node)
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node):
+        copy = graph.call_function(torch.ops.aten.clone.default, (node,))
+    value = traced.new_empty_strided(traced.shape, traced.stride()) if is_plain(traced) else traced.clone()
+    copy.meta = aot.meta_for_saved_copy(node) | {"val": value, GENERATED: True}
+    return copy

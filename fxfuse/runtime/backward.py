@@ -1,0 +1,120 @@
+"""Makes a backward callable: one graph for each set of outputs that turns up with no gradient."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuse._compat import aot
+from fxfuse._compat.aot_cache import Boxed
+from fxfuse._compat.autograd_function import mark_stand_in
+from fxfuse._compat.autograd_nodes import is_tangent
+from fxfuse._compat.graph_pickle import FrozenGraph
+from fxfuse._compat.storage import real_tensors
+from fxfuse.capture.unused import copy_of, remove_gates, without_tangents
+from fxfuse.ir.steps import leaves
+from fxfuse.runtime.failures import planned_or_eager
+from fxfuse.runtime.warm import Slot, dumps, loads
+
+_planning = threading.Lock()
+
+
+class PlannedBackward:
+    """As `Planned`. Only the graph for calls that have every gradient is planned at once."""
+
+    def __init__(self, module: fx.GraphModule, static: Sequence[int], slot: Slot) -> None:
+        self.static, self.slot = static, slot
+        arguments, output = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
+        self.tangents = [at for at, node in enumerate(arguments) if is_tangent(node)]
+        self.no_gradients = None if aot.parts_of_subclasses(output) else (None,) * len(leaves(output.args))
+        may_be_pruned = len(self.tangents) > 1 or self.no_gradients is None
+        self.module: fx.GraphModule | bytes | None = copy_of(module) if may_be_pruned else None
+        self.name_in_cache: str | None = None
+        remove_gates(module.graph)
+        self.whole = _Variant.of(module, static, slot)
+
+    def __getstate__(self) -> dict[str, Any]:
+        assert not isinstance(self.module, bytes)
+        self.name_in_cache = secrets.token_hex()  # a pruned graph fits only the forward that it came with
+        return vars(self) | {"module": self.module and dumps(FrozenGraph(self.module))}
+
+    def __call__(self) -> Boxed:
+        functions: dict[tuple[int, ...], Boxed] = {}
+        tangents = self.tangents
+
+        def run(args: list[Any]) -> Any:
+            missing: tuple[int, ...] = ()
+            for at in tangents:
+                if args[at] is None:
+                    missing += (at,)
+            if missing not in functions:
+                with _planning:
+                    functions[missing] = functions.get(missing) or self.function_for(missing)
+            return functions[missing](args)
+
+        return run
+
+    def function_for(self, missing: tuple[int, ...]) -> Boxed:
+        if not missing:
+            return self.whole.function()
+        if len(missing) == len(self.tangents) and self.no_gradients is not None:
+            return lambda args: self.no_gradients
+        slot = Slot(self.slot.target, self.slot.options)
+        variant = self.name_in_cache and slot.find(f"{self.name_in_cache} without {missing}")
+        if not variant:
+            variant = self.pruned(missing, slot)
+            if self.name_in_cache:
+                slot.keep(variant)
+        return variant.function()
+
+    def pruned(self, missing: tuple[int, ...], slot: Slot) -> _Variant:
+        assert self.module is not None
+        with real_tensors():
+            module = loads(self.module).thawed() if isinstance(self.module, bytes) else self.module
+            pruned = without_tangents(module, missing)
+            static = [new for new, old in enumerate(pruned.arguments) if old in self.static]
+            return _Variant.of(pruned.module, static, slot, pruned.arguments, pruned.stand_ins)
+
+
+@dataclass(frozen=True)
+class _Variant:
+    planned: Callable[[], Boxed]
+    written: Sequence[int]  # positions among the arguments that it takes
+    arguments: Sequence[int] | None  # the positions of those among a call's, unless it takes them all
+    stand_ins: Sequence[int]
+
+    @staticmethod
+    def of(
+        module: fx.GraphModule,
+        static: Sequence[int],
+        slot: Slot,
+        arguments: Sequence[int] | None = None,
+        stand_ins: Sequence[int] = (),
+    ) -> _Variant:
+        placeholders = module.graph.find_nodes(op="placeholder")
+        written = [placeholders.index(node) for node in aot.written_in_backward(module.graph)]
+        return _Variant(planned_or_eager(module, "backward", static, slot), written, arguments, stand_ins)
+
+    def function(self) -> Boxed:
+        compiled = self.planned()
+        if self.arguments is None and not self.written:
+            return compiled
+
+        def run(args: list[Any]) -> Any:
+            if self.arguments is not None:
+                args[:] = [args[at] for at in self.arguments]
+            # Autograd doesn't see a kernel's write, and another node may have saved the tensor.
+            for at in self.written:
+                torch.autograd.graph.increment_version(args[at])
+            results = compiled(args)
+            for at in self.stand_ins:
+                mark_stand_in(results[at])
+            return results
+
+        return run

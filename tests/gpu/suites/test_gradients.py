@@ -1,0 +1,1 @@
+from tests.test_gradients import *  # noqa: F403

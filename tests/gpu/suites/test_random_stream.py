@@ -1,0 +1,1 @@
+from tests.test_random_stream import *  # noqa: F403
