@@ -16,7 +16,7 @@ from fxfuse._compat.tensors import allowing_subclasses
 from fxfuse._compat.triton_source import require_triton
 from fxfuse.capture import capture
 from fxfuse.capture.exposure import AS_TRACED, BeforeRules
-from fxfuse.capture.fallback import checking_overlap, needs_eager
+from fxfuse.capture.fallback import guarding_overlap, needs_eager
 from fxfuse.capture.restore import restore_ops
 from fxfuse.ir.steps import leaves
 from fxfuse.options import Options
@@ -38,10 +38,11 @@ def backend(
 ) -> Callable[..., Any]:
     chosen = Options.parse(options, mode)
     skip_if_streams_switch(gm)
+    restore_ops(gm)
     if needs_eager(gm, inputs):
         return gm.forward
     target = target_for(devices_in(gm, inputs), chosen)
-    restore_ops(gm)
+    checked = guarding_overlap(gm, inputs)
     before = BeforeRules(gm.graph)
     unread = before.unread() if rewrite(gm, chosen, target, inputs=inputs) else AS_TRACED
     slot = Slot(target, replace(chosen, rules=()), context=unread)
@@ -60,7 +61,7 @@ def backend(
         return gm.forward
     for graph in first:
         graph.start()
-    return checking_overlap(gm, inputs, allowing_subclasses(inputs, compiled))
+    return checked(allowing_subclasses(inputs, compiled))
 
 
 def devices_in(gm: fx.GraphModule, inputs: Sequence[Any]) -> list[torch.device]:

@@ -242,9 +242,8 @@ def test_the_smaller_of_a_copy_and_a_computed_value_is_saved():
     assert saved_bytes(lambda x, w: x / 255 * w, pixels, w) == pixels.nbytes
     assert saved_bytes(lambda x, w: x.float() * w, wide, w) == w.nbytes
     assert saved_bytes(lambda x, w: x / 255 * w, pixels, w, numerics="fast") == 0
-    assert (
-        saved_bytes(lambda x, w: (x * w).sin().cos() * 1, w.clone().detach().requires_grad_(), w) == 0
-    )  # eager reads both
+    read_by_eager = w.detach().clone().requires_grad_()
+    assert saved_bytes(lambda x, w: (x * w).sin().cos() * 1, read_by_eager, w) == 0
 
 
 # What the backward writes

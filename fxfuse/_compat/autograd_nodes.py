@@ -27,7 +27,7 @@ Tangents = frozenset[str]  # the gradients of outputs, by the names of their pla
 def saved_tensors(traced: Iterable[Tensor]) -> Iterator[Tensor]:
     """All that the backward of these tensors holds."""
     for node in reachable(each.grad_fn for each in traced):
-        for name in _saved_attributes(type(node)):
+        for name in _saved_attributes(node.__class__):
             with contextlib.suppress(RuntimeError):  # a backward has already freed them
                 held = [each.data for each in tree_leaves(getattr(node, name)) if each is not None]
                 yield from (each for each in held if isinstance(each, Tensor))
@@ -105,7 +105,8 @@ class _Gates:
         return gradient
 
     def nodes(self, gradient: Tensor | None) -> list[fx.Node]:
-        slots = (get_proxy_slot(from_fun(part), self.tracer, None) for part in tensors.parts(gradient))
+        parts: Any = map(from_fun, tensors.parts(gradient))
+        slots = (get_proxy_slot(part, self.tracer, None) for part in parts)
         return [slot.proxy.node for slot in slots if slot is not None]
 
     def tangents(self, gradients: Sequence[Tensor | None]) -> Tangents:

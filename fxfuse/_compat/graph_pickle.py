@@ -60,7 +60,8 @@ class FrozenGraph:
             if isinstance(x, fx.Node):
                 return _Use(x.name)
             if isinstance(x, Symbolic):
-                self.symbols = x.node.shape_env.backed_var_to_val, x.node.shape_env.var_to_range
+                env: Any = x.node.shape_env
+                self.symbols = env.backed_var_to_val, env.var_to_range
                 return _Number(type(x), x.node.pytype, x.node.expr, x.node.hint)
             if not isinstance(x, FakeTensor):
                 return x

@@ -15,7 +15,7 @@ from fxfuse.capture.expand import expand
 from fxfuse.capture.exposure import AS_TRACED, Unread, hand_over, off_limits, read_by_backward
 from fxfuse.capture.layouts import match_layouts
 from fxfuse.capture.partition import choose_saved
-from fxfuse.capture.writes import keep_layouts
+from fxfuse.capture.writes import keep_layouts, order_foreach_writes
 from fxfuse.lower.choice import choose_eager
 from fxfuse.options import Options
 from fxfuse.target import Target
@@ -58,6 +58,7 @@ def capture(
         forward.recompile()
         return forward, backward
 
+    order_foreach_writes(gm)
     keep_layouts(gm)
     if not planning:
         match_layouts(gm)

@@ -11,6 +11,7 @@ from torch import fx
 
 from fxfuse._compat import aten as schemas
 from fxfuse._compat.autograd_nodes import GATE
+from fxfuse._compat.custom_ops import is_custom
 from fxfuse._compat.storage import shares_memory
 from fxfuse.lower.choice import tensors_of
 
@@ -23,7 +24,7 @@ def clean_up(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.target is aten._efficientzerotensor.default:  # it has no memory to read or reuse
             node.target = aten.zeros.default
-        if schemas.is_mutable(node.target):
+        if schemas.is_mutable(node.target) or is_custom(node.target):
             seen.clear()
         elif (
             _is_repeatable(node)
@@ -59,10 +60,11 @@ def _is_repeatable(node: fx.Node) -> bool:
 
 
 def _aliasing_outputs(graph: fx.Graph) -> set[fx.Node]:
-    """Equal outputs must not come to share memory, nor may arguments that are given equal tensors."""
+    """Equal outputs must not come to share memory, nor may equal tensors that a call may keep."""
     found: set[fx.Node] = set()
     setters = [n for n in graph.nodes if schemas.is_mutable(n.target) and not schemas.is_trusted(n.target)]
-    pending = [source for node in (graph.output_node(), *setters) for source in node.all_input_nodes]
+    keepers = [graph.output_node(), *setters, *(n for n in graph.nodes if is_custom(n.target))]
+    pending = [source for node in keepers for source in node.all_input_nodes]
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)

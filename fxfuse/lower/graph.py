@@ -23,6 +23,7 @@ from fxfuse.lower.inplace import Uses
 from fxfuse.lower.origins import origin_of
 from fxfuse.lower.positions import BARRIER
 from fxfuse.lower.scope import Scope
+from fxfuse.lower.size_checks import PendingChecks
 from fxfuse.lower.table import LOWERINGS, Builder, Index, need
 from fxfuse.target import Target
 
@@ -43,6 +44,7 @@ class _Lowerer:
         self.scope, self.uses = Scope(), Uses()
         self.env: dict[fx.Node, Any] = {}
         self.successors: dict[Value, Any] = {}  # the next contents of each value that was written to
+        self.checks = PendingChecks(module.graph, target, eager)
         self.returned = module.graph.output_node().all_input_nodes
 
     def run(self, name: str) -> Graph:
@@ -53,6 +55,7 @@ class _Lowerer:
         inputs = tuple(scope.value(*each, "argument") for each in named)
         for node, value in zip(arguments, inputs):
             self.env[node] = scope.operand(value, node.meta.get("val"))
+        self.uses.add(*self.checks.ready(scope.symbols))
         constants = {}
         for position, node in enumerate(graph.nodes):
             if node.op == "get_attr":
@@ -84,7 +87,7 @@ class _Lowerer:
                 reason = str(refusal)
         call, result = eager_call(node, origin, reason, self.scope, self.resolve)
         self.successors |= {new.overwrites: new for new in call.mutates if new.overwrites}
-        self.uses.add(call)
+        self.uses.add(call, *self.checks.ready(self.scope.symbols))
         return result
 
     def resolve(self, tree: Any) -> Any:

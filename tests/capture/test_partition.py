@@ -22,7 +22,7 @@ def test_a_fused_chain_saves_nothing():
 
 
 def test_what_an_eager_call_reads_is_saved_not_recomputed():
-    saved, steps = backward_of(lambda x, w: F.gelu(x * 2) @ w, (512, 512), (512, 512))
+    saved, steps = backward_of(lambda x, w: F.gelu(x) @ w, (512, 512), (512, 512))
     assert saved == 1 and not any("gelu" in getattr(step, "ops", ()) for step in steps)
 
 
