@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from fxfuse._compat import aot
+from fxfuse._compat.fakes import fake_kernels
 from fxfuse.capture.cleanup import clean_up
-from fxfuse.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA, LAYOUTS
+from fxfuse.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA, LAYOUTS, MISSING_FAKES
 from fxfuse.capture.expand import expand
 from fxfuse.capture.exposure import AS_TRACED, Unread, hand_over, off_limits, read_by_backward
 from fxfuse.capture.layouts import match_layouts
@@ -65,5 +66,5 @@ def capture(
     forms = AS_IN_EAGER | AS_ON_CUDA if planning else AS_IN_EAGER
     if any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs):
         forms = aot.lost_on_meta() | forms
-    with aot.overriding(forms), aot.overriding(LAYOUTS, meta=True):
+    with aot.overriding(forms), aot.overriding(LAYOUTS, meta=True), fake_kernels(MISSING_FAKES):
         return aot.trace(gm, inputs, prepare, partition, compile_graph)
