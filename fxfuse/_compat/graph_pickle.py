@@ -6,7 +6,8 @@ torch's `GraphPickler` takes no symbolic floats or booleans, and makes each view
 from __future__ import annotations
 
 import pickle
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 import sympy
@@ -64,7 +65,7 @@ class FrozenGraph:
                 self.symbols = env.backed_var_to_val, env.var_to_range
                 return _Number(type(x), x.node.pytype, x.node.expr, x.node.hint)
             if not isinstance(x, FakeTensor):
-                return x
+                return _map_fields(x, freeze)
             if x.layout != torch.strided or x.is_nested or x.is_quantized:
                 raise pickle.PicklingError("it holds a tensor that isn't strided")
             layout = self._freeze((x.storage_offset(), tuple(x.shape), x.stride()))
@@ -86,7 +87,7 @@ class FrozenGraph:
             if isinstance(x, _Number):
                 return x.kind(SymNode(x.expr, env, x.pytype, x.hint))
             if not isinstance(x, _Tensor):
-                return x
+                return _map_fields(x, thaw)
             storage = storages.setdefault(x.storage, torch.UntypedStorage(0, device="meta"))
             return FakeTensor(mode, _meta_tensor(x, storage, fx.node.map_aggregate(x.layout, thaw)), x.device)
 
@@ -96,6 +97,13 @@ class FrozenGraph:
                 nodes[name] = graph.create_node(op, target, args, kwargs, name)
                 nodes[name].meta = dict(meta)
         return fx.GraphModule(self.constants, graph)
+
+
+def _map_fields(x: Any, convert: Callable[[Any], Any]) -> Any:
+    """A record in a node's meta may hold traced values too."""
+    if isinstance(x, type) or not is_dataclass(x):
+        return x
+    return replace(x, **fx.node.map_aggregate(vars(x), convert))
 
 
 def _meta_tensor(form: _Tensor, storage: torch.UntypedStorage, layout: Any) -> Tensor:

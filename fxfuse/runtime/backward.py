@@ -41,8 +41,9 @@ class PlannedBackward:
 
     def __getstate__(self) -> dict[str, Any]:
         assert not isinstance(self.module, bytes)
+        frozen = self.module and dumps(FrozenGraph(self.module))
         self.name_in_cache = secrets.token_hex()  # a pruned graph fits only the forward that it came with
-        return vars(self) | {"module": self.module and dumps(FrozenGraph(self.module))}
+        return vars(self) | {"module": frozen}
 
     def __call__(self) -> Boxed:
         functions: dict[tuple[int, ...], Boxed] = {}
