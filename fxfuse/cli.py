@@ -7,12 +7,16 @@ import contextlib
 import importlib.util
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import fxfuse
 from fxfuse.options import Options
+from fxfuse.report.files import keeping_directory
+
+if TYPE_CHECKING:
+    from fxfuse.report.result import Comparison
 
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
 TARGET = (
@@ -68,10 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if given.traceback:
             raise
-        from fxfuse.report.tables import clipped
-        from fxfuse.report.timing import cause
-
-        _complain(clipped(str(error) if type(error) is ValueError else cause(error), 500))
+        _complain(_summary(error))
         return 2
 
 
@@ -99,28 +100,54 @@ def _compare(given: argparse.Namespace) -> int:
         _complain("Triton is not installed, so the generated kernels are planned but not checked")
         interpret = False
     settings = {"backward": given.backward, "budget": given.budget, "interpret": interpret}
-    result = fxfuse.compare(*_load(given), backends=backends, **settings)
+    with _running(given.target):
+        result = fxfuse.compare(*_load(given), backends=backends, **settings)
     # Inductor needs a C++ compiler on the CPU. Unless it was asked for, going without it is no failure.
     excused = lambda arm: given.backends is None and arm.label == "inductor" and not arm.wrong
     problems = [f"{arm.label} is not correct" for arm in result.arms if not (arm.correct or excused(arm))]
+    passed = False
     try:
         print(result, flush=True)
+        if old:
+            regressions = baseline.regressions(old, result)
+            problems += [f"regression: {line}" for line in regressions]
+            if not regressions:
+                print(f"Nothing is worse than in {given.baseline}.")
+        for problem in problems:
+            _complain(problem)
+        passed = not problems
     finally:
-        for path in given.output:
+        saved = [_save(result, path, None if passed else given.baseline) for path in given.output]
+    return int(bool(problems)) if all(saved) else 2
+
+
+def _save(result: Comparison, path: Path, protected: Path | None) -> bool:
+    """Whether all went well. One report's failure must not cost the others."""
+    try:
+        if protected and path.exists() and protected.exists() and path.samefile(protected):
+            _complain(f"{path} is the baseline, and only a run that passes replaces it")
+        else:
             result.save(path)
-    if old:
-        regressions = baseline.regressions(old, result)
-        problems += [f"regression: {line}" for line in regressions]
-        if not regressions:
-            print(f"Nothing is worse than in {given.baseline}.")
-    for problem in problems:
-        _complain(problem)
-    return int(bool(problems))
+    except Exception as error:
+        _complain(f"can't write {path}: {_summary(error)}")
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _running(target: str) -> Iterator[None]:
+    """The user's code may neither choose the exit status nor move the paths of the command line."""
+    try:
+        with keeping_directory():
+            yield
+    except SystemExit as error:
+        raise ValueError(f"{target} called sys.exit({error.code!r}) while it ran") from error
 
 
 def _explain(given: argparse.Namespace) -> int:
     options = Options.parse(_options(given.option))
-    report = fxfuse.explain(*_load(given), backward=given.backward, options=options)
+    with _running(given.target):
+        report = fxfuse.explain(*_load(given), backward=given.backward, options=options)
     print(report)
     if given.program:
         print(f"\n{report.program}")
@@ -182,6 +209,13 @@ def _load(given: argparse.Namespace) -> tuple[Any, ...]:
     if device and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"there is no {given.device}: torch sees {torch.cuda.device_count()} GPUs")
     return load(given.target, device, given.dtype and getattr(torch, given.dtype))
+
+
+def _summary(error: Exception) -> str:
+    from fxfuse.report.tables import clipped
+    from fxfuse.report.timing import cause
+
+    return clipped(str(error) if type(error) is ValueError else cause(error), 500)
 
 
 def _complain(message: str) -> None:

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from fxfuse import cli, examples
 from fxfuse.report import formats
 
 PROGRAM = """
-import os, time, torch
+import os, sys, time, torch
 
 def chain(x, scale=2):
     return (x.sin() * scale).relu()
@@ -32,6 +33,20 @@ def lone():
 def mismatched():
     return torch.nn.Linear(4, 4), (torch.randn(2, 5),)
 
+def exits_when_made():
+    sys.exit(0)
+
+def exits_when_called():
+    return (lambda x: sys.exit(0)), (torch.ones(8),)
+
+def exits_when_compiled():
+    return (lambda x: sys.exit() if torch.compiler.is_compiling() else x + 1), (torch.ones(8),)
+
+def moves():
+    os.chdir("package")
+    assert os.path.exists("module.py")
+    return make()
+
 value = 3
 """
 QUICK = ["--backends", "aot_eager", "--budget", "0"]
@@ -44,6 +59,7 @@ def run(tmp_path, monkeypatch, capsys):
     (tmp_path / "package").mkdir()
     (tmp_path / "package/module.py").write_text(PROGRAM)
     (tmp_path / "broken.py").write_text("def (")
+    (tmp_path / "exits.py").write_text("raise SystemExit")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
@@ -69,6 +85,51 @@ def test_compare_writes_each_report_and_passes_its_own_baseline(run, tmp_path):
         assert status == expected and ("regression: aot_eager takes" in err) == expected
 
 
+def test_only_a_run_that_passes_replaces_its_baseline(run, tmp_path):
+    def against(text, target="make", *flags):
+        (tmp_path / "k.json").write_text(text)
+        files = ["--baseline", "k.json", "-o", "link.json", "-o", "package/../k.json", "-o", "other.json"]
+        (tmp_path / "other.json").unlink(missing_ok=True)
+        status, _, err = run("compare", f"my model.py:{target}", *QUICK, *flags, *files)
+        assert formats.load("other.json")["aot_eager"].samples
+        kept = (tmp_path / "k.json").read_text() == text
+        assert ("is the baseline" in err) == kept
+        return status, kept
+
+    assert run("compare", "my model.py:make", *QUICK, "-o", "k.json")[0] == 0
+    (tmp_path / "link.json").symlink_to("k.json")
+    data = json.loads((tmp_path / "k.json").read_text())
+    taking = lambda seconds: json.dumps(
+        data | {"arms": [a | {"samples": [seconds] * 12} for a in data["arms"]]}
+    )
+    assert against(taking(1e3), "make", "--backward") == (2, True)
+    assert against(taking(1e-9)) == (1, True)
+    assert against(taking(1e3)) == (0, False)
+
+
+def test_one_report_that_cannot_be_written_costs_no_other(run, tmp_path):
+    (tmp_path / "lost.md").symlink_to("absent/lost.md")
+    status, out, err = run("compare", "my model.py:make", *QUICK, "-o", "lost.md", "-o", "kept.json")
+    assert status == 2 and "aot_eager" in out and "can't write lost.md" in err
+    assert formats.load(tmp_path / "kept.json")["aot_eager"].correct
+
+
+def test_a_target_that_changes_directory_moves_nothing(run, tmp_path):
+    assert run("compare", "my model.py:moves", *QUICK, "-o", "report.json")[0] == 0
+    assert (tmp_path / "report.json").exists() and not list(tmp_path.glob("package/*.json"))
+    assert run("explain", "my model.py:moves")[0] == 0 and Path.cwd() == tmp_path
+
+
+def test_an_exit_in_one_arm_is_that_arms_failure(run):
+    status, out, err = run("compare", "my model.py:exits_when_compiled", *QUICK)
+    assert status == 1 and "SystemExit" in out and "aot_eager is not correct" in err
+
+
+def test_a_traceback_of_an_exit_is_an_error(run):
+    with pytest.raises(ValueError, match=r"sys\.exit"):
+        run("explain", "my model.py:exits_when_called", "--traceback")
+
+
 def test_a_module_target_is_cast(run):
     status, out, _ = run("compare", "package.module:module", "--dtype", "bfloat16", "--device", "cpu", *QUICK)
     assert status == 0 and "args[0]: bfloat16[2, 4]; model: 20 elements of bfloat16" in out
@@ -91,6 +152,15 @@ def test_a_wrong_result_is_a_failure(run):
         (["compare", "my model.py:value"], "returns (model, args), but it is 'int'"),
         (["compare", "my model.py:chain"], "missing 1 required"),
         (["compare", "my model.py:raises"], "raised KeyError"),
+        *(
+            ([command, target], said)
+            for command in ("compare", "explain")
+            for target, said in [
+                ("exits.py:make", "importing exits.py raised SystemExit"),
+                ("my model.py:exits_when_made", "raised SystemExit"),
+                ("my model.py:exits_when_called", "called sys.exit(0)"),
+            ]
+        ),
         (["compare", "my model.py:lone"], "it returned (function)"),
         (["compare", "my model.py:mismatched"], "cannot be multiplied"),
         (["compare", "-o", "report.pdf"], ".html, .json"),

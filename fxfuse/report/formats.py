@@ -17,6 +17,7 @@ from typing import Any
 from tabulate import tabulate
 
 from fxfuse.report import page, tables
+from fxfuse.report.files import write_whole
 from fxfuse.report.result import Comparison
 from fxfuse.report.tables import Table, printable
 
@@ -134,5 +135,4 @@ def writer_for(path: str | os.PathLike[str]) -> Callable[[Comparison], str]:
 
 
 def save(comparison: Comparison, path: str | os.PathLike[str]) -> None:
-    content = writer_for(path)(comparison)  # first, so that a failure leaves an older report whole
-    Path(path).write_bytes(content.encode("utf-8", "backslashreplace"))
+    write_whole(path, writer_for(path)(comparison).encode("utf-8", "backslashreplace"))

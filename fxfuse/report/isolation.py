@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fxfuse._compat.dynamo import PrivateCompile
 from fxfuse._compat.storage import view_base
+from fxfuse.report.files import keeping_directory
 from fxfuse.report.snapshot import Snapshot
 
 
@@ -60,7 +61,8 @@ def preserved(
     snapshot = Snapshot(fn, given)
     try:
         own_args, own_kwargs = stand_ins(given)
-        yield own_args, own_kwargs, snapshot
+        with keeping_directory():
+            yield own_args, own_kwargs, snapshot
     finally:
         snapshot.restore()
 

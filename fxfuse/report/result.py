@@ -174,7 +174,10 @@ class Comparison:
         return page.fragment(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a report in the format that the suffix names: .html, .json, .md or .csv."""
+        """Write a report in the format that the suffix names: .html, .json, .md or .csv.
+
+        If that fails, a file that was there is left as it was.
+        """
         from fxfuse.report import formats
 
         formats.save(self, path)

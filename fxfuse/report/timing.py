@@ -33,7 +33,7 @@ def blamed(arm: Arm) -> Iterator[None]:
     """Record an exception as the arm's error, so that the others go on. Eager's is the caller's."""
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if arm.label == EAGER:
             raise
         arm.error = cause(error)
