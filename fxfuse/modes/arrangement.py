@@ -16,9 +16,14 @@ NARROWEST = 32  # an estimate of the side below which cuBLAS's tiles are mostly 
 
 
 @folded
-def arrange(a: Sizes, b: Sizes, out: Group, extents: Sizes) -> Arrangement:
-    """For operands with these strides, and a row-major output. Each mode is in at least two of the three."""
-    return min(_candidates(a, b, out, extents), key=lambda each: waste(each, a, b, out, extents))
+def arrange(a: Sizes, b: Sizes, out: Group, extents: Sizes, broadcasts: bool) -> Arrangement:
+    """For operands with these strides, and a row-major output. Each mode is in at least two of the three.
+
+    `broadcasts` allows a batch mode that only one operand has.
+    """
+    shared = lambda batch: all(mode in a and mode in b for mode in batch)
+    allowed = (each for each in _candidates(a, b, out, extents) if broadcasts or shared(each[0]))
+    return min(allowed, key=lambda each: waste(each, a, b, out, extents))
 
 
 def waste(arrangement: Arrangement, a: Sizes, b: Sizes, out: Group, extents: Sizes) -> int:

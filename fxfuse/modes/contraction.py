@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fxfuse._compat.modes import hint, is_static
+from fxfuse.ir.dtypes import HALVES
 from fxfuse.modes.arrangement import Arrangement, Group, arrange
 from fxfuse.modes.chain import Chain
 from fxfuse.modes.operation import Mode, packed_strides
@@ -87,23 +88,33 @@ def hinted(sizes: Mapping[Mode, int]) -> dict[Mode, int]:
     return {mode: hint(size) for mode, size in sizes.items()}
 
 
-def best_arrangement(a: Chain, b: Chain, out: Sequence[Mode], extents: Extents) -> Arrangement:
+def may_broadcast(tensors: Sequence[Tensor], dtype: torch.dtype) -> bool:
+    """Whether a matmul in `dtype` may repeat one of these operands for each matrix of the other.
+
+    That operand's gradient would be a sum of products that were each rounded to `dtype`.
+    """
+    return not (dtype in HALVES and torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+
+
+def best_arrangement(
+    a: Chain, b: Chain, out: Sequence[Mode], extents: Extents, broadcasts: bool
+) -> Arrangement:
     """Any arrangement gives the right result, so dynamic sizes need no guard."""
     strides = [
         hinted(each.strides or dict(zip(each.modes, packed_strides([hint(extents[m]) for m in each.modes]))))
         for each in (a, b)
     ]
-    return arrange(strides[0], strides[1], tuple(out), hinted(extents))
+    return arrange(strides[0], strides[1], tuple(out), hinted(extents), broadcasts)
 
 
 def matmul(
-    a: Chain, b: Chain, c: Chain | None, out: Sequence[Mode], extents: Extents
+    a: Chain, b: Chain, c: Chain | None, out: Sequence[Mode], extents: Extents, broadcasts: bool
 ) -> tuple[Callable[..., Tensor], Chain]:
     """`alpha * a @ b + beta * c`, as a function of the tensors and the factors. None is a factor of 1.
 
     The one-sided sums must have been taken.
     """
-    batch, rows, columns, summed = best_arrangement(a, b, out, extents)
+    batch, rows, columns, summed = best_arrangement(a, b, out, extents, broadcasts)
     swapped = bool(rows and columns) and out[-1] in rows
     if swapped:  # the transposed product has the output's fastest mode last
         a, b, rows, columns = b, a, columns, rows

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fxfuse._compat.modes import is_intercepted
 from fxfuse.ir.dtypes import DTYPES
+from fxfuse.modes.contraction import may_broadcast
 from fxfuse.modes.operation import (
     Descriptor,
     Modes,
@@ -22,7 +23,7 @@ from fxfuse.modes.operation import (
     packed_strides,
     validate,
 )
-from fxfuse.modes.recipe import Factors, Form, Recipe, in_own_dtypes, make_recipe, read_factors
+from fxfuse.modes.recipe import Factors, Form, Recipe, in_own_dtypes, make_recipe, one_recipe, read_factors
 from fxfuse.options import Options
 from fxfuse.target import WORTH_A_KERNEL, Target
 
@@ -180,8 +181,9 @@ class Plan:
 def traced(operation: Operation, tensors: Sequence[Tensor], given: Factors) -> Tensor:
     """Inside torch.compile the ops go into the caller's graph, marked as worth a kernel however few."""
     form, factors = read_factors(operation, given)
+    recipe = one_recipe(operation, form, None, may_broadcast(tensors, operation.out_dtype))
     with fx.traceback.annotate({WORTH_A_KERNEL: True}):
-        return in_own_dtypes(operation.device, make_recipe(operation, form, kernels=None), tensors, factors)
+        return in_own_dtypes(operation.device, recipe, tensors, factors)
 
 
 def _ready(request: Request, descriptors: Sequence[Descriptor], options: Settings) -> Plan:

@@ -13,7 +13,7 @@ from fxfuse._compat.modes import any_autocast, is_static
 from fxfuse.ir.dtypes import HALVES
 from fxfuse.modes import contraction
 from fxfuse.modes.chain import Chain, opened
-from fxfuse.modes.operation import Mode, Operation, category
+from fxfuse.modes.operation import Mode, Operation, category, widened
 
 Factors = Sequence[Any]  # one for each term; None leaves it as it is
 Recipe = Callable[[Sequence[Tensor], Factors], Tensor]
@@ -22,6 +22,7 @@ Form = Literal["ones", "numbers", "no addend", "tensors"]
 _COMBINE: dict[str, Any] = {"add": torch.add, "mul": torch.mul, "min": torch.minimum, "max": torch.maximum}
 _FACTORS = ("alpha", "beta", "gamma")
 _NUMBERS = (bool, int, float, complex)
+_UNDERFLOW = 2.0**-150  # half of the least float32
 
 
 def read_factors(operation: Operation, given: Factors) -> tuple[Form, list[Any]]:
@@ -39,12 +40,24 @@ def read_factors(operation: Operation, given: Factors) -> tuple[Form, list[Any]]
         elif (factor := _number(name, factor, operation.compute_dtype)) == 1:
             factor = None
         elif form != "tensors":
-            form = "no addend" if position == 1 and operation.addend and factor == 0 else "numbers"
+            form = _form_with(operation, name, factor)
         if position < terms:
             factors.append(factor)
         elif factor is not None:
             raise ValueError(f"{name} is given, but not the operand that it scales")
     return form, factors
+
+
+def _form_with(operation: Operation, name: str, number: Any) -> Form:
+    """BLAS doesn't read an operand whose factor is 0. That is wanted for the addend, and for no other."""
+    dtype = widened(operation.compute_dtype)
+    rounds_to_zero = dtype in (torch.float32, torch.complex64) and abs(number) <= _UNDERFLOW
+    if number != 0 and not rounds_to_zero:
+        return "numbers"
+    if name == "beta" and operation.addend:
+        return "no addend"
+    has_nans = category(dtype) >= 2
+    return "tensors" if operation.kind == "contract" and has_nans else "numbers"
 
 
 def _number(name: str, factor: Any, dtype: torch.dtype) -> Any:
@@ -61,15 +74,29 @@ def _number(name: str, factor: Any, dtype: torch.dtype) -> Any:
     return int(factor)
 
 
-def make_recipe(operation: Operation, form: Form, kernels: bool | None) -> Recipe:
-    """`kernels` says whether its ops will be fused. Under Dynamo that isn't known."""
+def make_recipe(operation: Operation, form: Form, kernels: bool) -> Recipe:
+    """For any tensors with the operation's layouts. `kernels` says whether its ops will be fused."""
+    recipe = one_recipe(operation, form, kernels, broadcasts=True)
+    if operation.kind != "contract" or operation.out_dtype not in HALVES:
+        return recipe
+    for_gradients = one_recipe(operation, form, kernels, broadcasts=False)
+
+    def either(tensors: Sequence[Tensor], factors: Factors) -> Tensor:
+        broadcasts = contraction.may_broadcast(tensors, operation.out_dtype)
+        return (recipe if broadcasts else for_gradients)(tensors, factors)
+
+    return either
+
+
+def one_recipe(operation: Operation, form: Form, kernels: bool | None, broadcasts: bool) -> Recipe:
+    """For tensors of which `contraction.may_broadcast` is known. Under Dynamo, `kernels` is not."""
     chains = [opened(each) for each in operation.inputs()]
     out = [mode for mode in operation.out if operation.extents[mode] != 1]
     shape = [operation.extents[mode] for mode in operation.out]
     if operation.kind == "elementwise":
         body, after = _elementwise(operation, form, chains, out)
     elif operation.kind == "contract":
-        body, after = _contraction(operation, form, chains, out, kernels)
+        body, after = _contraction(operation, form, chains, out, kernels, broadcasts)
     else:
         body, after = _reduction(operation, form, chains, out, kernels)
     borrowed = operation.kind in ("reduce", "permute") and len(chains) == 1 and chains[0].strides is not None
@@ -151,7 +178,7 @@ def _identity(name: str, dtype: torch.dtype) -> Any:
 
 
 def _contraction(
-    op: Operation, form: Form, chains: list[Chain], out: list[Mode], kernels: bool | None
+    op: Operation, form: Form, chains: list[Chain], out: list[Mode], kernels: bool | None, broadcasts: bool
 ) -> tuple[Recipe, Chain]:
     pair, addends, extents = chains[:2], chains[2:], op.extents
     way = _way(op, pair, out, kernels)
@@ -169,10 +196,13 @@ def _contraction(
     if whole:
         for chain in addends:
             chain.cast(dtype)
-        gemm, after = contraction.matmul(pair[0], pair[1], addends[0] if addends else None, out, extents)
+            if form == "no addend":  # BLAS ignores it, but its gradient would be 0 times the result's
+                chain.then(lambda c: _ignored(c) if c.requires_grad and torch.is_grad_enabled() else c)
+        addend = addends[0] if addends else None
+        gemm, after = contraction.matmul(pair[0], pair[1], addend, out, extents, broadcasts)
         return lambda tensors, factors: gemm(tensors, *factors), after
     if way == "matmul":
-        product, after = contraction.matmul(pair[0], pair[1], None, out, extents)
+        product, after = contraction.matmul(pair[0], pair[1], None, out, extents, broadcasts)
     elif way == "fused":
         product, after = contraction.fused(pair, out, extents)
     else:
@@ -212,12 +242,17 @@ def _with_addend(
         c, beta = addends[0].run(tensors[-1]), factors[1]
         # As in BLAS, a beta of 0 keeps out the addend's NaNs. Its gradient is still zeros.
         if form == "no addend":
-            c = c.masked_fill(c.new_ones((), dtype=torch.bool), 0)
+            c = _ignored(c)
         elif form == "tensors" and beta is not None:
-            c = c.masked_fill((c.new_ones(()) * beta == 0) & ~c.isfinite(), 0)
+            is_zero = c.new_ones((), dtype=widened(c.dtype)) * beta == 0
+            c = torch.where(is_zero, c.detach().masked_fill(~c.isfinite(), 0), c)  # beta's gradient needs c
         return result + _scaled(c, beta)
 
     return body, _after(form, out, chain.dtype)
+
+
+def _ignored(c: Tensor) -> Tensor:
+    return c.masked_fill(c.new_ones((), dtype=torch.bool), 0)
 
 
 def _after(form: Form, out: list[Mode], dtype: torch.dtype) -> Chain:

@@ -28,6 +28,7 @@ def _equations(t: Any) -> list[dict[str, Any]]:
         ("iik,kj", t(5, 5, 3), t(3, 6)),
         ("ij,k->ik", t(5, 12), t(3)),
         ("ilk,lkj->ij", t(5, 4, 3), t(4, 3, 6)),
+        ("bki,kj->bji", t(8, 12, 32), t(12, 33)),
     ]
     triple = [t(5, 12), t(12), t(5)]
     return [
@@ -83,8 +84,9 @@ def plan_einsum(
     else:
         require(len(chains) == 2, "eager chooses the order of several matmuls")
         require(not any(contraction.one_sided(each, chains, out) for each in chains), "a one-sided sum")
-        worthwhile(lambda _: _copies_less(chains[0], chains[1], out, extents), "eager copies no more")
-        product, after = contraction.matmul(chains[0], chains[1], None, out, extents)
+        (left, right), broadcasts = chains, contraction.may_broadcast(tensors, like.dtype)
+        worthwhile(lambda _: _copies_less(left, right, out, extents, broadcasts), "eager copies no more")
+        product, after = contraction.matmul(left, right, None, out, extents, broadcasts)
     after.pack([labels[dim] for dim in dims], [like.shape[dim] for dim in dims], like.dtype, borrowed=False)
     after.align(labels)
     result = after.run(product(tensors))
@@ -110,7 +112,7 @@ def _parse(equation: str, tensors: Sequence[Tensor]) -> tuple[list[tuple[Mode, .
     return [tuple(modes(term, count)) for term, count in zip(given, hidden)], modes(right, max(hidden))
 
 
-def _copies_less(a: Chain, b: Chain, out: list[Mode], extents: contraction.Extents) -> bool:
+def _copies_less(a: Chain, b: Chain, out: list[Mode], extents: contraction.Extents, broadcasts: bool) -> bool:
     """Eager groups the kept modes in the output's order, and the summed ones in that of their labels."""
 
     def kept(in_a: bool, in_b: bool) -> tuple[Mode, ...]:
@@ -120,7 +122,8 @@ def _copies_less(a: Chain, b: Chain, out: list[Mode], extents: contraction.Exten
     eager = kept(True, True), kept(True, False), kept(False, True), tuple(summed)
     strides = [contraction.hinted(each.strides or {}) for each in (a, b)]
     problem = strides[0], strides[1], tuple(out), contraction.hinted(extents)
-    return waste(contraction.best_arrangement(a, b, out, extents), *problem) < waste(eager, *problem)
+    best = contraction.best_arrangement(a, b, out, extents, broadcasts)
+    return waste(best, *problem) < waste(eager, *problem)
 
 
 RULES = [plan_einsum]

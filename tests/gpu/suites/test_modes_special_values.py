@@ -1,0 +1,1 @@
+from tests.modes.test_special_values import *  # noqa: F403
