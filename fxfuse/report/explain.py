@@ -48,11 +48,11 @@ def explain(
             seconds += time.perf_counter() - start
             return lambda args: None
 
+        original = fx.GraphModule(gm, copy.deepcopy(gm.graph))  # a rule may use an op that only CUDA has
         restore_ops(gm)
         rewrites.extend(rewrite(gm, chosen, target, inputs=inputs))
-        run = fx.GraphModule(gm, copy.deepcopy(gm.graph))
         capture(gm, inputs, target, chosen, record, planning=True)
-        return run
+        return original
 
     with (
         rehearsal(fn, args, kwargs, study, gpu, chosen) as call,

@@ -14,11 +14,14 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat.rewriting import overloads
-from fxfuse.ir.dtypes import DTYPES
+from fxfuse.ir.dtypes import DTYPES, HALVES
+from fxfuse.ir.steps import leaves
 from fxfuse.rewrite.agreement import map_values
 from fxfuse.rewrite.definitions import Rule
+from fxfuse.rewrite.hardships import Hardship, hardships
 from fxfuse.rewrite.pattern import Pattern
 from fxfuse.rewrite.spelling import keyword, type_name
+from fxfuse.rewrite.standard import regroups
 
 CONSTANTS = (2, 3, 0.5, 0, 1, -1, 0.0, 1.0, -4.0, 0.7, 8, 0.1, 7, -2.5)
 EXTREME_CONSTANTS = (
@@ -33,6 +36,8 @@ SPECIAL = (0.0, -0.0, 1.0, -1.0, 0.5, -2.0, 3.0, math.inf, -math.inf, math.nan)
 SWEEP = 1 << 16  # every 16-bit value
 SEARCHES, ENOUGH = 1500, 8  # tries at shapes that a pattern accepts, and how many to keep
 MIXED = 40  # cases in which each tensor has a dtype of its own
+HARD_LAYOUTS = 2  # how many layouts' worth of hardships to try, however many layouts share them
+LONG_SUM, MOST_ELEMENTS = 1 << 14, 1 << 17  # terms in a long sum, and elements in one of its operands
 _SORTS = {
     "Tensor": "tensor",
     "List[Tensor]": "tensors",
@@ -51,6 +56,12 @@ class Blank:
 
 
 Layout = dict[str, Any]  # a rule's arguments, with blanks for tensors
+Fill = str | Hardship  # the values to fill them with
+
+
+def has_gradients(how: Fill) -> bool:
+    """Whether they can be compared. Those of huge values overflow or not by the order of their sums."""
+    return (how.kind if isinstance(how, Hardship) else how) not in ("extreme", "huge")
 
 
 class Cases:
@@ -80,8 +91,8 @@ class Cases:
                     break
         return found
 
-    def variations(self, layouts: list[Layout]) -> Iterator[tuple[Layout, torch.dtype, tuple[str, ...]]]:
-        """Each layout to try, with a dtype and the ways to fill it. "ordinary" comes first."""
+    def variations(self, layouts: list[Layout]) -> Iterator[tuple[Layout, torch.dtype, tuple[Fill, ...]]]:
+        """Each layout to try, with a dtype and the ways to fill it. The tamest comes first."""
         exact = self.rule.numerics == "exact"
         wild = ("extreme",) if exact else ()
         tame = ("ordinary", "positive") if self.rule.numerics == "relaxed" else ("ordinary", "sprinkled")
@@ -106,8 +117,49 @@ class Cases:
                 blanks = {name: x for name, x in layout.items() if isinstance(x, Blank) and not x.dtype}
                 mixed = {name: replace(x, dtype=self.random.choice(DTYPES)) for name, x in blanks.items()}
                 yield {**layout, **mixed}, DTYPES[0], ("ordinary", *wild)
+        if self.rule.numerics == "reorder":
+            yield from self._hard_variations(layouts)
 
-    def fill(self, layout: Layout, dtype: torch.dtype, how: str) -> dict[str, Any]:
+    def _hard_variations(
+        self, layouts: list[Layout]
+    ) -> Iterator[tuple[Layout, torch.dtype, tuple[Fill, ...]]]:
+        """Sums that show a narrow accumulator. There is nothing to judge float64 by, so it is left out."""
+        share = math.ceil(len(layouts) / HARD_LAYOUTS)
+        long = next(filter(None, map(self._lengthened, layouts)), None)
+        # Another grouping has other intermediates and sums of other lengths. They overflow elsewhere, and
+        # say little in a dtype that is its own accumulator.
+        overflow = not regroups(self.pattern)
+        for dtype in (*HALVES, torch.float32) if overflow else (torch.bfloat16,):
+            for position, layout in enumerate(layouts):
+                every = hardships([len(x.shape) for x in _blanks(layout)], overflow)
+                yield layout, dtype, tuple(every[position % share :: share])
+            if long:
+                dominant = (Hardship("dominant", position) for position in range(len(_blanks(long))))
+                yield long, dtype, ("positive", *dominant)
+
+    def _lengthened(self, layout: Layout) -> Layout | None:
+        """The layout with long sums: some sizes are multiplied that the result's shape doesn't show."""
+        sizes = sorted({size for x in _blanks(layout) for size in x.shape if size > 1})
+        shape = self._result_shape(layout)
+        for chosen in (each for count in range(1, 7) for each in itertools.combinations(sizes, count)):
+            if shape is None or set(chosen) & set(shape):
+                continue
+            factor = LONG_SUM // max(chosen)
+            while factor > 1 and _largest(_stretched(layout, chosen, factor)) > MOST_ELEMENTS:
+                factor //= 2
+            if self._result_shape(long := _stretched(layout, chosen, factor)) == shape:
+                return long
+        return None
+
+    def _result_shape(self, layout: Layout) -> torch.Size | None:
+        """None if the pattern doesn't take these arguments."""
+        empty = lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Blank) else x
+        try:
+            return self.pattern.evaluate(map_values(layout, empty)).shape
+        except Exception:
+            return None
+
+    def fill(self, layout: Layout, dtype: torch.dtype, how: Fill) -> dict[str, Any]:
         position = itertools.count()
         kinks = [*self.numbers, *(x for x in layout.values() if type(x) in (int, float))]
 
@@ -119,7 +171,12 @@ class Cases:
             if "index" in self.sorts[name]:
                 return torch.randint(0, 2, value.shape, generator=self.generator)
             chosen = value.dtype or self._dtype_for(name, dtype)
-            return self._numbers(math.prod(value.shape), chosen, how, next(position), kinks).view(value.shape)
+            if isinstance(how, Hardship) and chosen.is_floating_point:
+                return how.values(value.shape, chosen, next(position), self.generator)
+            plain = how if isinstance(how, str) else "ordinary"
+            return self._numbers(math.prod(value.shape), chosen, plain, next(position), kinks).view(
+                value.shape
+            )
 
         values = {name: make(name, value) for name, value in layout.items()}
         return map_values(values, lambda x: x.to(self.device) if isinstance(x, Tensor) else x)
@@ -165,6 +222,7 @@ class Cases:
         pick = self.random.choice
         sizes = [int(x) for x in self.numbers if 1 < x <= 4096 and x == int(x)] if attempt % 5 == 4 else []
         sizes = [pick(sizes or [3, 5]), pick([16, 24, 37])]
+        sizes = [12, 24] if attempt % 7 == 6 else sizes  # two of the one concatenate to the other
         rank = pick([1, 2, 2, 2, 3, 4] if max(sizes) < 40 else [1, 2])
         rank = 2 if rank > 2 and attempt % 2 else rank
         base = tuple(pick(sizes) if dim >= rank - 2 else pick([2, 3]) for dim in range(rank))
@@ -205,6 +263,19 @@ class Cases:
                     uses.append(_sorts_of(call.op, key, listed))
         common = [sort for sort in (uses[0] if uses else ()) if all(sort in each for each in uses)]
         return common or (uses[0] if uses else ["tensor"])
+
+
+def _blanks(layout: Layout) -> list[Blank]:
+    return [x for x in leaves(list(layout.values())) if isinstance(x, Blank)]
+
+
+def _largest(layout: Layout) -> int:
+    return max(math.prod(x.shape) for x in _blanks(layout))
+
+
+def _stretched(layout: Layout, sizes: tuple[int, ...], factor: int) -> Layout:
+    longer = lambda shape: tuple(size * factor if size in sizes else size for size in shape)
+    return map_values(layout, lambda x: replace(x, shape=longer(x.shape)) if isinstance(x, Blank) else x)
 
 
 @functools.cache

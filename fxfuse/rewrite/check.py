@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fxfuse._compat.rewriting import faking, to_fake
-from fxfuse.rewrite.agreement import Fault, Values, copied, fault, map_values, run
-from fxfuse.rewrite.cases import Cases
+from fxfuse.rewrite.agreement import Fault, Side, Values, copied, fault, map_values, run
+from fxfuse.rewrite.cases import Cases, has_gradients
 from fxfuse.rewrite.definitions import Rule
 from fxfuse.rewrite.facts import Facts, Region, tensors_in
 from fxfuse.rewrite.guards import Miss, NoGradient, describe
@@ -22,8 +24,14 @@ from fxfuse.rewrite.pattern import Pattern
 from fxfuse.rewrite.record import Recorder
 from fxfuse.rewrite.site import Site
 from fxfuse.rewrite.spelling import has_tag
+from fxfuse.rewrite.standard import regroups, standard_for
+from fxfuse.target import H100, Gpu, Target
 
 _SUMS = ("add", "sub", "addcmul", "addcdiv", "lerp")
+_REGROUPS = (
+    "It regroups a chain that eager rounds at each step. In half precision it may be less accurate than"
+    " eager where terms cancel, and it may overflow where eager doesn't."
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,40 @@ def check_rule(rule: Rule) -> Check:
     return check
 
 
+@dataclass(frozen=True)
+class _Setting:
+    """Where both sides of a rule are run."""
+
+    device: str
+    imitates_cuda: bool = False
+    autocast: bool = False
+
+    def __str__(self) -> str:
+        place = "with CUDA's arithmetic" if self.imitates_cuda else f"on {self.device}"
+        return place + " under autocast" * self.autocast
+
+    def target(self) -> Target | None:
+        if self.device == "cuda":
+            device = torch.device("cuda", torch.cuda.current_device())
+            return Target(device, Gpu.of(device), like_cuda=True)
+        return Target(torch.device("cpu"), H100, like_cuda=True) if self.imitates_cuda else None
+
+    def region(self) -> Region:
+        return Region(True, ((self.device, torch.bfloat16),) if self.autocast else ())
+
+    def running(self, side: Side, fast: bool) -> Side:
+        """One side of a rule, as a function of real tensors."""
+        region = self.region()
+        site = Site(Facts(fx.Graph(), region), self.target(), fast, costs=False)
+
+        def here(values: Values) -> Tensor:
+            arithmetic = LikeCuda() if self.imitates_cuda else contextlib.nullcontext()
+            with region.entered(), site.entered(), arithmetic:
+                return side(values)
+
+        return here
+
+
 class _PatternCheck:
     def __init__(self, check: Check, pattern: Pattern) -> None:
         self.check, self.rule, self.pattern = check, check.rule, pattern
@@ -77,70 +119,95 @@ class _PatternCheck:
         self.grads: bool | None = False if self.rule.keep_gradient else None
         sums = any(call.op in _SUMS or not has_tag(call.op, "pointwise") for call in pattern.calls.values())
         self.numerics = "exact" if self.rule.numerics == "reorder" and not sums else self.rule.numerics
+        self.standard = standard_for(self.numerics, pattern)
+        self.fast = self.numerics == "relaxed"
+        # Which argument autocast gets in bfloat16 already: none, or each in turn.
+        self._uncast = itertools.cycle([*pattern.variables, None, None])
+        self._made: dict[_Setting, tuple[Side, Side]] = {}
+        if self.numerics == "reorder" and regroups(pattern) and _REGROUPS not in check.notes:
+            check.notes.append(_REGROUPS)
 
     def run(self) -> Counterexample | None:
         gpu = torch.cuda.is_available()
-        found = self._run_on("cuda") if gpu else None
+        found = self._run_in([_Setting("cuda")]) if gpu else None
         if not found and not self.launches:  # a kernel that ran on the GPU needn't be interpreted too
-            found = self._run_on("cpu", imitate=not gpu and self.numerics == "exact")
+            imitation = [] if gpu or self.fast else [_Setting("cpu", imitates_cuda=True)]
+            found = self._run_in([_Setting("cpu"), *imitation])
         return found or (None if self.fires else Counterexample({}, f"it never fired: {self.obstacle}"))
 
-    def _run_on(self, device: str, imitate: bool = False) -> Counterexample | None:
-        cases = Cases(self.rule, self.pattern, device)
-        layouts = cases.layouts(self._admits)
+    def _run_in(self, settings: list[_Setting]) -> Counterexample | None:
+        """The settings share a device."""
+        cases = Cases(self.rule, self.pattern, settings[0].device)
+        layouts = cases.layouts(lambda values: any(self._admits(values, each) for each in settings))
         for layout, dtype, fills in cases.variations(layouts) if layouts else ():
             for how in fills:
                 values = cases.fill(layout, dtype, how)
-                if not self._admits(values):
-                    break
-                self.fires = self.fires or self._fires(values)
-                problem = self._problem(values, f"on {device}", grads=how != "extreme")
-                if imitate and not problem and not self.launches:
-                    with LikeCuda():
-                        problem = self._problem(values, "with CUDA's arithmetic", grads=False)
-                if problem and self._fires(values):
-                    return Counterexample(values, problem)
+                trials = [trial for trial in self._trials(values, settings) if self._admits(*trial)]
+                if not trials:
+                    continue
+                for given, setting in trials:
+                    self.fires = self.fires or self._fires(given, setting)
+                    problem = self._problem(given, setting, has_gradients(how))
+                    if problem and self._fires(given, setting):
+                        return Counterexample(given, problem)
                 self.check.cases += 1
                 dtypes = [each.dtype for each in tensors_in(list(values.values()))]
                 if dtype in dtypes and dtype not in self.check.dtypes:
                     self.check.dtypes.append(dtype)
         return None
 
-    def _replacement(self, values: Values) -> Tensor:
-        return self.rule.replacement(**values)
+    def _trials(
+        self, values: dict[str, Any], settings: list[_Setting]
+    ) -> list[tuple[dict[str, Any], _Setting]]:
+        """The values in each setting. Those in bfloat16 are also given to autocast, most as float32."""
+        settings = [each for each in settings if not (each.imitates_cuda and self.launches)]
+        trials = [(values, each) for each in settings]
+        if self.numerics == "reorder" and any(map(_is_bfloat16, tensors_in(list(values.values())))):
+            wide = map_values(values, lambda x: x.float() if _is_bfloat16(x) else x)
+            if kept := next(self._uncast):
+                wide[kept] = values[kept]
+            trials += [(wide, replace(each, autocast=True)) for each in settings]
+        return trials
 
-    def _admits(self, values: Values) -> bool:
+    def _sides(self, setting: _Setting) -> tuple[Side, Side]:
+        if setting not in self._made:
+            pattern, replacement = self.pattern.evaluate, lambda values: self.rule.replacement(**values)
+            self._made[setting] = setting.running(pattern, self.fast), setting.running(replacement, self.fast)
+        return self._made[setting]
+
+    def _admits(self, values: Values, setting: _Setting) -> bool:
         """A quick form of `_fires`."""
+        pattern, replacement = self._sides(setting)
         try:
             self.rule.check_annotations(values)
-            want = run(self.pattern.evaluate, copied(values))
+            want = run(pattern, copied(values))
         except Exception:
             return False
         try:
-            got = run(self._replacement, copied(values))
+            got = run(replacement, copied(values))
         except Miss as miss:
             self.obstacle = str(miss)
             return False
         except Exception:
-            return self._fires(values)
+            return self._fires(values, setting)
         if isinstance(want, Tensor) and describe(got) == describe(want):
             return True
         self.obstacle = f"the replacement gives {describe(got)} where the pattern gives {describe(want)}"
         return False
 
-    def _fires(self, values: Values) -> bool:
+    def _fires(self, values: Values, setting: _Setting) -> bool:
         try:
-            self.launches |= _patch(self.rule, self.pattern, values, grad=False).launches
+            self.launches |= _patch(self.rule, self.pattern, values, setting, grad=False).launches
         except Exception as error:
             self.obstacle = str(error) if isinstance(error, Miss) else f"it raised {error!r}"
             return False
         return True
 
-    def _has_gradient(self, values: Values) -> bool:
+    def _has_gradient(self, values: Values, setting: _Setting) -> bool:
         if self.grads is None:
             self.grads = True
             try:
-                _patch(self.rule, self.pattern, values, grad=True)
+                _patch(self.rule, self.pattern, values, setting, grad=True)
             except NoGradient as miss:
                 self.grads = False
                 self.check.notes.append(f"It will not fire in training: {str(miss).partition(', and ')[2]}.")
@@ -148,37 +215,43 @@ class _PatternCheck:
                 pass
         return self.grads
 
-    def _problem(self, values: Values, place: str, grads: bool) -> str | None:
+    def _problem(self, values: Values, setting: _Setting, grads: bool) -> str | None:
         floats = any(each.is_floating_point() for each in tensors_in(list(values.values())))
-        grads = grads and floats and self._has_gradient(values)
+        # The imitation of a single op has that op's bits, and not those of its gradient.
+        comparable = not (setting.imitates_cuda and self.numerics == "exact")
+        grads = grads and floats and comparable and self._has_gradient(values, setting)
         try:
-            found = fault(self.numerics, self.pattern.evaluate, self._replacement, values, grads)
+            found = fault(self.standard, *self._sides(setting), values, grads)
         except Exception as error:
-            return f"{place}, it raised {error!r}, for {_arguments(values, None)}"
+            return f"{setting}, it raised {error!r}, for {_arguments(values, None)}"
         strict = " (it has no sum to reorder, so it must be exact)" * (self.numerics != self.rule.numerics)
-        return f"{place}, {found}, for {_arguments(values, found)}{strict}" if found else None
+        return f"{setting}, {found}, for {_arguments(values, found)}{strict}" if found else None
 
 
-def _patch(rule: Rule, pattern: Pattern, values: Values, grad: bool) -> Patch:
+def _is_bfloat16(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype is torch.bfloat16
+
+
+def _patch(rule: Rule, pattern: Pattern, values: Values, setting: _Setting, grad: bool) -> Patch:
     """Try the rule, as the engine would, on a graph of just its pattern. Raises what stops it."""
     graph, reals = fx.Graph(), tensors_in(list(values.values()))
     fakes = to_fake([x.detach().requires_grad_(grad and x.is_floating_point()) for x in reals])
     inputs = [graph.placeholder(f"input{position}") for position in range(len(fakes))]
     for node, fake in zip(inputs, fakes):
         node.meta["example_value"] = fake
-    recorder, remaining = Recorder(graph, inputs), iter(fakes)
-    with faking(fakes[0]), recorder:
+    region, remaining = setting.region(), iter(fakes)
+    with region.entered(), faking(fakes[0]), Recorder(graph, inputs) as recorder:
         # The copies let a pattern work in place.
         given = map_values(values, lambda x: next(remaining).clone() if isinstance(x, Tensor) else x)
         result = pattern.evaluate(given)
     root = recorder.node_of(result)
     graph.output(None)
-    facts = Facts(graph, Region.current())
+    facts = Facts(graph, region)
     identities = lambda bound: [id(x) for name in given for x in tensors_in(bound[name])]
     for match in Matcher(pattern, facts).at(root):
         if identities(match.values()) == identities(given):  # and not with its operands commuted
             rule.check_annotations(match.values())
-            with Site(facts, None, rule.numerics == "relaxed", match, costs=False).entered():
+            with Site(facts, setting.target(), rule.numerics == "relaxed", match, costs=False).entered():
                 (patch := Patch(rule, match, facts)).build()
             return patch
     raise Miss("its pattern does not match the ops that it runs")

@@ -165,7 +165,7 @@ class Engine:
             self._refused.add(setting)
             return False
         if verifier:
-            verifier.check_rule(patch, site.facts)
+            verifier.check_rule(patch, site.facts, site.fast)
         family = self._families.get(root) or _Family()
         family.firings.append((rule.name, repr(match.bound)))
         self._fire(rule, root)

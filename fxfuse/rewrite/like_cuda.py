@@ -1,6 +1,6 @@
-"""CPU tensors with CUDA eager's arithmetic on Python numbers, where that differs.
+"""CPU tensors with CUDA eager's arithmetic, where that differs: on Python numbers, and in cuBLAS.
 
-This is the part of `lower/elementwise/devices.py` that an algebraic identity is likely to meet.
+The first is the part of `lower/elementwise/devices.py` that an algebraic identity is likely to meet.
 """
 
 from __future__ import annotations
@@ -14,13 +14,18 @@ from torch.overrides import TorchFunctionMode
 
 from fxfuse.ir.dtypes import HALVES
 from fxfuse.rewrite.record import as_node
-from fxfuse.rewrite.spelling import spell
+from fxfuse.rewrite.spelling import Call, kind_of, spell
 
 _POWERS = {
     3: lambda x: x * x * x,
     -2: lambda x: (x * x).reciprocal(),
     0.5: lambda x: x.float().sqrt(),
     -0.5: lambda x: x.float().rsqrt(),
+}
+_OPERANDS = {
+    "addmm": ("self", "mat1", "other"),
+    "baddbmm": ("self", "batch1", "batch2"),
+    "linear": ("self", "weight", "bias"),
 }
 
 
@@ -35,7 +40,26 @@ class LikeCuda(TorchFunctionMode):
             and (result := _on_cuda(call.op, *call.args)) is not None
         ):
             return args[0].copy_(result) if call.inplace else result
+        if call and not call.inplace and (result := _in_cublas(call)) is not None:
+            return result
         return func(*args, **kwargs)
+
+
+def _in_cublas(call: Call) -> Tensor | None:
+    """It can give a half-precision product's float32 sums, and adds an addend only to finished sums."""
+    if call.op == "matmul" and "out_dtype" in call.kwargs:
+        a, b = call.args
+        return (a.double() @ b.double()).to(call.kwargs["out_dtype"])  # autocast leaves float64 alone
+    if call.op not in ("addmm", "baddbmm", "linear") or torch.is_autocast_enabled("cpu"):
+        return None
+    form = call.forms(kind_of)[0]
+    first, second, third = (form.get(name, 0) for name in _OPERANDS[call.op])
+    if any(not isinstance(x, Tensor) or x.dtype != torch.float32 for x in (first, second, third)):
+        return None  # in half precision, the CPU does the same
+    if call.op == "linear":
+        return torch.nn.functional.linear(first, second) + third
+    alpha, beta = form["alpha"], form["beta"]
+    return alpha * (second @ third) + beta * first if alpha and beta else None
 
 
 def _on_cuda(op: str, a: Any, b: Any) -> Tensor | None:

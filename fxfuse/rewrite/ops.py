@@ -23,6 +23,11 @@ _library.impl("barrier", torch.clone, "CompositeExplicitAutograd")
 torch.library.register_autograd("fxfuse::barrier", lambda ctx, grad: grad, lib=_library)
 
 
+def with_gradient_of(value: Tensor, source: Tensor) -> Tensor:
+    """`value`, whose gradient goes to `source`. What only `source`'s own value needs is never computed."""
+    return torch.ops.fxfuse.with_gradient_of.default(value, source)
+
+
 class _WithGradientOf(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, source: Tensor) -> Tensor:

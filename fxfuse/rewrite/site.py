@@ -41,8 +41,21 @@ _current: ContextVar[Site | None] = ContextVar("site", default=None)
 
 
 def current_site() -> Site | None:
-    """None when a replacement is run on real tensors, to be checked."""
+    """None when a replacement is called as a plain function."""
     return _current.get()
+
+
+def is_fast() -> bool:
+    """Whether `numerics="fast"` allows a rule to add or drop a rounding."""
+    site = current_site()
+    return site is not None and site.fast
+
+
+def on_cuda(x: Tensor) -> bool:
+    """Whether it is on a GPU, or stands for a tensor that is, as in `explain` and `check_rule`."""
+    site = current_site()
+    target = site.target if site else None
+    return x.is_cuda or (target is not None and target.like_cuda and target.device == x.device)
 
 
 def worthwhile(pays: Callable[[Site], bool], reason: str) -> None:

@@ -18,6 +18,7 @@ from fxfuse.rewrite.definitions import Pass
 from fxfuse.rewrite.facts import Facts, Kind, tensors_in
 from fxfuse.rewrite.patch import Patch
 from fxfuse.rewrite.pattern import run_node
+from fxfuse.rewrite.standard import Standard, standard_for
 
 
 class Verifier:
@@ -29,7 +30,7 @@ class Verifier:
         self._values: dict[fx.Node, Any] = {}
         self._outputs: list[Tensor] | None = None
 
-    def check_rule(self, patch: Patch, facts: Facts) -> None:
+    def check_rule(self, patch: Patch, facts: Facts, fast: bool) -> None:
         """Call this before the patch is committed."""
         rule, root, new = patch.rule, patch.root, patch.nodes()
         self._run_until(root, facts)
@@ -44,8 +45,9 @@ class Verifier:
         before = functools.partial(side, sorted(set(patch.match.nodes) - set(patch.inputs)), root)
         after = functools.partial(side, new, patch.result)
         values = {node.name: self._values[node] for node in patch.inputs}
+        standard = Standard(rule.numerics) if fast else standard_for(rule.numerics, patch.match.pattern)
         with patch.region.entered():
-            found = fault(rule.numerics, before, after, values, grads=patch.needs_grad and not patch.keeps)
+            found = fault(standard, before, after, values, grads=patch.needs_grad and not patch.keeps)
         if found:
             line = (root.stack_trace or "").strip().splitlines()[-2:]
             raise VerifyError("\n".join([f"rule {rule.name!r} ({rule.numerics}): {found}", *line]), rule.name)

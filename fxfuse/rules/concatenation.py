@@ -21,12 +21,11 @@ from fxfuse.ir.dtypes import HALVES
 from fxfuse.rewrite.definitions import rule
 from fxfuse.rewrite.facts import tensors_in, value_of
 from fxfuse.rewrite.guards import Const, Dim, Float, require
-from fxfuse.rewrite.site import Site, current_site, worthwhile
+from fxfuse.rewrite.site import Site, is_fast, worthwhile
 from fxfuse.rules.costs import call_bytes, fuses, nbytes
+from fxfuse.rules.products import Summation, add_products, choose_summation, product_dtype
 
 Operand = Float | list[Float]
-# Each partial sum is rounded. The error is 1.5 times eager's at 3 parts and 2.1 at 8, and 2 is promised.
-MAX_HALF_PARTS = 4
 # cuBLAS needs 16-byte alignment for its fastest half-precision kernels (NVIDIA's matmul performance guide).
 HALF_ALIGNMENT = 8
 
@@ -55,8 +54,8 @@ def _matrices(t: Any) -> list[dict[str, Any]]:
 
 @rule(*_either_or_both(lambda a, b, _: a @ b), numerics="reorder", exclusive=True, examples=_matrices)
 def cat_matmul(a: Operand, b: Operand, a_dim: Dim | None = None, b_dim: Dim | None = None) -> Tensor:
-    first, *rest = _split([a, b], [a_dim, b_dim], [_rank(a) - 1, max(_rank(b) - 2, 0)])
-    return _accumulate(first[0] @ first[1], rest)
+    axes = [_rank(a) - 1, max(_rank(b) - 2, 0)]
+    return add_products(*_split_matmul([a, b], [a_dim, b_dim], axes, biased=False))
 
 
 @rule(
@@ -78,9 +77,8 @@ def cat_addmm(
     a_dim: Dim | None = None,
     b_dim: Dim | None = None,
 ) -> Tensor:
-    for left, right in _split([a, b], [a_dim, b_dim], [1, 0]):
-        bias, beta = torch.addmm(bias, left, right, beta=beta, alpha=alpha), 1
-    return bias
+    require(alpha != 0 and beta != 0, "BLAS doesn't read an operand whose factor is 0")
+    return add_products(*_split_matmul([a, b], [a_dim, b_dim], [1, 0], biased=True), bias, beta, alpha)
 
 
 def _layers(t: Any) -> list[dict[str, Any]]:
@@ -94,8 +92,8 @@ def cat_linear(
     a: Operand, b: Operand, bias: Float | None, a_dim: Dim | None = None, b_dim: Dim | None = None
 ) -> Tensor:
     require(_rank(b) == 2)
-    first, *rest = _split([a, b], [a_dim, b_dim], [_rank(a) - 1, 1])
-    return _accumulate(F.linear(first[0], first[1], bias), [[x, weight.t()] for x, weight in rest])
+    summation, pairs = _split_matmul([a, b], [a_dim, b_dim], [_rank(a) - 1, 1], biased=bias is not None)
+    return add_products(summation, [[x, weight.t()] for x, weight in pairs], bias)
 
 
 def _equations(t: Any) -> list[dict[str, Any]]:
@@ -143,7 +141,11 @@ def cat_einsum(
     require(summed, "the concatenated axis is not summed over")
     require(all(term.count(label) < 2 for term in labels), "the axis repeats within an operand")
     axes = [term.index(label) if label in term else None for term in labels]
-    total, *rest = (torch.einsum(equation, *pieces) for pieces in _split(operands, dims, axes, adds=True))
+    widths = _widths(operands, dims, axes)
+    narrow = any(product_dtype(x) in HALVES for x in tensors_in(operands))
+    require(is_fast() or not narrow, "einsum would round each partial sum to half precision")
+    _require_saving(operands, axes, widths, Summation.APART)
+    total, *rest = (torch.einsum(equation, *pieces) for pieces in _pieces(operands, axes, widths))
     return sum(rest, total)
 
 
@@ -151,24 +153,18 @@ def _rank(x: Operand) -> int:
     return tensors_in(x)[0].dim()
 
 
-def _accumulate(total: Tensor, rest: list[list[Tensor]]) -> Tensor:
-    """`total` plus each product, added by the matmul itself where BLAS can."""
-    for a, b in rest:
-        if a.dim() == b.dim() == 2:
-            total = torch.addmm(total, a, b)
-        elif a.dim() > 2 and b.dim() == 2:
-            total = torch.addmm(total.flatten(0, -2), a.flatten(0, -2), b).view(total.shape)
-        elif a.dim() == b.dim() == 3 and statically_known_true(a.shape[0] == b.shape[0]):
-            total = torch.baddbmm(total, a, b)
-        else:
-            total = total + a @ b
-    return total
+def _split_matmul(
+    operands: Sequence[Operand], dims: Sequence[int | None], axes: Sequence[int], biased: bool
+) -> tuple[Summation, list[list[Tensor]]]:
+    """How to add the partial products, and the operands of each."""
+    widths = _widths(operands, dims, axes)
+    summation = choose_summation(tensors_in(list(operands))[0], len(widths), biased)
+    _require_saving(operands, axes, widths, summation, biased)
+    return summation, _pieces(operands, axes, widths)
 
 
-def _split(
-    operands: Sequence[Operand], dims: Sequence[int | None], axes: Sequence[int | None], adds: bool = False
-) -> list[list[Tensor]]:
-    """The operands of each partial product. `axes` has each one's summed axis, or None if it has none."""
+def _widths(operands: Sequence[Operand], dims: Sequence[int | None], axes: Sequence[int | None]) -> list[int]:
+    """The length of each partial sum. `axes` has each operand's summed axis, or None if it has none."""
     cats = [(x, axis) for x, axis in zip(operands, axes) if isinstance(x, list)]
     require(all(dim in (None, axis) for dim, axis in zip(dims, axes)), "the cat's axis is not summed over")
     for parts, _ in cats:
@@ -176,12 +172,11 @@ def _split(
             all((x.dtype, x.dim()) == (parts[0].dtype, parts[0].dim()) for x in parts),
             "the parts differ in type",
         )
-    widths = [[part.shape[axis] for part in parts] for parts, axis in cats if axis is not None]
-    common = _common_widths(widths)
-    worthwhile(
-        lambda site: _pays(site, operands, axes, common, adds), "the partial sums move more than the cat"
-    )
-    _require_accuracy(len(common), tensors_in(list(operands))[0].dtype)
+    return _common_widths([[part.shape[axis] for part in parts] for parts, axis in cats if axis is not None])
+
+
+def _pieces(operands: Sequence[Operand], axes: Sequence[int | None], common: list[int]) -> list[list[Tensor]]:
+    """The operands of each partial product."""
 
     def pieces(x: Operand, axis: int | None) -> Sequence[Tensor]:
         if isinstance(x, Tensor):
@@ -211,37 +206,47 @@ def _common_widths(widths: list[list[int]]) -> list[int]:
     return [high - low for low, high in itertools.pairwise(ends)]
 
 
-def _require_accuracy(parts: int, dtype: torch.dtype) -> None:
-    site = current_site()
-    if site and site.match:
-        dtype = value_of(site.match.root).dtype  # under autocast, it is not the operands'
-    if dtype in HALVES and parts > 1:
-        flag = f"allow_{'fp16' if dtype is torch.float16 else 'bf16'}_reduced_precision_reduction"
-        require(getattr(torch.backends.cuda.matmul, flag), f"{flag} is off")
-        fast = site is None or site.fast  # with no site, a firing is being checked after the event
-        require(
-            parts <= MAX_HALF_PARTS or fast, f"more than {MAX_HALF_PARTS} half-precision sums lose accuracy"
-        )
+def _require_saving(
+    operands: Sequence[Operand],
+    axes: Sequence[int | None],
+    widths: list[int],
+    summation: Summation,
+    biased: bool = False,
+) -> None:
+    def pays(site: Site) -> bool:
+        ranks = [_rank(x) for x in operands]
+        return _saving(site, operands, axes, widths) > _cost(site, summation, ranks, len(widths), biased)
+
+    worthwhile(pays, "the partial sums move more than the cat")
 
 
-def _pays(
-    site: Site, operands: Sequence[Operand], axes: Sequence[int | None], widths: list[int], adds: bool
-) -> bool:
+def _cost(site: Site, summation: Summation, ranks: list[int], count: int, biased: bool) -> float:
+    """The bytes that adding `count` partial products moves, beyond what one product does."""
+    assert site.match is not None
+    result, call = nbytes(value_of(site.match.root)), call_bytes(site)
+    if summation is Summation.IN_FLOAT32:
+        return count * (4 * result + call)  # each is written and read at twice the result's size
+    if summation is Summation.IN_BLAS and (_folds(ranks) or ranks == [3, 3]):
+        return (count - 1) * (2 * result + call)  # each further product reads and writes the total
+    # Each further product is written out first, and the bias takes a pass of its own.
+    return (count - 1) * (3 * result + 2 * call) + biased * (2 * result + call)
+
+
+def _saving(site: Site, operands: Sequence[Operand], axes: Sequence[int | None], widths: list[int]) -> float:
+    """The bytes that the cats would move, less those that the operands and their gradients add in pieces."""
     assert site.match is not None
     result, more, call = value_of(site.match.root), len(widths) - 1, call_bytes(site)
     hints = [size_hint(width) or 0 for width in widths]
     misaligned = any(width % HALF_ALIGNMENT for width in hints) and sum(hints) % HALF_ALIGNMENT == 0
     if site.target and result.dtype in HALVES and misaligned:
-        return False
-    # Each further product reads and writes the total. Where BLAS can't add, it is written out first.
-    ranks = [_rank(x) for x in operands]
-    flattens = not adds and ranks[0] >= 2 and ranks[1] == 2
-    adds |= not flattens and ranks != [3, 3]
-    gain = -more * ((2 + adds) * nbytes(result) + (1 + adds) * call)
+        return 0
+    flattens = site.facts.op(site.match.root) != "einsum" and _folds([_rank(x) for x in operands])
+    gain = 0.0
     for x, axis in zip(operands, axes):
         if isinstance(x, list):
             # A generated kernel writes straight into its slice of the cat, which then costs nothing.
-            copies = [part for part in x if not fuses(site, site.node(part))]
+            cast = site.target is not None and x[0].dtype != result.dtype  # by autocast, in a kernel
+            copies = [part for part in x if not (cast or fuses(site, site.node(part)))]
             # BLAS needs a copy of its own of a batch that can't be seen as one matrix.
             spared = [part for part in copies if not flattens or _is_matrix(part)]
             gain += 2 * sum(map(nbytes, spared)) + (call if copies else 0)
@@ -252,7 +257,12 @@ def _pays(
         if result.requires_grad and any(each.requires_grad for each in tensors_in(x)):
             # Each piece's gradient reads the result's. Those of a sliced operand are then joined.
             gain -= more * (nbytes(result) + call) + (0 if isinstance(x, list) else 2 * nbytes(x) + call)
-    return gain > 0
+    return gain
+
+
+def _folds(ranks: list[int]) -> bool:
+    """Whether a matmul of these ranks is one product of matrices, with any batch taken as more rows."""
+    return ranks[0] >= 2 and ranks[1] == 2
 
 
 def _is_matrix(x: Tensor) -> bool:

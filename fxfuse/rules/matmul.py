@@ -15,8 +15,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from fxfuse.ir.dtypes import HALVES
 from fxfuse.rewrite.definitions import rule
 from fxfuse.rewrite.guards import Bool, Const, Dim, Float, require
-from fxfuse.rewrite.site import Site, current_site, worthwhile
+from fxfuse.rewrite.site import Site, is_fast, on_cuda, worthwhile
 from fxfuse.rules.costs import feeds_only_kernels
+from fxfuse.rules.products import product_dtype
 
 
 def _followed_by_kernel(site: Site) -> bool:
@@ -41,6 +42,9 @@ def bias_into_addmm(
     require(x.dim() >= 2 and given.dim() == 2 and bias.dtype == x.dtype)
     columns = given.shape[0 if matrix is None else 1]
     require(bias.dim() == 1 and statically_known_true(bias.shape[0] == columns), "the bias is not one row")
+    if not is_fast():
+        require(product_dtype(x) not in HALVES, "a half-precision product must be rounded before the add")
+        require(on_cuda(x), "a CPU's BLAS starts from the bias, and rounds each step to its precision")
     worthwhile(
         lambda site: not _followed_by_kernel(site), "the kernel that follows adds the bias for nothing"
     )
@@ -55,10 +59,7 @@ def bias_into_addmm(
 def bias_into_kernel(bias: Float, a: Float, b: Float) -> Tensor:
     """addmm copies any bias but a vector into its result, and reads it back. A kernel reads it once."""
     require(bias.dim() == 2)
-    site = current_site()
-    require(
-        a.dtype not in HALVES or site is None or site.fast, "it would round a half-precision product twice"
-    )
+    require(is_fast() or product_dtype(a) not in HALVES, "it would round a half-precision product twice")
     worthwhile(_followed_by_kernel, "no generated kernel follows")
     worthwhile(lambda site: not _is_temporary(site, bias), "addmm can add to this bias in place")
     return a @ b + bias

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from fxfuse.ir.dtypes import HALVES
 from fxfuse.rewrite.definitions import rule
 from fxfuse.rewrite.guards import Const, Float, Int, require
 
@@ -44,7 +45,8 @@ def power_to_sqrt(x: Float) -> Tensor:
 
 @rule(lambda x: x**-0.5, numerics="exact", keep_gradient=True)
 def power_to_rsqrt(x: Float) -> Tensor:
-    require(x.dtype is not torch.float16, ROUNDS_ONCE)
+    # With AVX-512, the two ops round bfloat16 twice for different stretches at the end of a row.
+    require(x.dtype not in HALVES, "the CPU rounds the two differently in half precision")
     return x.rsqrt()
 
 

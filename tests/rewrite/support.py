@@ -13,6 +13,7 @@ from fxfuse.target import H100, Target
 from tests.support.agree import assert_same, observe
 
 GPU = Target(torch.device("cpu"), H100, like_cuda=False)
+LIKE_CUDA = Target(torch.device("cpu"), H100, like_cuda=True)
 SPECIAL = [0.0, -0.0, 1.0, -2.5, float("inf"), -float("inf"), float("nan"), 3e38, 1e-40, 6e4, 1e-7]
 
 

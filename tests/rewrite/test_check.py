@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -108,6 +110,91 @@ def test_a_right_rule_is_ok(pattern, replacement, numerics):
 def test_a_wrong_rule_gets_a_counterexample(pattern, replacement, numerics, clue):
     check = checked(pattern, replacement, numerics)
     assert not check.ok and clue in str(check.counterexample), check
+
+
+def in_partial_sums(a: Float, b: Float, w: Float):
+    require(a.dim() == b.dim() == w.dim() == 2 and a.dtype == b.dtype)
+    return torch.addmm(a @ w[: a.shape[1]], b, w[a.shape[1] :])
+
+
+def linear_in_partial_sums(a: Half, b: Half, w: Half, bias: Half):
+    require(a.dtype == b.dtype)
+    return torch.addmm(F.linear(a, w[:, : a.shape[1]], bias), b, w[:, a.shape[1] :].t())
+
+
+def einsum_in_partial_sums(a: Half, b: Half, w: Half):
+    require(a.dtype == b.dtype)
+    return sum(torch.einsum("ij,jk->ik", *pair) for pair in zip((a, b), w.split(a.shape[1])))
+
+
+def partial_sums_unless_half(a: Float, b: Float, w: Float):
+    require(a.dtype == b.dtype == torch.float32)
+    return a @ w[: a.shape[1]] + b @ w[a.shape[1] :]
+
+
+def into_addmm(x: Float, w: Float, bias: Float):
+    require(x.dim() == w.dim() == 2 and bias.shape == w.shape[1:] and bias.dtype == x.dtype)
+    return torch.addmm(bias, x, w)
+
+
+def from_squares(x: Float):
+    require(x.dtype is torch.float32)
+    return (x * x).mean(-1) - x.mean(-1) ** 2
+
+
+def sum_then_divide(x: Half):
+    return x.sum(-1) / x.shape[-1]
+
+
+def in_running_blocks(x: Half):
+    return functools.reduce(torch.add, (block.sum(-1) for block in x.split(64, -1)))
+
+
+def shared_gradient(x: Half, w: Half):
+    require(x.dtype == w.dtype)
+    return torch.bmm(x, w.expand(x.shape[0], -1, -1))
+
+
+def shapes(**sizes):
+    return lambda t: [{name: t(*shape) for name, shape in sizes.items()}]
+
+
+JOINED = lambda a, b, w: torch.cat([a, b], 1) @ w
+PARTS = shapes(a=(9, 16), b=(9, 16), w=(32, 7))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "examples", "clue"),
+    [
+        (JOINED, in_partial_sums, None, "16["),
+        (JOINED, in_partial_sums, shapes(a=(1, 8), b=(1, 8), w=(16, 1)), "16["),
+        (
+            lambda a, b, w, bias: F.linear(torch.cat([a, b], 1), w, bias),
+            linear_in_partial_sums,
+            shapes(a=(9, 30), b=(9, 7), w=(6, 37), bias=(6,)),
+            "the result",
+        ),
+        (
+            lambda a, b, w: torch.einsum("ij,jk->ik", torch.cat([a, b], 1), w),
+            einsum_in_partial_sums,
+            PARTS,
+            "result",
+        ),
+        (JOINED, partial_sums_unless_half, PARTS, "under autocast"),
+        (lambda x, w, bias: x @ w + bias, into_addmm, None, "lacks one of the pattern's roundings"),
+        (lambda x: x.var(-1, correction=0), from_squares, shapes(x=(9, 40)), "the result"),
+        (lambda x: x.mean(-1), sum_then_divide, shapes(x=(9, 32)), "is inf"),
+        (lambda x: x.sum(-1), in_running_blocks, shapes(x=(9, 40)), "the result"),
+        (lambda x, w: x @ w, shared_gradient, shapes(x=(8, 6, 5), w=(5, 7)), "the gradient of w"),
+    ],
+)
+def test_a_rule_that_moves_a_rounding_gets_a_counterexample(pattern, replacement, examples, clue):
+    check = check_rule(rule(pattern, numerics="reorder", examples=examples)(replacement))
+    assert not check.ok and check.counterexample.inputs and clue in str(check.counterexample), check
+
+
+def test_regrouping_a_chain_comes_with_a_note():
+    assert "regroups" in checked(lambda x: x.sum(0).sum(0), lambda x: x.sum((0, 1)), "reorder").notes[0]
 
 
 def test_a_counterexample_can_be_run_again():

@@ -6,7 +6,7 @@ import torch
 import fxfuse
 from fxfuse import Pass, require, rule
 from fxfuse.errors import RuleWarning, VerifyError
-from tests.rewrite.support import fired, leaf, rewritten
+from tests.rewrite.support import LIKE_CUDA, fired, leaf, rewritten
 from tests.rewrite.test_match import relu_twice
 
 
@@ -153,8 +153,9 @@ def test_verify_passes_right_rules_and_keeps_the_random_stream():
         y.sin()
         return (y**2 / 2) @ w + b
 
+    args = leaf(5, 4), leaf(4, 3), leaf(3)
     result = rewritten(
-        fn, leaf(5, 4), leaf(4, 3), leaf(3), rules=[relu_twice], verify=True, exact=False, dynamic=True
+        fn, *args, rules=[relu_twice], verify=True, exact=False, dynamic=True, target=LIKE_CUDA
     )
     assert {"relu_twice", "square", "bias_into_addmm"} <= set(result.fired)
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from fxfuse import check_rule
 from fxfuse.rewrite.definitions import Rule
 from fxfuse.rules import BUILTIN
-from tests.rewrite.support import GPU, fired, leaf, special
+from tests.rewrite.support import GPU, LIKE_CUDA, fired, leaf, special
 
 R = torch.randn
 HALF, BF16 = torch.float16, torch.bfloat16
@@ -63,7 +63,12 @@ CASES = {
     "power_to_reciprocal": (lambda x: x**-1, lambda x: x**-1.5, lambda: [special()], {}),
     "inverse_square": (lambda x: x**-2, lambda x: x.half() ** -2, lambda: [special()], {}),
     "power_to_sqrt": (lambda x: x**0.5, lambda x: x.half() ** 0.5, lambda: [special()], {}),
-    "power_to_rsqrt": (lambda x: x**-0.5, lambda x: x.half() ** -0.5, lambda: [special()], {}),
+    "power_to_rsqrt": (
+        lambda x: x**-0.5,
+        lambda x: (x.half() ** -0.5, x.bfloat16() ** -0.5),
+        lambda: [special()],
+        {},
+    ),
     "divide_by_power_of_two": (
         lambda x: x / -0.25,
         lambda x: (x / 3, x / 0, 2 / x, x / 2.0**-20, x.long() / 2),
@@ -162,9 +167,9 @@ CASES = {
     ),
     "bias_into_addmm": (
         lambda x, w, b: (b + x @ w).transpose(0, 1),
-        lambda x, w, b: ((x @ w + b).mT.relu(), x @ w + b[:1]),
+        lambda x, w, b: ((x @ w + b).mT.relu(), x @ w + b[:1], x.half() @ w.half() + b.half()),
         lambda: [leaf(2, 5, 4), leaf(4, 3), leaf(3)],
-        KERNELS,
+        {"target": LIKE_CUDA, **CLOSE},
     ),
     "bias_into_kernel": (
         lambda x, w, b: torch.addmm(b, x, w).relu(),

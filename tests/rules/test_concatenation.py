@@ -1,9 +1,12 @@
+import contextlib
+
 import pytest
 import torch
 
 import fxfuse
 from tests.rewrite.support import leaf, meta, rewritten
 
+IN_FLOAT32 = {"aten.mm.dtype"}
 CLOSE = {"exact": False, "tolerance": {"rtol": 1e-4, "atol": 1e-3}}
 
 
@@ -19,12 +22,17 @@ def operands(widths, columns=512, rows=16384, **keywords):
     return [meta(rows, width, **keywords) for width in widths], meta(sum(widths), columns, **keywords)
 
 
-def test_the_cat_is_never_built():
-    parts, w = operands([2048, 1024, 1024])
-    report = fxfuse.explain(product, (parts, w))
-    floor = sum(x.nbytes for x in (*parts, w)) + 16384 * 512 * 2
-    assert report.launches == 3 and not report.kernels and report.bytes_moved <= 1.5 * floor
-    assert all("mm" in str(call.op) for call in report.eager_calls)
+@pytest.mark.parametrize(
+    ("dtype", "numerics", "launches", "traffic"),
+    [(torch.bfloat16, "eager", 4, 2.3), (torch.bfloat16, "fast", 3, 1.5), (torch.float32, "eager", 3, 1.5)],
+)
+def test_the_cat_is_never_built(dtype, numerics, launches, traffic):
+    parts, w = operands([2048, 1024, 1024], dtype=dtype)
+    report = fxfuse.explain(product, (parts, w), options={"numerics": numerics})
+    floor = sum(x.nbytes for x in (*parts, w)) + 16384 * 512 * dtype.itemsize
+    assert report.launches == launches and report.bytes_moved <= traffic * floor
+    assert report.peak_bytes < sum(x.nbytes for x in parts)
+    assert ["mm" in str(call.op) for call in report.eager_calls] == [True] * 3
 
 
 def test_it_is_left_alone_where_splitting_loses():
@@ -32,35 +40,51 @@ def test_it_is_left_alone_where_splitting_loses():
     assert not splits(product, *operands([256] * 3, columns=8, rows=16))
     assert not splits(product, *operands([2047, 1025]))
     assert not splits(lambda parts, w: product([x.relu() for x in parts], w), *operands([2048, 1024]))
-    assert splits(product, *operands([2048, 1024], grad=True), backward=True)
+    assert not splits(product, *operands([1024] * 4, columns=1024))
 
 
-def test_half_precision_limits_the_parts():
-    many = [1024] * 5
-    assert not splits(product, *operands(many, 64))
-    assert splits(product, *operands(many, 64), options={"numerics": "fast"})
-    assert splits(product, *operands(many, 64, dtype=torch.float32))
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+def test_training_computes_each_product_once():
+    report = fxfuse.explain(product, operands([2048, 1024], 128, grad=True), backward=True)
+    assert "cat_matmul" in report.rewrites
+    assert sum("mm" in call.op for call in report.eager_calls) == 2 + 4
+
+
+@contextlib.contextmanager
+def cublas_flag(name, value):
+    before = getattr(torch.backends.cuda.matmul, name)
+    setattr(torch.backends.cuda.matmul, name, value)
     try:
-        assert not splits(product, *operands([2048, 1024]))
-        assert splits(product, *operands([2048, 1024], dtype=torch.float16))
+        yield
     finally:
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+        setattr(torch.backends.cuda.matmul, name, before)
 
 
-def test_autocast_counts_as_half_precision():
-    parts, w = [torch.randn(256, 512) for _ in range(5)], torch.randn(2560, 4)
-    assert fxfuse.why("cat_matmul", product, (parts, w), options={"fuse": False}).fired
+def matmuls(*args, **keywords):
+    return {call.op for call in fxfuse.explain(product, args, **keywords).eager_calls}
+
+
+def test_only_fast_numerics_round_partial_sums_and_only_where_torch_may():
+    fast = {"numerics": "fast"}
+    assert matmuls(*operands([1024] * 5, 64)) == IN_FLOAT32
+    assert matmuls(*operands([1024] * 5, 64), options=fast) == {"aten.mm.default", "aten.addmm.default"}
+    with cublas_flag("allow_bf16_reduced_precision_reduction", False):
+        assert matmuls(*operands([1024] * 5, 64), options=fast) == IN_FLOAT32
+
+
+def test_it_keeps_out_where_torch_has_no_float32_product():
+    parts, w = [torch.randn(256, 512) for _ in range(2)], torch.randn(1024, 4)
+    why = lambda *args: str(fxfuse.why("cat_matmul", product, args, options={"fuse": False}))
+    assert "fired once" in why(parts, w)
+    assert "rounded to half precision" in why([x.half() for x in parts], w.half())
     with torch.autocast("cpu"):
-        assert "lose accuracy" in str(fxfuse.why("cat_matmul", product, (parts, w), options={"fuse": False}))
+        assert "rounded to half precision" in why(parts, w)
+    with cublas_flag("allow_fp16_accumulation", True):
+        assert not splits(product, *operands([1024] * 2, 64, dtype=torch.float16))
 
 
-def test_four_half_precision_parts_keep_the_promise():
-    parts, w = [torch.randn(256, 512).bfloat16() for _ in range(4)], torch.randn(2048, 16).bfloat16()
-    assert fxfuse.why("cat_matmul", product, (parts, w), options={"fuse": False}).fired
-    ideal = product([x.double() for x in parts], w.double())
-    error = lambda fn: (fn(parts, w) - ideal).norm()
-    assert error(torch.compile(product, backend="fxfuse")) <= 2 * error(product)
+def test_explain_plans_cpu_tensors_with_an_op_that_only_cuda_has():
+    parts = [torch.zeros(4096, 1024, dtype=torch.bfloat16)] * 2
+    assert matmuls(parts, torch.zeros(2048, 8, dtype=torch.bfloat16)) == IN_FLOAT32
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,12 @@ def test_the_plan_holds_no_matrix_of_scores():
     assert report.peak_bytes < 2 * 8 * 2048 * 2048
 
 
-def test_a_bias_costs_no_pass_of_its_own():
+def test_a_bias_costs_no_pass_of_its_own_where_no_rounding_is_lost():
     args = meta(4096, 512), meta(512, 512), meta(512)
-    assert fxfuse.explain(lambda x, w, b: x @ w + b, args).launches == 1
-    report = fxfuse.explain(lambda x, w, b: F.gelu(x @ w + b), args)
+    layer = lambda x, w, b: x @ w + b
+    assert fxfuse.explain(layer, args).launches == 2
+    assert fxfuse.explain(layer, args, options={"numerics": "fast"}).launches == 1
+    wide = [x.float() for x in args]
+    assert fxfuse.explain(layer, wide).launches == 1
+    report = fxfuse.explain(lambda x, w, b: F.gelu(x @ w + b), wide)
     assert report.launches == 2 and report.rewrites == []

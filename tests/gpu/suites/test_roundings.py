@@ -1,0 +1,1 @@
+from tests.rules.test_roundings import *  # noqa: F403
