@@ -149,11 +149,12 @@ class Plan:
 
     def _run(self, tensors: Sequence[Tensor], alpha: Any, beta: Any, gamma: Any) -> Tensor:
         form: Form
+        kernels = self._target is not None and not is_intercepted()
         if alpha is beta is gamma is _ONE:
             form, factors = "ones", self._ones
         else:
-            form, factors = read_factors(self._operation, (alpha, beta, gamma))
-        if self._target is None or form == "tensors" or is_intercepted():
+            form, factors = read_factors(self._operation, (alpha, beta, gamma), kernels)
+        if not kernels or form == "tensors":
             run = self._recipes.get(form) or self._recipe(form)
         else:
             run = (self._programs.get(form) or self._program(form)).run
@@ -180,7 +181,7 @@ class Plan:
 
 def traced(operation: Operation, tensors: Sequence[Tensor], given: Factors) -> Tensor:
     """Inside torch.compile the ops go into the caller's graph, marked as worth a kernel however few."""
-    form, factors = read_factors(operation, given)
+    form, factors = read_factors(operation, given, None)
     recipe = one_recipe(operation, form, None, may_broadcast(tensors, operation.out_dtype))
     with fx.traceback.annotate({WORTH_A_KERNEL: True}):
         return in_own_dtypes(operation.device, recipe, tensors, factors)

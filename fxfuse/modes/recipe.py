@@ -25,7 +25,7 @@ _NUMBERS = (bool, int, float, complex)
 _UNDERFLOW = 2.0**-150  # half of the least float32
 
 
-def read_factors(operation: Operation, given: Factors) -> tuple[Form, list[Any]]:
+def read_factors(operation: Operation, given: Factors, kernels: bool | None) -> tuple[Form, list[Any]]:
     """Checks the factors, and gives them as numbers of the kind that is computed in."""
     kind, factors = category(operation.compute_dtype), []
     form: Form = "ones"
@@ -40,7 +40,7 @@ def read_factors(operation: Operation, given: Factors) -> tuple[Form, list[Any]]
         elif (factor := _number(name, factor, operation.compute_dtype)) == 1:
             factor = None
         elif form != "tensors":
-            form = _form_with(operation, name, factor)
+            form = _form_with(operation, name, factor, kernels)
         if position < terms:
             factors.append(factor)
         elif factor is not None:
@@ -48,7 +48,7 @@ def read_factors(operation: Operation, given: Factors) -> tuple[Form, list[Any]]
     return form, factors
 
 
-def _form_with(operation: Operation, name: str, number: Any) -> Form:
+def _form_with(operation: Operation, name: str, number: Any, kernels: bool | None) -> Form:
     """BLAS doesn't read an operand whose factor is 0. That is wanted for the addend, and for no other."""
     dtype = widened(operation.compute_dtype)
     rounds_to_zero = dtype in (torch.float32, torch.complex64) and abs(number) <= _UNDERFLOW
@@ -56,8 +56,10 @@ def _form_with(operation: Operation, name: str, number: Any) -> Form:
         return "numbers"
     if name == "beta" and operation.addend:
         return "no addend"
-    has_nans = category(dtype) >= 2
-    return "tensors" if operation.kind == "contract" and has_nans else "numbers"
+    if operation.kind != "contract" or category(dtype) < 2:
+        return "numbers"
+    pair = [opened(each) for each in operation.operands]
+    return "tensors" if _way(operation, pair, _kept_modes(operation), kernels) == "matmul" else "numbers"
 
 
 def _number(name: str, factor: Any, dtype: torch.dtype) -> Any:
@@ -91,7 +93,7 @@ def make_recipe(operation: Operation, form: Form, kernels: bool) -> Recipe:
 def one_recipe(operation: Operation, form: Form, kernels: bool | None, broadcasts: bool) -> Recipe:
     """For tensors of which `contraction.may_broadcast` is known. Under Dynamo, `kernels` is not."""
     chains = [opened(each) for each in operation.inputs()]
-    out = [mode for mode in operation.out if operation.extents[mode] != 1]
+    out = _kept_modes(operation)
     shape = [operation.extents[mode] for mode in operation.out]
     if operation.kind == "elementwise":
         body, after = _elementwise(operation, form, chains, out)
@@ -108,6 +110,10 @@ def one_recipe(operation: Operation, form: Form, kernels: bool | None, broadcast
         return after.run(body(tensors, factors))
 
     return recipe
+
+
+def _kept_modes(operation: Operation) -> list[Mode]:
+    return [mode for mode in operation.out if operation.extents[mode] != 1]
 
 
 def in_own_dtypes(device: torch.device, function: Callable[..., Any], *args: Any) -> Any:
