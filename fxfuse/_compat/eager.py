@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxfuse._compat.storage import real_tensors
 
@@ -34,3 +35,15 @@ def size_parameters(op: Any) -> frozenset[str]:
         return isinstance(kind, torch.SymIntType) or any(map(holds_sizes, kind.containedTypes()))
 
     return frozenset(each.name for each in op._schema.arguments if holds_sizes(each.real_type))
+
+
+class CallLog(TorchDispatchMode):
+    """Keeps the op, arguments and keywords of each ATen call that is made inside."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls.append((op, args, kwargs or {}))
+        return op(*args, **(kwargs or {}))

@@ -38,18 +38,17 @@ def rejection(node: fx.Node, target: Target) -> str | None:
     """Eager's error for the node, as a reason to leave it to eager."""
     if TRIAL not in node.meta:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-        node.meta[TRIAL] = Trial(node.target, args, kwargs, traced_error(node.target, args, kwargs, target))
+        error = traced_error(node.target, args, kwargs, target.device) if can_ask(target) else None
+        node.meta[TRIAL] = Trial(node.target, args, kwargs, error)
     return (error := node.meta[TRIAL].error) and f"eager rejects it: {error}"
 
 
-def traced_error(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], target: Target) -> str | None:
-    if not can_ask(target):
-        return None
-    call = Signature.of(op, args, kwargs, target.device)
+def traced_error(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> str | None:
+    call = Signature.of(op, args, kwargs, device)
     traced = {symbol: symbol.example for symbol in call.symbols()}
     # The example of a size that depends on data is a guess, and a large one.
     modest = {symbol: value if symbol.early else 2 for symbol, value in traced.items()}
-    return error_of(call.at(traced), target.device) and error_of(call.at(modest), target.device)
+    return error_of(call.at(traced), device) and error_of(call.at(modest), device)
 
 
 def can_ask(target: Target) -> bool:

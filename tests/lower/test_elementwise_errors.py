@@ -3,14 +3,10 @@
 import random
 
 import pytest
-import torch
 
 from fxfuse.lower.elementwise import ELEMENTWISE
-from fxfuse.lower.trial import traced_error
-from fxfuse.target import INTERPRETER, Target
+from fxfuse.lower.trial import CPU, traced_error
 from tests.lower.calls import ALL_DTYPES, NUMBERS, WILD_NUMBERS, Tensors, draw
-
-CPU = Target(torch.device("cpu"), INTERPRETER, like_cuda=False)
 
 
 @pytest.mark.parametrize("mixed", [False, True], ids=["one dtype", "mixed"])
