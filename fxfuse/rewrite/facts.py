@@ -83,6 +83,7 @@ def _set_autocast(states: list[tuple[str, bool, torch.dtype]]) -> None:
 @dataclass(slots=True, eq=False)
 class Storage:
     external: bool = False  # it belongs to the caller
+    lent: bool = False  # a custom op has seen it, and may write to it in any later call
     escapes: bool = False  # the caller, or code that can't be read, gets to see it
     viewed: bool = False
     stale: bool = False  # a shape was changed in place, so example values show only the last one
@@ -142,6 +143,7 @@ class Facts:
         self.info: dict[fx.Node, Info] = {}
         self.by_op: dict[str, dict[fx.Node, None]] = defaultdict(dict)
         self.untracked: fx.Node | None = None  # if set, nothing in this graph may be rewritten
+        self.custom_calls: dict[fx.Node, None] = {}  # in the graph's order
         self._storages: dict[int, Storage] = {}
         self._alive: list[Any] = []  # storages are known by their address, which must not be reused
         latest: dict[fx.Node, fx.Node] = {}
@@ -155,6 +157,10 @@ class Facts:
                 for old in [each for each in node.all_input_nodes if each in latest]:
                     node.replace_input_with(old, _last(latest, old))
             info = self._visit(node, region)
+            if "::" in self.op(node) and not self.op(node).startswith("fxfuse::"):
+                self.custom_calls[node] = None
+                for storage in (*self.storages(node), *self._operands(node)):
+                    storage.lent = True
             if info.kind is Kind.OVERWRITE:
                 assert info.call is not None
                 latest[info.call.args[0]] = node
@@ -170,6 +176,14 @@ class Facts:
 
     def storages(self, node: fx.Node) -> list[Storage]:
         return [each.current() for each in self.info[node].storages]
+
+    def custom_calls_between(self, first: fx.Node, last: fx.Node) -> list[fx.Node]:
+        return [call for call in self.custom_calls if first < call < last]
+
+    def may_change_after(self, storage: Storage, node: fx.Node) -> bool:
+        """A custom op may write to memory that it was not given, such as a result of an earlier call."""
+        last_call = next(reversed(self.custom_calls), node)
+        return storage.written_after(node) or ((storage.external or storage.lent) and last_call > node)
 
     def marks(self, node: fx.Node) -> set[Any]:
         """The ops that feed a node and the numbers that it is given, which rule out most patterns at once."""
@@ -218,6 +232,7 @@ class Facts:
         if source is not sink:
             source.merged = sink
             sink.external |= source.external
+            sink.lent |= source.lent
             sink.escapes |= source.escapes
             sink.last_write = max(filter(None, (source.last_write, sink.last_write)), default=None)
 
@@ -228,6 +243,7 @@ class Facts:
 
     def erase(self, node: fx.Node) -> None:
         self.by_op[self.op(node)].pop(node, None)
+        self.custom_calls.pop(node, None)
         del self.info[node]
         self.graph.erase_node(node)
 
@@ -292,7 +308,7 @@ class Facts:
         operands = tensors_in([value_of(each) for each in node.all_input_nodes])
         storage = self.storage(result)
         return (
-            not (storage.external or storage.viewed or storage.stale)
+            not (storage.external or storage.lent or storage.viewed or storage.stale)
             and all(compat.is_plain(each) and each.dtype in (result.dtype, torch.bool) for each in operands)
             and (region.grad or not result.requires_grad)
             and not self._draws(node, call)

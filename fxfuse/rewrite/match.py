@@ -85,6 +85,10 @@ class Matcher:
             else:
                 yield from self._solve_call(goal, goals, bound, nodes, later)
                 return
+        for call in self.facts.custom_calls_between(min(nodes), nodes[0]):
+            if call not in nodes:
+                reason = "the custom op {} comes between it and {}, and may overwrite its operands"
+                return self._miss(nodes, min(nodes), reason, call, nodes[0])
         match = Match(self.pattern, nodes, bound)
         for want, got, user, name in later:
             with faking(value_of(match.root)):

@@ -203,7 +203,9 @@ class Patch:
         if storage_of(new) == storage_of(old) and same_layout and same_place and not self.keeps:
             return keep
 
-        exposed = home.escapes or home.written_after(root)
+        exposed = (
+            home.escapes or home.written_after(root) or (home.lent and facts.may_change_after(home, root))
+        )
         others = {*self.inputs, *self.match.nodes} - self.dying - {*self._overwritten()}
         if exposed and (not _fills_storage(old) or any(home in facts.storages(node) for node in others)):
             raise Miss(f"{root} is a view that is returned or written to, so it must keep its storage")
@@ -212,7 +214,7 @@ class Patch:
                 raise Miss(f"{root} is not dense, and its users may depend on its strides")
             same_layout = True
         borrowed = any(storage is facts.storage(each) for each in inputs)
-        copy = borrowed and (exposed or self.keeps or storage.written_after(root))
+        copy = borrowed and (exposed or self.keeps or facts.may_change_after(storage, root))
         copy |= exposed and not _fills_storage(new)
         # The replacement's last op may have saved its result for the backward.
         copy |= self.needs_grad and not self.keeps and home.written_after(root)

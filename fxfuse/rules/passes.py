@@ -53,7 +53,9 @@ class CommonSubexpressions(BuiltinPass):
             arguments = _arguments(facts, node, twin)
             if arguments is None or (earlier := groups[key].setdefault(arguments, node)) is node:
                 continue
-            if _can_merge(facts, node, earlier):
+            if facts.custom_calls_between(earlier, node):  # which may have changed their operands
+                groups[key][arguments] = node
+            elif _can_merge(facts, node, earlier):
                 facts.replace(node, earlier)
                 facts.erase(node)
                 changed = True
@@ -82,6 +84,8 @@ def _can_merge(facts: Facts, node: fx.Node, earlier: fx.Node) -> bool:
     if not isinstance(value_of(node), Tensor):
         return False
     (storage,), (other,) = facts.storages(node), facts.storages(earlier)
+    if storage.lent or other.lent:
+        return False
     view = any(storage in facts.storages(each) for each in node.all_input_nodes)
     return not view and not (storage.escapes and other.escapes)
 
