@@ -12,6 +12,7 @@ from torch import fx
 
 from fxfuse._compat.convolution import laid_out_as_by_cudnn
 from fxfuse.capture import capture
+from fxfuse.capture.exposure import AS_TRACED, BeforeRules
 from fxfuse.capture.restore import restore_ops
 from fxfuse.compiler import Plan, fused_graph, plan
 from fxfuse.options import Options
@@ -50,8 +51,10 @@ def explain(
 
         original = fx.GraphModule(gm, copy.deepcopy(gm.graph))  # a rule may use an op that only CUDA has
         restore_ops(gm)
-        rewrites.extend(rewrite(gm, chosen, target, inputs=inputs))
-        capture(gm, inputs, target, chosen, record, planning=True)
+        before = BeforeRules(gm.graph)
+        rewrites.extend(fired := rewrite(gm, chosen, target, inputs=inputs))
+        unread = before.unread() if fired else AS_TRACED
+        capture(gm, inputs, target, chosen, record, planning=True, unread=unread)
         return original
 
     with (
