@@ -249,6 +249,10 @@ def _saving(site: Site, operands: Sequence[Operand], axes: Sequence[int | None],
             copies = [part for part in x if not (cast or fuses(site, site.node(part)))]
             # BLAS needs a copy of its own of a batch that can't be seen as one matrix.
             spared = [part for part in copies if not flattens or _is_matrix(part)]
+            others = tensors_in([each for each in operands if each is not x])
+            if result.requires_grad and any(each.requires_grad for each in others):
+                # Eager's backward reads the cat. In its place, the caller's memory is saved as a copy.
+                spared = [part for part in spared if not _is_callers(site, part)]
             gain += 2 * sum(map(nbytes, spared)) + (call if copies else 0)
         elif axis is None:
             gain -= more * nbytes(x)
@@ -258,6 +262,11 @@ def _saving(site: Site, operands: Sequence[Operand], axes: Sequence[int | None],
             # Each piece's gradient reads the result's. Those of a sliced operand are then joined.
             gain -= more * (nbytes(result) + call) + (0 if isinstance(x, list) else 2 * nbytes(x) + call)
     return gain
+
+
+def _is_callers(site: Site, x: Tensor) -> bool:
+    storage = site.facts.storage(x)
+    return storage.external or storage.escapes or storage.lent
 
 
 def _folds(ranks: list[int]) -> bool:

@@ -18,7 +18,8 @@ def seeds(quick, long):
 
 
 def assert_the_rest_is_generated(built, case):
-    assert built.kernels or built.eager_calls, case
+    unfused = case.kind == "contract" and case.keywords.get("alpha") == 0  # as a matmul, by plain torch
+    assert built.kernels or built.eager_calls or unfused, case
     expected = {"mm", "bmm", "addmm", "baddbmm", "new_empty", "diagonal_backward", "cumprod"}
     assert set(built.eager_calls) <= expected, case
 

@@ -22,6 +22,11 @@ def join(*parts):
     return torch.cat(parts, -1)
 
 
+def join_own(*parts):
+    """Arguments would have to be copied for the backward, and nothing would be saved."""
+    return join(*(x.sin() for x in parts))
+
+
 def cats():
     return leaf(128, 640), leaf(128, 384), leaf(1024, 4)
 
@@ -137,24 +142,24 @@ CASES = {
         lambda: [R(3, 4)],
         {},
     ),
-    "cat_matmul": (lambda a, b, w: join(a, b) @ w, lambda a, b, w: join(a, b).t() @ a, cats, CLOSE),
+    "cat_matmul": (lambda a, b, w: join_own(a, b) @ w, lambda a, b, w: join_own(a, b).t() @ a, cats, CLOSE),
     "cat_addmm": (
-        lambda a, b, w: torch.addmm(w[0], join(a, b), w, beta=0.5, alpha=2),
-        lambda a, b, w: torch.addmm(w[0], torch.cat([a, a]), w[:640]),
+        lambda a, b, w: torch.addmm(w[0], join_own(a, b), w, beta=0.5, alpha=2),
+        lambda a, b, w: torch.addmm(w[0], torch.cat([a.sin(), a.cos()]), w[:640]),
         cats,
         CLOSE,
     ),
     "cat_linear": (
-        lambda a, b, w: F.linear(join(a.view(2, 64, -1), b.view(2, 64, -1)), w.t(), w[0]),
-        lambda a, b, w: (F.linear(both := join(a, b), w.t()), both),
+        lambda a, b, w: F.linear(join_own(a.view(2, 64, -1), b.view(2, 64, -1)), w.t(), w[0]),
+        lambda a, b, w: (F.linear(both := join_own(a, b), w.t()), both),
         cats,
         CLOSE,
     ),
     "cat_einsum": (
-        lambda a, b, w: torch.einsum("...j,jk->k...", join(a, b), w),
+        lambda a, b, w: torch.einsum("...j,jk->k...", join_own(a, b), w),
         lambda a, b, w: (
-            torch.einsum("ij,jk->j", join(a, b), w),
-            torch.einsum("jj,jk->k", join(*[a[:, :64]] * 2), b),
+            torch.einsum("ij,jk->j", join_own(a, b), w),
+            torch.einsum("jj,jk->k", join_own(*[a[:, :64]] * 2), b),
         ),
         cats,
         CLOSE,

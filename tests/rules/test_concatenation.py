@@ -44,9 +44,11 @@ def test_it_is_left_alone_where_splitting_loses():
 
 
 def test_training_computes_each_product_once():
-    report = fxfuse.explain(product, operands([2048, 1024], 128, grad=True), backward=True)
+    args = operands([2048, 1024], 128, grad=True)
+    report = fxfuse.explain(lambda parts, w: product([x.cumsum(1) for x in parts], w), args, backward=True)
     assert "cat_matmul" in report.rewrites
     assert sum("mm" in call.op for call in report.eager_calls) == 2 + 4
+    assert not splits(product, *args, backward=True)  # its backward would need copies of the arguments
 
 
 @contextlib.contextmanager
@@ -99,17 +101,20 @@ def test_explain_plans_cpu_tensors_with_an_op_that_only_cuda_has():
     ],
 )
 def test_every_form_of_contraction(fn):
-    result = rewritten(fn, leaf(2, 256, 640), leaf(2, 256, 384), leaf(1024, 4), **CLOSE)
+    on_intermediates = lambda *args: fn(*(x.sin() for x in args))
+    result = rewritten(on_intermediates, leaf(2, 256, 640), leaf(2, 256, 384), leaf(1024, 4), **CLOSE)
     assert any(name.startswith("cat_") for name in result.fired) and "torch.cat(" not in result.code
 
 
 def test_dynamic_widths_share_one_graph():
     calls = [([leaf(rows, a), leaf(rows, b)], leaf(a + b, 4)) for rows, a, b in ((256, 640, 384), (7, 3, 9))]
-    result = rewritten(product, *calls[0], calls=calls[1:], dynamic=True, aot=True, **CLOSE)
+    fn = lambda parts, w: product([x.sin() for x in parts], w)
+    result = rewritten(fn, *calls[0], calls=calls[1:], dynamic=True, aot=True, **CLOSE)
     assert result.fired == ["cat_matmul"] and len(result.graphs) == 1
 
 
 def test_parts_that_the_cat_would_promote_or_skip_are_left_alone():
-    a, w = leaf(256, 512), leaf(1024, 4)
+    a, w = leaf(256, 512), torch.randn(1024, 4)
+    assert rewritten(product, [a, a], w, **CLOSE).fired == ["cat_matmul"]
     assert rewritten(product, [a, leaf(256, 512, dtype=torch.float16)], w).fired == []
     assert rewritten(product, [a, torch.empty(0), a], w).fired == []
