@@ -160,7 +160,9 @@ def _reduction(
     alone = form == "ones" and op.addend is None
     # A copy keeps every bit, also of the dtypes that torch has no arithmetic for.
     if not (alone and not reduced and chain.dtype == op.out_dtype and _is_lossless(op)):
-        chain.cast(_working_dtype(op, alone and name != "mul"))
+        # A CPU shares a sum to one number among its threads, and rounds each one's part.
+        in_parts = name == "add" and not out and op.device.type == "cpu"
+        chain.cast(_working_dtype(op, alone and name != "mul" and not in_parts))
     if name in ("min", "max") and any(op.extents[mode] == 0 for mode in reduced):
         chain.reduce("add", reduced)
         chain.then(torch.add, _identity(name, op.out_dtype))

@@ -80,6 +80,7 @@ def plan_einsum(
         )
         for chain in chains:
             chain.cast(widened(like.dtype))
+        tensors, chains = _down_to_a_pair(_eager_path(equation, tensors), tensors, chains, out, extents)
         product, after = contraction.fused(chains, out, extents)
     else:
         require(len(chains) == 2, "eager chooses the order of several matmuls")
@@ -95,6 +96,37 @@ def plan_einsum(
     if root and bound:  # the new nodes inherit this
         root.meta["custom"] = {**root.meta.get("custom", {}), WORTH_A_KERNEL: True}
     return result
+
+
+def _eager_path(equation: str, tensors: Sequence[Tensor]) -> list[tuple[int, ...]]:
+    """The positions of each pair that `torch.einsum` contracts. Their product goes to the end of the list."""
+    planner = torch.backends.opt_einsum
+    if len(tensors) > 2 and planner.is_available() and planner.enabled:
+        shapes = [tuple(map(hint, x.shape)) for x in tensors]
+        return planner.get_opt_einsum().contract_path(
+            equation, *shapes, shapes=True, optimize=planner.strategy
+        )[0]
+    return [(0, 1), *((0, last) for last in range(len(tensors) - 2, 0, -1))]  # from left to right
+
+
+def _down_to_a_pair(
+    path: list[tuple[int, ...]],
+    tensors: Sequence[Tensor],
+    chains: Sequence[Chain],
+    out: list[Mode],
+    extents: contraction.Extents,
+) -> tuple[list[Tensor], list[Chain]]:
+    """Take all but the last step of the path. In another order, products would overflow at other values."""
+    tensors, chains = list(tensors), list(chains)
+    for step in path[:-1]:
+        positions = sorted(step, reverse=True)
+        operands, pair = [tensors.pop(at) for at in positions], [chains.pop(at) for at in positions]
+        needed = [*out, *(mode for chain in chains for mode in chain.modes)]
+        kept = [mode for mode in dict.fromkeys(needed) if any(mode in chain.modes for chain in pair)]
+        product, after = contraction.fused(pair, kept, extents)
+        tensors.append(after.run(product(operands)))
+        chains.append(Chain(after.modes, after.dtype))
+    return tensors, chains
 
 
 def _parse(equation: str, tensors: Sequence[Tensor]) -> tuple[list[tuple[Mode, ...]], list[Mode]]:

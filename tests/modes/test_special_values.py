@@ -95,3 +95,15 @@ def test_half_precision_is_rounded_once_where_terms_cancel(equation, dtype, path
     ):
         results.append([result.to(dtype), *torch.autograd.grad(result.sum(), (a, b))])
     assert_close(*results, rtol=torch.finfo(dtype).eps, atol=0.02)
+
+
+def test_threads_do_not_round_their_parts_of_a_sum():
+    x = torch.ones(1 << 17, dtype=torch.bfloat16)
+    x[1 << 16 :] = -1
+    x[0] = 2
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert modes.reduce(x, "i", "").item() == 1
+    finally:
+        torch.set_num_threads(threads)

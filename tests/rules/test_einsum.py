@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -53,3 +54,16 @@ def test_random_equations_keep_eagers_values_gradients_and_strides(seeds):
         equation = f"{case.terms[0]},{case.terms[1]}->{case.out}"
         firings += len(fired(lambda a, b, text=equation: torch.einsum(text, a, b), a, b, target=GPU, **CLOSE))
     assert firings > len(seeds) / 2
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_several_operands_are_taken_in_eagers_order(planned, device):
+    """A factor that is applied to each term, and not to their sum, overflows or makes NaN of infinity."""
+
+    def fn(a, b, c):
+        return torch.einsum("ij,j,i->i", a, b, c), torch.einsum("ij,j,j,i->i", a, b, b, c)
+
+    a = torch.tensor([[1.0, -2], [100, -100], [1, 2]], device=device).repeat(1, 8)
+    args = a, torch.ones(16, device=device), torch.tensor([math.inf, 3e37, 1], device=device)
+    with torch.backends.opt_einsum.flags(enabled=planned and torch.backends.opt_einsum.is_available()):
+        assert_agrees(fn, args, exact=True)
