@@ -22,6 +22,7 @@ from fxfuse.rewrite.guards import Miss
 from fxfuse.rewrite.match import Match, Matcher
 from fxfuse.rewrite.passes import BuiltinPass, run_pass, snapshot
 from fxfuse.rewrite.patch import Patch
+from fxfuse.rewrite.rejections import first_error
 from fxfuse.rewrite.site import Site
 from fxfuse.rewrite.verify import Verifier
 from fxfuse.target import Target
@@ -156,6 +157,9 @@ class Engine:
             with replace(site, match=match).entered():
                 patch.build()
             self._check_device(patch)
+            if rejection := first_error(match.nodes, site.facts, self.target):
+                patch.discard()
+                raise Miss(f"eager rejects the matched calls: {rejection}")
         except Exception as error:
             reason = str(error).partition("\n")[0]
             if not isinstance(error, Miss | GuardOnDataDependentSymNode):
