@@ -120,11 +120,6 @@ def test_a_target_that_changes_directory_moves_nothing(run, tmp_path):
     assert run("explain", "my model.py:moves")[0] == 0 and Path.cwd() == tmp_path
 
 
-def test_an_exit_in_one_arm_is_that_arms_failure(run):
-    status, out, err = run("compare", "my model.py:exits_when_compiled", *QUICK)
-    assert status == 1 and "SystemExit" in out and "aot_eager is not correct" in err
-
-
 def test_a_traceback_of_an_exit_is_an_error(run):
     with pytest.raises(ValueError, match=r"sys\.exit"):
         run("explain", "my model.py:exits_when_called", "--traceback")
@@ -161,6 +156,7 @@ def test_a_wrong_result_is_a_failure(run):
                 ("my model.py:exits_when_called", "called sys.exit(0)"),
             ]
         ),
+        (["compare", "my model.py:exits_when_compiled", *QUICK], "called sys.exit(None)"),
         (["compare", "my model.py:lone"], "it returned (function)"),
         (["compare", "my model.py:mismatched"], "cannot be multiplied"),
         (["compare", "-o", "report.pdf"], ".html, .json"),

@@ -113,7 +113,7 @@ class _Run:
     def trace(self) -> None:
         """Spare the first arm the imports and look-ups that tracing a program for the first time sets off."""
         with (
-            contextlib.suppress(Exception, SystemExit),
+            contextlib.suppress(Exception),
             private_compile(self.subject.fn, backend="eager") as compiled,
         ):
             self._first_call(compiled, self._new_folder())
@@ -177,7 +177,7 @@ class _Run:
                 return
             _started.add((backend, device))
         with (
-            contextlib.suppress(Exception, SystemExit),
+            contextlib.suppress(Exception),
             private_compile(_trifle, **keywords) as compiled,
             torch.enable_grad(),
         ):
@@ -224,7 +224,7 @@ def _noted(notes: list[str], what: str) -> Iterator[None]:
     """For an extra whose failure should not cost the user the timings."""
     try:
         yield
-    except (Exception, SystemExit) as error:
+    except Exception as error:
         notes.append(f"{what}: {cause(error)}")
 
 

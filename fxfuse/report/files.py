@@ -56,12 +56,16 @@ def _copy_access(old: Path, new: Path) -> None:
 @contextlib.contextmanager
 def keeping_directory() -> Iterator[None]:
     """Returns to the working directory afterwards, if there is still one to return to."""
-    before = None
-    with contextlib.suppress(FileNotFoundError):
-        before = os.getcwd()
+    before = _directory()
     try:
         yield
     finally:
-        if before is not None:
-            with contextlib.suppress(FileNotFoundError):
-                os.chdir(before)
+        if before is not None and _directory() != before and os.path.isdir(before):
+            os.chdir(before)
+
+
+def _directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # it has been deleted
+        return None

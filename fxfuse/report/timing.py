@@ -33,7 +33,7 @@ def blamed(arm: Arm) -> Iterator[None]:
     """Record an exception as the arm's error, so that the others go on. Eager's is the caller's."""
     try:
         yield
-    except (Exception, SystemExit) as error:
+    except Exception as error:
         if arm.label == EAGER:
             raise
         arm.error = cause(error)
