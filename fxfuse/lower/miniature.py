@@ -59,7 +59,7 @@ class Signature(NamedTuple):
                 return Operand(x.dtype, tuple(map(symbolic.to_size, x.shape)), is_index, x.device != device)
             if name in size_parameters(op) and x is not None:
                 return Extent(symbolic.to_size(x))
-            return _constant(_stand_in(x) if isinstance(x, symbolic.Symbolic) else x)
+            return _constant(stand_in(x) if isinstance(x, symbolic.Symbolic) else x)
 
         named = named_arguments(op, args, kwargs)
         named.pop("generator", None)
@@ -99,7 +99,7 @@ def _constant(value: Any) -> Constant:
     return Constant(value, type(value))
 
 
-def _stand_in(number: Any) -> Any:
+def stand_in(number: Any) -> Any:
     """For a dynamic number that isn't a size. A lowering declines it if another value may be an error."""
     if (traced := symbolic.size_hint(number)) is not None:
         return traced
