@@ -44,9 +44,18 @@ def _bernoulli_in_place(x: Tensor, p: float = 0.5, *, generator: Any = None) -> 
     return x.copy_(drawn.permute([order.index(dim) for dim in range(x.ndim)]))
 
 
+def _one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
+    """torch's traced forms skip eager's checks. A gather checks the classes, and still fuses."""
+    if x.dtype != torch.int64 or num_classes <= 0:
+        return aot.native_composite(aten.one_hot.default, x, num_classes)
+    classes = torch.arange(num_classes, device=x.device)
+    return (classes.gather(0, x.flatten()).view(*x.shape, 1) == classes).long()
+
+
 # While tracing, torch swaps these for Python decompositions, which are slower and give other bits.
 AS_IN_EAGER: dict[Any, Any] = {
     aten.bernoulli_.float: _bernoulli_in_place,
+    aten.one_hot.default: _one_hot,
     aten.dropout.default: None,
     aten.hardshrink.default: None,
     aten.softshrink.default: None,
