@@ -3,7 +3,8 @@
 Lowering makes sums, products, maxima, minima, and one more:
 
 - "mean": the centre of a variance. A sum divided by the count would overflow, and would miss the value of a
-  constant row by its rounding error. This does neither. It isn't finite if a value isn't.
+  constant row by its rounding error. This does neither. It is NaN if any value isn't finite, as Welford's
+  mean is unless that value comes last.
 
 Scheduling makes two kinds that carry a running centre, and so need no pass before them:
 
@@ -70,10 +71,12 @@ def in_registers(x: Expr) -> Expr:
     # 16-bit values that lie close together add up exactly in float32, so there is nothing to correct.
     source = value.args[0].dtype if value.op == "cast" else None
     if source == torch.float16 and at_most(row_length(over), FLOAT16_ROOM):
-        return total(value) / count
-    if source == torch.bfloat16:
-        return total(value * (1 / BFLOAT16_ROOM)) / (count * (1 / BFLOAT16_ROOM))
-    return corrected_mean(value, total, count)
+        mean = total(value) / count
+    elif source == torch.bfloat16:  # whose sum could overflow
+        mean = total(value * (1 / BFLOAT16_ROOM)) / (count * (1 / BFLOAT16_ROOM))
+    else:
+        return corrected_mean(value, total, count)
+    return apply("fma", mean, 0, mean)  # an infinity becomes NaN
 
 
 class Centred(NamedTuple):
@@ -108,7 +111,8 @@ def squared_distances(
     if found.is_by_hand:
         # Welford's update loses digits far from zero, and the two passes that the user wrote don't.
         first = _at_start(value, over)
-        value, centre = value - first, centre - keep(first)
+        # As a reduction it comes out of the loop. Loaded again after it, it might have been overwritten.
+        value, centre = value - first, centre - keep(reduce("max", first, over, counted))
     gap = keep(reduce("mean", value, over, counted)) - centre
     total = keep(reduce("m2", value, over, counted)) + count * (gap * gap)
     if found.is_by_hand:

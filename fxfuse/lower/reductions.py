@@ -13,7 +13,7 @@ import torch
 from fxfuse.ir.buffers import View
 from fxfuse.ir.expr import Expr, apply, bitcast, const, reduce, where
 from fxfuse.ir.index import affine, after, asserted, flatten, number, substitute
-from fxfuse.ir.reductions import COMBINE
+from fxfuse.ir.reductions import COMBINE, corrected_mean
 from fxfuse.ir.sizes import at_most, product
 from fxfuse.lower.table import ALWAYS, Builder, axes, lowering, need, opmath, scalar
 
@@ -40,6 +40,9 @@ class Over:
     def __call__(self, kind: str, x: Expr) -> Expr:
         if not self.unrolled:
             return reduce(kind, x, self.axes)
+        if kind == "mean":
+            total = functools.partial(self, "sum")
+            return corrected_mean(x, total, number(self.count, x.dtype)) if self.axes else x
         places = itertools.product(*(range(each.attr[0]) for each in self.axes))
         terms = [substitute([x], dict(zip(self.axes, map(affine, place))))[0] for place in places]
         return functools.reduce(functools.partial(apply, COMBINE[kind]), terms)
@@ -143,8 +146,8 @@ reduction(aten.argmin.default, aten.min.dim)(functools.partial(_extreme, "min"))
 
 def _spread(root: bool, b: Builder, x: View, dim: Dims = None, *, correction: Any = None, **_: Any) -> None:
     over = Over(b, x, dim)
-    value = _widened(over.x)
-    center = over.mean(value)
+    value = _widened(over.x) if b.target.like_cuda else over.x.to(torch.float64)  # as each device's kernel
+    center = over("mean", value)
     variance = over("sum", (value - center) * (value - center))
     count = number(over.count, value.dtype)
     if correction != 0:
@@ -186,7 +189,8 @@ def binary_cross_entropy(
     valid = asserted((p >= 0) & (p <= 1) & (y >= 0) & (y <= 1), "probabilities must be between 0 and 1")
     log_p, log_q = (apply("maximum", log, -100) for log in (apply("log", p), apply("log1p", -p)))
     loss = after((y - 1) * log_q - y * log_p, valid)
-    loss = loss if weight is None else loss * weight[over.index].to(loss.dtype)
+    if weight is not None:  # eager rounds the product, which may overflow
+        loss = _widened((loss * weight[over.index].to(loss.dtype)).to(x.dtype))
     if reduction == 0:
         b.emit((b.out, over.index, loss))
     else:

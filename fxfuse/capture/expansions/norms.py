@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.capture.expansions.table import expands, wide
+from fxfuse.capture.expansions.table import CPU_EXPANSIONS, expands, wide
 from fxfuse.lower.table import need
 
 aten = torch.ops.aten
@@ -147,7 +147,8 @@ def batch_norm(
         mean, variance, rstd = _standardize(x, dims, eps)
         if means is not None and variances is not None:
             means = wide(means) * (1 - momentum) + mean.flatten() * momentum
-            variances = wide(variances) * (1 - momentum) + variance.flatten() * count / (count - 1) * momentum
+            unbiased = variance + variance / (count - 1)  # `variance * count` could overflow
+            variances = wide(variances) * (1 - momentum) + unbiased.flatten() * momentum
     else:
         need(means is not None, "has no statistics")
         mean, rstd = _per_channel(means, x), (_per_channel(variances, x) + eps).rsqrt()
@@ -155,11 +156,43 @@ def batch_norm(
     return result, mean, rstd, means, variances
 
 
+def _is_packed(x: Tensor) -> bool:
+    return x.is_contiguous() or (x.ndim > 3 and x.movedim(1, -1).is_contiguous())
+
+
+@expands(aten._native_batch_norm_legit_functional.default, table=CPU_EXPANSIONS)
+def batch_norm_on_cpu(
+    x: Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    means: Maybe,
+    variances: Maybe,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    if x.dtype == torch.float32 and not _is_packed(x):
+        x = x.double()  # its general kernel keeps the variance in float64, where it can't overflow
+    result, mean, rstd, updated, variances = batch_norm(
+        x, weight, bias, means, variances, training, momentum, eps
+    )
+    if training and means is not None:
+        # It adds a channel up, so an infinity makes the running mean infinite, where CUDA's is NaN.
+        from_sum = wide(means) * (1 - momentum) + wide(x).mean(_others(x)[0]) * momentum
+        updated = torch.where(updated.isnan(), from_sum, updated)
+    return result, mean, rstd, updated, variances
+
+
 @expands(aten._native_batch_norm_legit.no_stats)
 def batch_norm_alone(
     x: Tensor, weight: Maybe, bias: Maybe, training: bool, momentum: float, eps: float
 ) -> Any:
     return batch_norm(x, weight, bias, None, None, training, momentum, eps)
+
+
+@expands(aten._native_batch_norm_legit.no_stats, table=CPU_EXPANSIONS)
+def batch_norm_alone_on_cpu(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
+    return batch_norm_on_cpu(x, weight, bias, None, None, *rest)
 
 
 @expands(aten._native_batch_norm_legit_no_training.default)
@@ -189,3 +222,9 @@ def batch_norm_backward(
     if training:
         grad = grad - plain / count - centred * (along * rstd / count)
     return _wanted(mask, grad * _scaled(rstd, _per_channel(weight, x)), along, plain)
+
+
+@expands(aten.native_batch_norm_backward.default, table=CPU_EXPANSIONS)
+def batch_norm_backward_on_cpu(grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    """It adds float32 up in float64."""
+    return batch_norm_backward(grad.double() if grad.dtype == torch.float32 else grad, x, *rest)
