@@ -22,6 +22,7 @@ from fxfuse.lower.table import Builder, Index, axes, lowering, need, opmath
 
 aten = torch.ops.aten
 LARGEST_WINDOW = 25  # each element of a window is a load of its own; 5 by 5 is the largest in common use
+FEW_CHANNELS, SMALL_IMAGE = 3, 128  # by which ATen's cpu/UpSampleKernel.cpp chooses a kernel
 
 
 @dataclass(frozen=True)
@@ -192,6 +193,23 @@ def _whole_factors(small: View, large: View, scales: Sequence[float | None]) -> 
     return whole if len(whole) == small.ndim else None
 
 
+def _is_channels_last(x: View) -> bool:
+    order = [1, *range(x.ndim - 1, 1, -1), 0]  # the fastest first
+    packed = itertools.accumulate((x.sizes[dim] for dim in order), operator.mul, initial=1)
+    return all(x.sizes[dim] == 1 or x.strides[dim] == stride for dim, stride in zip(order, packed))
+
+
+def _ratio_dtype(b: Builder, x: View) -> torch.dtype:
+    """What a position is multiplied by the ratio in. Only the CPU's general kernel follows the tensor."""
+    if x.dtype != torch.float64 or b.target.like_cuda:
+        return torch.float32
+    need(all(isinstance(size, int) for size in b.out.sizes[1:]), "eager's choice of kernel is dynamic")
+    channels, *positions = map(example, b.out.sizes[1:])
+    along_channels = x.ndim > 3 and channels > FEW_CHANNELS and _is_channels_last(x)
+    small_image = x.ndim == 4 and sum(positions) <= SMALL_IMAGE
+    return torch.float32 if along_channels or small_image else torch.float64
+
+
 @lowering(aten.upsample_nearest1d.default, aten.upsample_nearest2d.default, aten.upsample_nearest3d.default)
 def upsample_nearest(b: Builder, x: View, size: Any, *scales: float | None) -> None:
     scales += (None,) * (x.ndim - 2 - len(scales))
@@ -211,7 +229,7 @@ def upsample_nearest(b: Builder, x: View, size: Any, *scales: float | None) -> N
             "an ambiguous ratio",
         )
         ratio = 1 / scale if scale else example(small) / example(large)
-        nearest = (shifted(at).to(torch.float32) * ratio).to(torch.int64)
+        nearest = (shifted(at).to(_ratio_dtype(b, x)) * ratio).to(torch.float32).to(torch.int64)
         source.append(within(apply("minimum", nearest, example(small) - 1), small))
     b.emit((b.out, index, x[source]))
 

@@ -1,5 +1,6 @@
 """Composite ops, forward and backward."""
 
+import contextlib
 import copy
 import math
 
@@ -24,6 +25,14 @@ NORMS = {
     "softmax": lambda: nn.Softmax(1),
     "log_softmax": lambda: nn.LogSoftmax(-1),
 }
+
+
+@contextlib.contextmanager
+def fusing(*eager):
+    """What is compiled inside must become kernels, but for the `eager` ops."""
+    with watching() as built:
+        yield
+    assert built.kernels and set(built.eager_calls) <= set(eager), built.eager_calls
 
 
 def randomized(module):
@@ -57,7 +66,8 @@ def test_the_error_is_at_most_twice_eagers(name, dtype, device):
         return [y, *torch.autograd.grad(y, [x, *model.parameters()], seed)]
 
     exact = results(copy.deepcopy(model).double(), x.double())
-    ours = results(torch.compile(copy.deepcopy(model), backend="fxfuse", options=STRICT), x)
+    with fusing():
+        ours = results(torch.compile(copy.deepcopy(model), backend="fxfuse", options=STRICT), x)
     for got, eager, want in zip(ours, results(model, x), exact):
         assert got.dtype == eager.dtype and (got - want).norm() <= 2 * (eager - want).norm()
 
@@ -171,14 +181,17 @@ FAST = STRICT | {"numerics": "fast"}
 def test_fast_numerics_round_only_when_storing(device):
     x, y = (torch.randn(4096, device=device).bfloat16() for _ in range(2))
     fn = lambda x, y: (x * y + x) * y - x / 3
-    got, exact = torch.compile(fn, backend="fxfuse", options=FAST)(x, y), fn(x.double(), y.double())
+    with fusing():
+        got = torch.compile(fn, backend="fxfuse", options=FAST)(x, y)
+    exact = fn(x.double(), y.double())
     assert (got - exact).norm() < 1.05 * (exact.bfloat16() - exact).norm() < (fn(x, y) - exact).norm()
 
 
 def test_fast_dropout_fuses_and_is_reproducible(device):
     fn = torch.compile(lambda x: (F.dropout(x, 0.25), F.dropout(x, 0.25)), backend="fxfuse", options=FAST)
     x = torch.ones(200, 256, device=device, requires_grad=True)
-    first, second = observe(fn, (x,))["output"]
+    with fusing("randint"):  # which draws the seeds
+        first, second = observe(fn, (x,))["output"]
     assert torch.equal(first, observe(fn, (x,))["output"][0]) and not torch.equal(first, fn(x)[0])
     torch.testing.assert_close(first.unique().cpu(), torch.tensor([0, 4 / 3]))
     kept = first > 0
@@ -200,9 +213,9 @@ def test_fast_random_fills_have_their_distributions(device):
         torch.randn_like(x),
         torch.rand(x.shape, dtype=torch.bfloat16, device=x.device),
     )
-    uniform, normal, coarse = torch.compile(fn, backend="fxfuse", options=FAST)(
-        torch.empty(100_000, device=device)
-    )
+    x = torch.empty(100_000, device=device)
+    with fusing("randint"):
+        uniform, normal, coarse = torch.compile(fn, backend="fxfuse", options=FAST)(x)
     assert uniform.min() >= 0 and uniform.max() < 1 and coarse.max() < 1
     assert (uniform.histc(10, 0, 1) - 10_000).abs().max() < 400
     assert abs(normal.mean()) < 0.02 and abs(normal.std() - 1) < 0.02 and abs((normal**4).mean() - 3) < 0.15

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxfuse._compat.aot import decomposition
-from fxfuse.capture.expansions.table import EXPANSIONS, expands, wide
+from fxfuse.capture.expansions.table import CPU_EXPANSIONS, EXPANSIONS, expands, wide
 
 aten = torch.ops.aten
 NONE, MEAN, SUM = range(3)  # ATen's values for `reduction`
+LEAST_VARIANCE = 1e-12  # ATen's floor for p * (1 - p). In float16 it is zero
 
 
 def _classes(
@@ -26,15 +29,28 @@ def _classes(
     return dim, counted, safe, weights
 
 
-@expands(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+@expands(aten.nll_loss_forward.default, table=CPU_EXPANSIONS)
+@expands(aten.nll_loss2d_forward.default)
 def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> Any:
     dim, counted, safe, weights = _classes(x, target, weight, ignore_index)
-    picked = -wide(x.gather(dim, safe))
-    losses = torch.where(counted, picked if weight is None else picked * weights, 0)
+    picked = -x.gather(dim, safe)
+    losses = wide(torch.where(counted, picked if weight is None else (picked * weights).to(x.dtype), 0))
     if reduction == NONE and x.ndim > 1:
         return losses, None
     total = weights.to(losses.dtype).sum()
     return losses.sum() / total if reduction == MEAN else losses.sum(), total
+
+
+@expands(aten.nll_loss_forward.default)
+def nll_loss_on_cuda(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
+) -> Any:
+    """The mean of a lone sample is its unweighted loss, and so is 0, not NaN, if the sample is ignored."""
+    loss, total = nll_loss(x, target, weight, reduction, ignore_index)
+    if x.ndim > 1 or reduction != MEAN:
+        return loss, total
+    unweighted, counted = nll_loss(x, target, None, SUM, ignore_index)
+    return torch.where((total == 0) & (counted != 0), math.nan, unweighted), total
 
 
 @expands(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
@@ -56,16 +72,55 @@ def nll_loss_backward(
     return torch.where(classes == safe.int(), torch.where(counted, grad, 0), 0)
 
 
-for _op in (
-    aten.mse_loss,
-    aten.mse_loss_backward,
-    aten.smooth_l1_loss,
-    aten.smooth_l1_loss_backward,
-    aten.huber_loss,
-    aten.huber_loss_backward,
-    aten.soft_margin_loss,
-    aten.soft_margin_loss_backward,
-    aten.binary_cross_entropy_with_logits,
-    aten.binary_cross_entropy_backward,
-):
-    EXPANSIONS[_op.default] = decomposition(_op.default)
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
+
+
+def _share(x: Tensor, reduction: int) -> float:
+    """How much each element's loss counts in the result."""
+    return 1 / x.numel() if reduction == MEAN else 1.0
+
+
+def _distance_loss(op: Any, x: Tensor, target: Tensor, reduction: int = MEAN, *rest: Any) -> Tensor:
+    """Eager rounds each element's loss, which may overflow there, before it adds them up."""
+    return _reduced(decomposition(op)(x, target, NONE, *rest), reduction)
+
+
+for _op in (aten.mse_loss.default, aten.smooth_l1_loss.default, aten.huber_loss.default):
+    expands(_op)(functools.partial(_distance_loss, _op))
+
+
+@expands(aten.mse_loss_backward.default)
+def mse_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return (x - target) * (2 * _share(x, reduction)) * grad
+
+
+@expands(aten.smooth_l1_loss_backward.default)
+def smooth_l1_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
+    slope = ((wide(x) - wide(target)) / beta).clamp(-1, 1)  # which keeps a NaN, as `sign` wouldn't
+    return slope * _share(x, reduction) * wide(grad)
+
+
+@expands(aten.soft_margin_loss.default)
+def soft_margin_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
+    """Eager makes this and its gradient of these very ops, so they overflow where its do."""
+    return _reduced((-x * target).to(x.dtype).exp().log1p(), reduction)
+
+
+@expands(aten.soft_margin_loss_backward.default)
+def soft_margin_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    odds = (-target * x).exp()
+    return target * odds * -_share(x, reduction) / (odds + 1) * grad
+
+
+@expands(aten.binary_cross_entropy_backward.default)
+def binary_cross_entropy_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
+) -> Tensor:
+    slope = grad * (x - target) / ((1 - x) * x).clamp(min=LEAST_VARIANCE)
+    slope = slope if weight is None else slope * weight
+    return slope / x.numel() if reduction == MEAN else slope
+
+
+for _op in (aten.huber_loss_backward.default, aten.binary_cross_entropy_with_logits.default):
+    EXPANSIONS[_op] = decomposition(_op)
