@@ -103,7 +103,7 @@ def _map_fields(x: Any, convert: Callable[[Any], Any]) -> Any:
     """A record in a node's meta may hold traced values too."""
     if isinstance(x, type) or not is_dataclass(x):
         return x
-    return replace(x, **fx.node.map_aggregate(vars(x), convert))
+    return replace(x, **fx.node.map_aggregate(vars(x), convert))  # type: ignore[type-var]
 
 
 def _meta_tensor(form: _Tensor, storage: torch.UntypedStorage, layout: Any) -> Tensor:

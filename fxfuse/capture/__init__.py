@@ -11,6 +11,7 @@ from torch import fx
 from fxfuse._compat import aot
 from fxfuse._compat.fakes import fake_kernels
 from fxfuse.capture.cleanup import clean_up
+from fxfuse.capture.derivatives import select_gradients
 from fxfuse.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA, LAYOUTS, MISSING_FAKES
 from fxfuse.capture.expand import expand
 from fxfuse.capture.exposure import AS_TRACED, Unread, hand_over, off_limits, read_by_backward
@@ -37,6 +38,8 @@ def capture(
     """
 
     def prepare(module: fx.GraphModule) -> None:
+        if not planning:
+            select_gradients(module.graph)
         if target:
             expand(module.graph, target)
         clean_up(module.graph)
