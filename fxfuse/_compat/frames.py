@@ -17,5 +17,5 @@ def skip_if_streams_switch(gm: fx.GraphModule) -> None:
 
 
 def is_for_dynamo(error: Exception) -> bool:
-    """Whether Dynamo answers it by tracing again, or by breaking the graph."""
-    return isinstance(error, (exc.TorchDynamoException, *exc.exceptions_allowed_to_be_fallback))
+    """Whether Dynamo answers it by tracing again. On an op with no fake kernel, `fullgraph` would raise."""
+    return isinstance(error, exc.TorchDynamoException)
