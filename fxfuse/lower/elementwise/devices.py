@@ -93,6 +93,7 @@ CLAMP_ORDERS_ZEROS = Difference(cpu=False, cuda=torch.__version__ < "2.14")  # 2
 NAN_IS_BELOW = Difference(cpu=True, cuda=False)
 
 LOG_SIGMOID_READS_BUFFER = Difference(cpu=True, cuda=False)  # its gradient; else it recomputes exp(-|x|)
+FOREACH_HAS_KERNELS = Difference(cpu=False, cuda=True)  # else a `_foreach` op is a loop over the plain one
 INTEGER_DIVISION_RAISES = Difference(cpu=True, cuda=False)  # on a divisor of zero
 
 ADDCMUL = Difference[_Formula](cpu=lambda x, value, a, b: fma(value * a, b, x), cuda=_cuda_addcmul)

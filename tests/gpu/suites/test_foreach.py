@@ -1,0 +1,1 @@
+from tests.capture.test_foreach import *  # noqa: F403

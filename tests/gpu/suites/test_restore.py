@@ -1,0 +1,1 @@
+from tests.capture.test_restore import *  # noqa: F403
