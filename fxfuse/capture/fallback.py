@@ -80,7 +80,3 @@ def _written(gm: fx.GraphModule, sources: Sequence[fx.Node]) -> set[int]:
         for at, node in enumerate(sources)
         if tensors.was_written(value_of(node)) or not targets.isdisjoint(_storages([node]))
     }
-
-
-def checking_overlap(gm: fx.GraphModule, inputs: Sequence[Any], compiled: Function) -> Function:
-    return guarding_overlap(gm, inputs)(compiled)

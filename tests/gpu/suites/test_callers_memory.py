@@ -1,0 +1,1 @@
+from tests.test_callers_memory import *  # noqa: F403

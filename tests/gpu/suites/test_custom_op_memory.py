@@ -1,0 +1,1 @@
+from tests.test_custom_op_memory import *  # noqa: F403

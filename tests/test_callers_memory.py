@@ -1,0 +1,141 @@
+"""Memory that the caller can see holds what it would in eager."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fxfuse.capture.writes import order_foreach_writes
+from tests.support.scenarios import PATHS, assert_plays_alike, like_eager, random
+
+# Views of written arguments
+
+
+@like_eager
+def test_views_of_a_written_argument_are_never_overwritten(compile, device):
+    def fn(a, b, c, d):
+        a[:, 1:3] = 7
+        b.mul_(2)
+        c.add_(1)
+        d[0] += 1
+        reinterpreted = a.view(torch.uint8) ^ 1, b.view(torch.float64).neg(), c.as_strided((4,), (1,)) * 3
+        return reinterpreted, torch.view_as_complex(d).neg()
+
+    args = (
+        torch.arange(8, dtype=torch.int32, device=device).view(2, 4),
+        *(random(device, 4, 2) for _ in "bcd"),
+    )
+    return compile(fn)(*args), args
+
+
+@like_eager
+def test_views_of_a_copy_or_of_an_equal_value_are_never_overwritten(compile, device):
+    def fn(x):
+        y, z = x @ x, x @ x
+        return z.view(torch.uint8) ^ 1, (x @ y).clone().view(torch.int16) + 1, y + 1
+
+    return compile(fn)(random(device, 4, 4).mul(4).round())
+
+
+# Arguments that share memory but no storage
+
+WRAPPERS = torch.from_numpy, torch.from_dlpack, lambda array: torch.frombuffer(array, dtype=torch.float32)
+
+
+def on_the_cpu(scenario):
+    @pytest.mark.parametrize("path", PATHS)
+    def test(path, interpreter):
+        assert assert_plays_alike(scenario, "cpu", backend="fxfuse", options=PATHS[path]).plans
+
+    return test
+
+
+@on_the_cpu
+def test_arguments_see_writes_through_another_storage(compile, device):
+    def fn(x, y):
+        before = y.clone()
+        x.mul_(2)
+        return before + 1, y + 1
+
+    compiled, array = compile(fn), np.arange(16, dtype="float32")
+    places = [(wrap, start) for wrap in WRAPPERS for start in (0, 8, 3, 4, 0)]
+    return [
+        compiled(wrap(array[:4]), wrap(array[start : start + 4])) for wrap, start in places
+    ], array.tolist()
+
+
+@on_the_cpu
+def test_only_a_later_and_longer_call_may_overlap(compile, device):
+    compiled, array = (
+        compile(lambda a, b: a.mul_(2).add_(1) + b, dynamic=True),
+        np.arange(64, dtype="float32"),
+    )
+    parts = [(array[: 2 * n : 2], array[16 : 16 + n]) for n in (6, 8, 12, 7)]
+    return [compiled(*map(torch.from_numpy, each)) for each in parts], array.tolist()
+
+
+@on_the_cpu
+def test_writes_that_raise_no_version_are_seen_through_another_storage(compile, device):
+    def statistics(x, mean, variance, other):
+        return F.batch_norm(x, mean, variance, training=True) + other
+
+    def through_data(x, mean, variance, other):
+        mean.data.add_(variance)
+        return x * other
+
+    seen = []
+    for fn in map(compile, (statistics, through_data)):
+        x, mean, variance = random(device, 4, 3), random(device, 3), torch.ones(3)
+        seen += [fn(x, mean, variance, other) for other in (torch.ones(3), torch.from_numpy(mean.numpy()))]
+    return seen
+
+
+@on_the_cpu
+def test_parameters_buffers_constants_and_arrays_may_share_an_arguments_memory(compile, device):
+    model, constant = torch.nn.BatchNorm1d(3).requires_grad_(False), torch.ones(3)
+    array, fixed = np.ones(3, "float32"), torch.compiler.assume_constant_result(lambda: constant)
+    compiled = compile(
+        lambda x: x.mul_(2) + model.weight + model.running_var + fixed() + torch.from_numpy(array)
+    )
+    shared = array, *(each.numpy() for each in (torch.ones(3), model.weight, model.running_var, constant))
+    return [compiled(torch.from_numpy(each)) for each in shared]
+
+
+@like_eager
+def test_arguments_see_writes_through_dlpack(compile, device):
+    compiled, x = compile(lambda a, b: a.mul_(2).add_(1) + b), random(device, 8)
+    return compiled(x, random(device, 8)), compiled(x, torch.from_dlpack(x)), x
+
+
+# In-place `_foreach`
+
+
+@like_eager
+def test_each_position_of_a_foreach_sees_the_writes_before_it(compile, device):
+    def fn(a, b, c, d, e):
+        torch._foreach_mul_([a, b], [b, a])
+        torch._foreach_add_([c, c], 1)
+        torch._foreach_copy_([d[0], d[1], d[2]], [d[2], d[0], d[1]])
+        torch._foreach_mul_([e[0, 0], e[1]], e[0, 0])
+        f, g = a + 1, b + 1
+        torch._foreach_addcmul_([f, g[1:]], [g, f[1:]], [g, a[1:]], [0.5, 2])
+        torch._foreach_lerp_([f[:3], f[1:]], [a[:3], b[:3]], 0.25)
+        torch._foreach_neg_([c[:2], c[1:]])
+        return f, g
+
+    if device != "cpu":
+        pytest.skip("eager's positions race on CUDA")
+    args = *(random(device, 4) for _ in "abc"), random(device, 3, 4), random(device, 2, 4)
+    return compile(fn)(*args), args
+
+
+def test_separate_parts_of_a_flat_buffer_stay_in_one_foreach():
+    graphs = []
+
+    def backend(gm, inputs):
+        order_foreach_writes(gm)
+        graphs.append(gm)
+        return gm
+
+    torch.compile(lambda x: torch._foreach_add_([x[:4], x[4:]], 1), backend=backend)(torch.ones(8))
+    assert [node.target for node in graphs[0].graph.nodes].count(torch._foreach_add_) == 1
