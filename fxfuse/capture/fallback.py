@@ -15,6 +15,7 @@ from fxfuse._compat import tensors
 from fxfuse._compat.custom_ops import TRITON_LAUNCH
 from fxfuse._compat.storage import storage_of
 from fxfuse.capture.overlap import Overlap, overlap_test, overlaps
+from fxfuse.capture.rejected_writes import may_reject_a_write
 from fxfuse.capture.writes import writes_untraceably
 from fxfuse.rewrite.facts import value_of, written_by
 
@@ -28,6 +29,8 @@ def needs_eager(gm: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     argument from the wrong one.
     """
     if tensors.in_forward_mode() or any(map(tensors.is_fake, inputs)) or writes_untraceably(gm):
+        return True
+    if may_reject_a_write(gm):  # only eager can say
         return True
     arguments = gm.graph.find_nodes(op="placeholder")
     if not ((written := _written(gm, arguments)) and _traced_overlaps(inputs, written)):
