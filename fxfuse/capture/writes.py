@@ -10,12 +10,14 @@ from torch import Tensor, fx
 from fxfuse._compat.aten import name_of
 from fxfuse._compat.rewriting import is_plain
 from fxfuse._compat.storage import shares_memory, storage_of
-from fxfuse._compat.symbolic import is_expanded
+from fxfuse._compat.symbolic import is_expanded, to_size
 from fxfuse.capture.overlap import may_overlap
+from fxfuse.capture.strides import is_row_major
 from fxfuse.rewrite.facts import call_of, tensors_in, value_of, written_by
 from fxfuse.rewrite.spelling import has_tag
 
-_KEEP_LAYOUT = ("add", "sub", "mul", "setitem", "copy", "index_put", "zero", "fill", "requires_grad")
+_KEEP_STRIDES = ("setitem", "copy", "index_put", "zero", "fill", "requires_grad")
+_KEEP_ORDER = ("add", "sub", "mul")  # of the dimensions that are longer than 1
 
 
 def keep_layouts(gm: fx.GraphModule) -> None:
@@ -110,10 +112,14 @@ def _may_lose_layout(node: fx.Node) -> bool:
     traced = value_of(node)
     if not (isinstance(traced, Tensor) and node.args and value_of(node.args[0]) is traced):
         return False
-    if not (is_plain(traced) and (call := call_of(node)) and call.inplace) or call.op in _KEEP_LAYOUT:
+    if not (is_plain(traced) and (call := call_of(node)) and call.inplace):
         return False
+    if call.op in _KEEP_STRIDES or has_tag(call.op + "_", "inplace_view"):
+        return False
+    if traced.ndim > 1 and 1 in map(to_size, traced.shape):  # any operand may decide such a stride
+        return not all(is_row_major(x) for each in node.all_input_nodes for x in _plain_results(each))
     unary = len(node.all_input_nodes) == 1 and has_tag(call.op, "pointwise") and call.op != "mvlgamma"
-    return not (unary or has_tag(call.op + "_", "inplace_view") or traced.is_contiguous())
+    return not (unary or call.op in _KEEP_ORDER or traced.is_contiguous())
 
 
 def writes_untraceably(gm: fx.GraphModule) -> bool:
