@@ -24,9 +24,9 @@ from fxfuse.rewrite.spelling import Call, has_tag
 def may_reject_a_write(gm: fx.GraphModule) -> bool:
     for node in (node for module in graph_modules(gm) for node in module.graph.nodes):
         call = call_of(node)
-        if not call or "::" in call.op or not (destinations := written_by(node, call)):
+        if not call or "::" in call.op or not (call.inplace or "out" in node.kwargs):
             continue
-        written = tensors_in([value_of(each) for each in destinations])
+        written = tensors_in([value_of(each) for each in written_by(node, call)])
         operands = tensors_in([value_of(each) for each in node.all_input_nodes])
         if not (written and all(map(compat.is_plain, operands))):
             continue
@@ -43,7 +43,7 @@ def _is_elementwise(op: str) -> bool:
 
 def _reads_what_it_writes(node: fx.Node, call: Call, destination: Tensor) -> bool:
     """As in `x[1:] += x[:-1]`. Eager looks only at dense tensors, and lets each element read itself."""
-    given = leaves([call.args[1:] if call.inplace else call.args, {**call.kwargs, "out": None}])
+    given = leaves([call.args[1:] if call.inplace else call.args, {**call.kwargs, "self": None, "out": None}])
     sources = tensors_in(list(map(value_of, given)))
     sources = [x for x in sources if storage_of(x) == storage_of(destination)]
     if not sources or call.op.startswith("_foreach_"):
