@@ -1,0 +1,1 @@
+from tests.test_errors import *  # noqa: F403

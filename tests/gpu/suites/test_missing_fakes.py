@@ -1,0 +1,1 @@
+from tests.test_missing_fakes import *  # noqa: F403
