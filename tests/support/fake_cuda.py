@@ -3,13 +3,14 @@
     python -m tests.support.fake_cuda PYTEST_ARGUMENTS
 
 A launch is decoded from the bytes that reach the driver, and its PTX is run in the emulator. An ATen op runs
-its CPU kernel on the same memory. Both are deferred under graph capture. All streams run at once and in
+its CPU kernel on the same memory, corrected to CUDA's bits where cuda_eager.py has a model. Both are deferred under graph capture. All streams run at once and in
 order, so a missing wait between streams does not show.
 """
 
 import contextlib
 import ctypes
 import functools
+import gc
 import re
 import struct
 import sys
@@ -27,7 +28,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
 from fxfuse.runtime.build import Binary  # noqa: E402
 from fxfuse.runtime.memory import raw  # noqa: E402
-from tests.support import ptx  # noqa: E402
+from tests.support import cuda_eager, ptx  # noqa: E402
 
 FORMATS = {"i1": "?", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "fp64": "d"}
 
@@ -195,7 +196,9 @@ def run_on_host(op, *args, **kwargs):
         remaining = iter(stand_ins)
         args, kwargs = tree_map_only(torch.Tensor, lambda _: next(remaining), template)
         with random_stream(device) if is_random and not capturing(stream) else contextlib.nullcontext():
-            return op(*args, **kwargs)
+            if stand_ins is not aliases:  # only the results' layouts are wanted
+                return op(*args, **kwargs)
+            return cuda_eager.call(op, args, kwargs, host_scalars)
 
     def on_device(result):
         for real, stand_in in zip(tensors, stand_ins):
@@ -209,6 +212,7 @@ def run_on_host(op, *args, **kwargs):
                 target.copy_(result)
 
     aliases = [on_host(x) for x in tensors]
+    host_scalars = [x for x in tensors if not x.is_cuda and not x.ndim]
     deferred = capturing(stream)
     stand_ins = (
         [torch.empty_like(x, device="meta") if x.is_cuda else x for x in tensors] if deferred else aliases
@@ -272,5 +276,6 @@ with warnings.catch_warnings(action="ignore"):  # of overriding kernels
 if __name__ == "__main__":
     import pytest
 
+    gc.freeze()  # so that no collection walks the imported modules
     sys.modules["tests.support.fake_cuda"] = sys.modules[__name__]
     sys.exit(pytest.main(["-p", "no:xdist", "-p", "no:cacheprovider", *sys.argv[1:]]))  # in this process

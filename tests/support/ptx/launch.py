@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fxfuse.collection import without_collection
 from tests.support.ptx import races
 from tests.support.ptx.blocks import blocks_of
 from tests.support.ptx.memory import GlobalMemory
@@ -22,7 +23,8 @@ class Kernel:
     tables: dict  # the module's, as arrays whose addresses the kernel can use
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(16)
+@without_collection()
 def load(ptx):
     module = parse(ptx)
     blocks = {function: blocks_of(function) for function in module.functions.values()}
