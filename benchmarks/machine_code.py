@@ -17,13 +17,17 @@ from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
 import fxfuse
-from benchmarks import plan, sass
+from benchmarks import plan, sass, sectors
 from benchmarks.cases import CASES, select
-from fxfuse.codegen.kernel import write_kernel
-from fxfuse.ir.sizes import example
+from fxfuse.codegen.indexing import Pointer, Scalar
+from fxfuse.codegen.kernel import Generated, write_kernel
+from fxfuse.codegen.kernel import Table as PointerTable
+from fxfuse.ir.buffers import SECTOR, Buffer
+from fxfuse.ir.sizes import example, symbols_of
+from fxfuse.ir.steps import Graph
 from fxfuse.report.formats import markdown_table
 from fxfuse.report.tables import Table
-from fxfuse.runtime.build import build
+from fxfuse.runtime.build import Binary, build
 from fxfuse.schedule.facts import Questions
 from fxfuse.schedule.launches import Launch
 from fxfuse.schedule.tile import WARP
@@ -38,6 +42,8 @@ class Launched:
     warps: int
     shared: int
     parts: list[sass.Work]
+    sectors: float
+    wanted: float  # bytes
 
     def total(self, key: str) -> float:
         return sum(getattr(part, key) for part in self.parts)
@@ -63,9 +69,25 @@ def ours(name: str) -> Iterator[Launched]:
             for member, binary in zip(launch.members, build(sources, H100.capability)):
                 trips = -(-example(member.loop.size) // member.loop.block) if member.loop else 1
                 parts.append(sass.work(binary.sass, example(member.programs) * launch.warps * WARP, trips))
-            yield Launched(
-                kernel.name, kernel.registers, kernel.spills, launch.warps, kernel.binary.shared, parts
-            )
+            used = kernel.registers, kernel.spills, launch.warps, kernel.binary.shared
+            touched = _sectors(write_kernel(launch, (), facts, False), kernel.binary, program.graph)
+            yield Launched(kernel.name, *used, parts, *touched)
+
+
+def _sectors(generated: Generated, binary: Binary, graph: Graph) -> tuple[float, float]:
+    tensors = sectors.Tensors()
+    given = (size for each in graph.inputs if isinstance(each, Buffer) for size in each.sizes + each.strides)
+    symbols = {symbol.text: symbol.example for size in given for symbol in symbols_of(size)}
+
+    def value(argument: Pointer | Scalar | PointerTable) -> int:
+        if isinstance(argument, PointerTable):
+            return tensors.address("table", list(map(value, argument.entries)))
+        if isinstance(argument, Pointer):
+            return tensors.address(argument.buffer.home) + argument.offset * argument.buffer.dtype.itemsize
+        return 0 if argument.dtype.is_floating_point else eval(argument.source, {}, symbols)
+
+    arguments = list(map(value, generated.arguments))
+    return sectors.count(binary.ptx, (example(generated.grid), 1, 1), arguments, binary.shared, tensors)
 
 
 def theirs(found: dict[str, Any]) -> Iterator[Launched]:
@@ -87,10 +109,18 @@ class Side:
     def total(self, key: str) -> float:
         return sum(each.total(key) for each in self.launches)
 
+    @property
+    def waste(self) -> float:
+        """Bytes in the sectors that its warps touch, over the bytes that they want."""
+        return (
+            SECTOR * sum(each.sectors for each in self.launches) / sum(each.wanted for each in self.launches)
+        )
+
 
 COLUMNS: dict[str, Callable[[Side], str]] = {
     "instructions": lambda side: f"{side.total('instructions') / side.elements:.1f}",
     "access width": lambda side: f"{side.total('nbytes') / side.total('accesses'):.1f}",
+    "sectors": lambda side: f"{side.waste:.2f}",
     "registers": lambda side: str(side.main.registers),
     "occupancy": lambda side: f"{sass.occupancy(side.main.registers, side.main.warps, side.main.shared):.0%}",
     "spills": lambda side: str(max(each.spills for each in side.launches)),

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from torch._inductor import config
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.triton_heuristics import GridExpr
 
+from benchmarks import sectors
 from benchmarks.cases import CASES
 from benchmarks.inductor_plan import built_kernels, compile_to_source, tracing
 from benchmarks.inductor_wrappers import launches
@@ -38,9 +40,16 @@ def work(name: str) -> dict[str, Any]:
 def _launch(tuner: Any, built: Any, arguments: list[int | None]) -> dict[str, Any]:
     names = [name for name in tuner.triton_meta["signature"] if name not in built.config.kwargs]
     given = dict(zip([*names, *tuner.inductor_meta.get("extra_launcher_args", ())], arguments))
-    cubin = getattr(built.kernel, "cubin_raw", None) or built.kernel.asm["cubin"]
+    cubin = built.kernel.asm["cubin"]
     blocks, warps, used = built.config.kwargs, built.config.num_warps, usage(cubin, tuner.fn.__name__)
-    programs = math.prod(GridExpr.from_meta(tuner.inductor_meta, built.config).eval_slow(given))
+    grid = GridExpr.from_meta(tuner.inductor_meta, built.config).eval_slow(given)
+    programs, shared, tensors = math.prod(grid), built.kernel.metadata.shared, sectors.Tensors()
+    values = [
+        tensors.address(name) if kind.startswith("*") else int(given[name] or 0)
+        for name, kind in tuner.triton_meta["signature"].items()
+        if kind != "constexpr"
+    ]
+    touched, wanted = sectors.count(built.kernel.asm["ptx"], grid, values, shared, tensors)
     if "RSPLIT_SIZE" in blocks:
         trips = blocks["RSPLIT_SIZE"] // blocks["XBLOCK"]
     else:
@@ -52,10 +61,13 @@ def _launch(tuner: Any, built: Any, arguments: list[int | None]) -> dict[str, An
         "registers": used["REG"],
         "spills": used["STACK"] // 4,
         "warps": warps,
-        "shared": getattr(built.kernel, "metadata", built.kernel).shared,
+        "shared": shared,
+        "sectors": touched,
+        "wanted": wanted,
         "parts": [(dump(cubin, "-sass"), programs * warps * 32, trips)],
     }
 
 
 if __name__ == "__main__":
+    config.use_static_cuda_launcher = False  # which would drop each kernel's PTX
     serve(work)

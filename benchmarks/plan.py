@@ -67,7 +67,7 @@ def from_inductor(worker: str, names: Sequence[str], fresh: bool) -> dict[str, C
 
 def _key(worker: str, case: Case) -> str:
     """Of all that Inductor's plan depends on."""
-    sources = [f"{worker}.py", "inductor_plan.py", "inductor_wrappers.py", "mock_h100.py"]
+    sources = [f"{worker}.py", "inductor_plan.py", "inductor_wrappers.py", "mock_h100.py", "sectors.py"]
     facts = [torch.__version__, torch.backends.opt_einsum.is_available()]
     if isinstance(case, Model):
         sources += ["models.py", "unet.py"]

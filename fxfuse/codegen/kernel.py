@@ -26,6 +26,7 @@ from fxfuse.rules.chains import chain_name
 from fxfuse.schedule.cost import traffic
 from fxfuse.schedule.facts import Facts
 from fxfuse.schedule.launches import Launch
+from fxfuse.schedule.tile import Tiled
 
 NAMED_OPS, NAME_LENGTH = 4, 18  # a kernel's name takes no further op after either
 QUOTED_LINES = 12  # of the user's, at the top of a kernel
@@ -48,6 +49,7 @@ class Generated:
     ops: tuple[str, ...]
     lines: tuple[str, ...]  # the user's
     bytes_moved: int
+    tile: str  # of its largest part, such as "4x256, 4 warps"
 
 
 def write_kernel(launch: Launch, overwriting: Collection[Value], facts: Facts, fast: bool) -> Generated:
@@ -71,7 +73,8 @@ def write_kernel(launch: Launch, overwriting: Collection[Value], facts: Facts, f
     source = KernelSource(name, text, params, constants, launch.warps, fast, asserts, scatters)
     moved = sum(body.bytes_moved for body, _ in members) + 8 * len(module.table)
     arguments = (*module.arguments, Table(tuple(module.table))) if module.table else tuple(module.arguments)
-    return Generated(source, arguments, sum(programs for _, programs in members), ops, lines, moved)
+    tile = f"{'x'.join(str(dim.block) for dim in _main(launch).dims) or 1}, {launch.warps} warps"
+    return Generated(source, arguments, sum(programs for _, programs in members), ops, lines, moved, tile)
 
 
 def ops_of(origins: Iterable[Origin]) -> tuple[str, ...]:
@@ -79,9 +82,13 @@ def ops_of(origins: Iterable[Origin]) -> tuple[str, ...]:
     return tuple(op for op, _ in dict.fromkeys((origin.op, origin.call) for origin in origins))
 
 
+def _main(launch: Launch) -> Tiled:
+    return max(launch.members, key=lambda member: traffic(member.kernel))
+
+
 def _name(launch: Launch) -> str:
     """After the first ops of the member that moves the most."""
-    main = max(launch.members, key=lambda member: traffic(member.kernel)).kernel
+    main = _main(launch).kernel
     ops = ops_of(sorted(main.origins))
     distinct = list(dict.fromkeys(_NOISE.sub("", op) for op in ops if op not in _UNREMARKABLE)) or ["copy"]
     lengths = itertools.accumulate(map(len, distinct[:NAMED_OPS]), initial=0)

@@ -40,15 +40,8 @@ def fastest(candidates: Sequence[tuple[KernelSource, int]], args: Sequence[Any],
             return int(remembered)
         if is_capturing():
             return 0
-        launches = {}
-        for index, binary in enumerate(build([source for source, _ in candidates], capability)):
-            try:
-                if isinstance(binary, Binary):
-                    launches[index] = cuda.launcher(binary, device.index), candidates[index][1]
-            except BuildError as error:
-                log.info("not timed: %s", error)
         try:
-            times = _time(launches, args, device, gpu.L2_cache_size)
+            times = timings(candidates, args, device)
         except torch.OutOfMemoryError:
             log.info("%s was not tuned: no memory for copies of its arguments", candidates[0][0].name)
             return 0
@@ -56,6 +49,20 @@ def fastest(candidates: Sequence[tuple[KernelSource, int]], args: Sequence[Any],
     log.debug("%s: candidate %d of %s ms", candidates[0][0].name, winner, times)
     cache.write("tuning", key, b"%d" % winner)
     return winner
+
+
+def timings(
+    candidates: Sequence[tuple[KernelSource, int]], args: Sequence[Any], device: torch.device
+) -> dict[int, float]:
+    """Milliseconds by index, for the candidates that can be built and loaded."""
+    gpu, launches = torch.cuda.get_device_properties(device), {}
+    for index, binary in enumerate(build([source for source, _ in candidates], gpu.major * 10 + gpu.minor)):
+        try:
+            if isinstance(binary, Binary):
+                launches[index] = cuda.launcher(binary, device.index), candidates[index][1]
+        except BuildError as error:
+            log.info("not timed: %s", error)
+    return _time(launches, args, device, gpu.L2_cache_size)
 
 
 def _form(arg: Any) -> Any:

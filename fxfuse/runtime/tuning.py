@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,9 @@ from fxfuse.target import Target
 
 
 class Tuner:
+    # Factors of the default's warps, and of its largest free block.
+    scales: Sequence[tuple[float, float]] = ((2, 1), (0.5, 1), (1, 2), (1, 0.5), (2, 2), (2, 4))
+
     def __init__(self, plan: Plan, target: Target) -> None:
         self.plan, self.target = plan, target
         self.launches = {
@@ -36,7 +39,8 @@ class Tuner:
         """The cost model's choice, and then those near it that take the same arguments."""
         default = self.plan.kernels[launch]
         yield default
-        for members in zip(*(neighbours(replace(member, warps=launch.warps)) for member in launch.members)):
+        tiles = (replace(member, warps=launch.warps) for member in launch.members)
+        for members in zip(*(neighbours(each, self.scales) for each in tiles)):
             if None not in members:
                 other = self.plan.written(Launch(members, members[0].warps))
                 if (other.arguments, other.source.params) == (default.arguments, default.source.params):
@@ -53,9 +57,13 @@ class Tuner:
         namespace |= {"_empty": cuda.empty_strided, "_conform": conform, "_Table": Table}
         return Platform(namespace, launch, lambda at, entries: f"_Table(({entries}))", by_address=False)
 
+    def choose(self, at: int, grids: list[int], args: Sequence[Any]) -> int:
+        sources = [each.source for each in self.candidates[at]]
+        return fastest(list(zip(sources, grids)), args, self.target.device)
+
     def launch(self, at: int, grids: list[int], *args: Any) -> None:
         device, candidates = self.target.device, self.candidates[at]
-        best = fastest([(each.source, grid) for each, grid in zip(candidates, grids)], args, device)
+        best = self.choose(at, grids, args)
         self.winners[self.launches[at]] = candidates[best]
         (binary,) = build([candidates[best].source], self.target.gpu.capability)
         assert isinstance(binary, Binary)

@@ -105,10 +105,10 @@ def _rescaled(tiled: Tiled, free: Dim | None, factor: float, warps: int) -> Tile
     return replace(tiled, dims=dims, warps=warps, loads_once=False)
 
 
-def neighbours(tiled: Tiled) -> Iterator[Tiled | None]:
-    """Tiles worth timing: twice and half the warps and the largest free block. None where one won't do."""
+def neighbours(tiled: Tiled, scales: Sequence[tuple[float, float]]) -> Iterator[Tiled | None]:
+    """With its warps and its largest free block times each pair of factors. None where one won't do."""
     free = _largest_free(tiled)
-    for more_warps, larger in ((2, 1), (0.5, 1), (1, 2), (1, 0.5), (2, 2), (2, 4)):
+    for more_warps, larger in scales:
         other = _rescaled(tiled, free, larger, int(tiled.warps * more_warps))
         has_room = larger == 1 or (free and 1 <= free.block * larger <= _room(free.axes))
         usable = has_room and 1 <= other.warps <= WARP and other.elements_per_thread <= MOST_PER_THREAD

@@ -1,12 +1,16 @@
 """torch.compile's CUDA path, from Dynamo to the driver. Run by test_stand_in.py."""
 
 import copy
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks import tiles, tiles_worker
+from benchmarks.cases import CASES
+from benchmarks.workloads import TINY
 from fxfuse._compat import triton_compiler
 from fxfuse.runtime import build, graph, warm
 from tests.gpu.test_runtime import randn
@@ -140,3 +144,12 @@ def test_a_warm_start_neither_plans_nor_builds(options, monkeypatch):
         build._binary.cache_clear()
         monkeypatch.setattr(graph, "plan", None)
         monkeypatch.setattr(triton_compiler, "compile_kernel", None)
+
+
+def test_the_sweep_of_tiles_finds_the_fastest(monkeypatch):
+    monkeypatch.setitem(CASES, "tiny", TINY["swiglu_train"])
+    monkeypatch.setattr(tiles_worker, "SCALES", (1, 2))
+    monkeypatch.setattr(gpu, "milliseconds", lambda launch: 1e4 / launch.block[0] / launch.grid[0])
+    text = tiles.report({"tiny": tiles_worker.survey("tiny")}, ["tiny", "rope"])
+    assert len(re.findall(r"tiny .* 1024, 4 warps .* 1024, 8 warps +2\.00", text)) == 2, text
+    assert "Over 2 launches the default takes 2.00x" in text and "not reached: rope" in text

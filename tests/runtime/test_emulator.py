@@ -182,7 +182,7 @@ def test_warps_race_unless_a_barrier_orders_them(name):
 
 
 def test_no_barrier_orders_programs_even_in_different_batches():
-    body = "setp.eq.s32 %last, %ctaid.x, 599; @%last ld.global.b32 %r, [%y]; bar.sync 0; st.global.b32 [%out], %i;"
+    body = "setp.eq.s32 %p, %ctaid.x, 599; @%p ld.global.b32 %r, [%y]; bar.sync 0; st.global.b32 [%out], %i;"
     with pytest.raises(ptx.Race, match="programs 0 and 599 race in global memory"):
         launch(body, programs=600)
 
@@ -195,6 +195,11 @@ def test_stores_to_one_address_race_only_if_their_values_differ():
         launch("shr.u32 %r, %ctaid.x, 9; st.global.b32 [%y], %r;", programs=600)
 
 
+def test_atomic_additions_all_count():
+    body = f"st.global.b32 [%y], 0; bar.sync 0; atom.global.gpu.relaxed.add.f32 %r, [%y], {f32(1)};"
+    assert launch(body)[0][0] == bits(64)
+
+
 FAULTS = {
     "ld.global.b32 %r, [%in+-4096];": "out of bounds",
     "st.global.b32 [%out+4], 0;": "out of bounds",
@@ -202,7 +207,7 @@ FAULTS = {
     "st.shared.b32 [%own+4], 0;": "out of bounds in shared",
     "st.shared.b16 [%own], 0; ld.shared.b32 %r, [%own];": "shared memory that nothing wrote",
     "st.global.b32 [%out], %never;": "nothing wrote",
-    "setp.lt.s32 %p, %t, 63; @%p mov.b32 %r, 1; add.s32 %r, %r, 1; st.global.b32 [%out], %r;": "nothing wrote",
+    "setp.lt.s32 %p, %t, 63; @%p mov.b32 %r, 1; neg.s32 %r, %r; st.global.b32 [%out], %r;": "nothing wrote",
     "add.s64 %a, %in, %never; ld.global.b32 %r, [%a];": "nothing wrote",
     "setp.eq.s32 %p, %never, 0; @%p ret;": "nothing wrote",
     "setp.lt.s32 %p, %t, 32; @%p bra on; bar.sync 0; ret; on: bar.sync 0;": "wait for each other",

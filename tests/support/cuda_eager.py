@@ -4,7 +4,7 @@ The stand-in GPU runs eager ops on the CPU, and these correct them. They are wri
 ATen's source as fxfuse's lowerings. So they can show that compiled code does what was meant, and only a GPU
 can show that the reading is right.
 
-A model takes the op's arguments, with numbers for 0-d CPU tensors. It gives None where the CPU's bits will do.
+A model takes the op's arguments, with numbers for 0-d CPU tensors. It gives None if the CPU's bits will do.
 """
 
 import functools

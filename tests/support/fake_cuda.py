@@ -3,8 +3,8 @@
     python -m tests.support.fake_cuda PYTEST_ARGUMENTS
 
 A launch is decoded from the bytes that reach the driver, and its PTX is run in the emulator. An ATen op runs
-its CPU kernel on the same memory, corrected to CUDA's bits where cuda_eager.py has a model. Both are deferred under graph capture. All streams run at once and in
-order, so a missing wait between streams does not show.
+its CPU kernel on the same memory, corrected to CUDA's bits where cuda_eager.py has a model. Both are deferred
+under graph capture. All streams run at once and in order, so a missing wait between streams does not show.
 """
 
 import contextlib

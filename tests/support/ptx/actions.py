@@ -77,6 +77,25 @@ def _store(i):
     return action
 
 
+def _atomic(i):
+    """Only Inductor's kernels have these, and they run here only to have their sectors counted."""
+    i.allow("global", "gpu", "relaxed", "add", "v2", "v4")
+    if i.types[0] != "f32":
+        raise UnknownInstruction(i.text)
+
+    def action(threads, active):
+        terms = threads.words(i.sources[2:], dtype_of("f32"), active)
+        memory, request = threads.request(i, *i.sources[:2], terms[0].nbytes, active, False)
+        memory.add(request, terms)
+        return [(np.zeros(1, WORD), all_bits(np.ones(1, bool), WORD))] * len(i.targets)  # the old values
+
+    return action
+
+
+def _cache_policy(i):
+    return lambda threads, active: [(np.zeros(1, ADDRESS), None)]
+
+
 def _copy(i):
     """An asynchronous copy to shared memory is made at once, so a missing wait doesn't show."""
     i.allow("async", "commit_group", "wait_group", "global", *_SHARED, *_HINTS)
@@ -204,5 +223,6 @@ def _trap(i):
 _ACTIONS = {
     "ld": _load, "st": _store, "cp": _copy, "ldmatrix": _matrices, "stmatrix": _matrices, "shfl": _shuffle,
     "redux": _reduce_warp, "bar": _barrier, "barrier": _barrier, "call": _call, "trap": _trap,
+    "atom": _atomic, "createpolicy": _cache_policy,
     **dict.fromkeys(JUMPS, lambda i: i.allow("uni")),
 }  # fmt: skip

@@ -28,11 +28,6 @@ class Traffic:
     sectors: int
     wanted: int  # distinct bytes
 
-    @property
-    def waste(self):
-        """Bytes in the sectors touched, for each byte wanted."""
-        return self.sectors * SECTOR / self.wanted
-
 
 class Memory:
     """Subclasses say where the bytes are, with `window`."""
@@ -54,6 +49,12 @@ class Memory:
         if _differ(cells.take(index), values).any():
             raise Race("two threads store different values at one address")
         self._record(request, changed)
+
+    def add(self, request, rows):
+        """Atomic additions don't race with each other, so they are logged as loads."""
+        cells, index = self._locate(request, is_store=True)
+        np.add.at(cells.view(rows.dtype).reshape(len(cells), -1), index, rows)
+        self._record(request, None)
 
     def _locate(self, request, is_store):
         if np.bitwise_or.reduce(request.addresses) % request.nbytes:

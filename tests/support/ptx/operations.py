@@ -439,8 +439,3 @@ def _convert(i, source):
         lambda high, low: pack(convert(high), convert(low)),
         lambda values, masks: pack(*(all_bits(mask != 0, np.dtype("u2")) for mask in masks)),
     )
-
-
-@_integers("createpolicy")
-def _cache_policy(i, type):
-    return Operation((type,) * len(i.sources), lambda *_: np.zeros(1, np.uint64))
