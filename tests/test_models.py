@@ -58,15 +58,15 @@ def assert_compiles_without_spills(model, args):
 
 
 @pytest.mark.pretrained
-def test_pretrained_gpt2(gpt2, interpreter):
-    model, args = Logits(gpt2[0]), (gpt2[1].input_ids,)
+def test_pretrained_gpt2(gpt2, device):
+    model, args = Logits(gpt2[0]).to(device), (gpt2[1].input_ids.to(device),)
     assert len(assert_model_agrees(model, args).kernels) > 30
     assert_compiles_without_spills(model, args)
 
 
 @pytest.mark.pretrained
-def test_greedy_generation_with_a_cache_gives_eagers_text(gpt2, interpreter):
-    model, prompt = copy.copy(gpt2[0]), gpt2[1]
+def test_greedy_generation_with_a_cache_gives_eagers_text(gpt2, device):
+    model, prompt = copy.copy(gpt2[0].to(device)), gpt2[1].to(device)
     generate = lambda: model.generate(**prompt, max_new_tokens=6, do_sample=False, pad_token_id=0)
     want = generate()
     model.forward = compiled(model.forward)
@@ -77,14 +77,14 @@ def test_greedy_generation_with_a_cache_gives_eagers_text(gpt2, interpreter):
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize("training", [False, True])
-def test_pretrained_resnet(training, interpreter):
+def test_pretrained_resnet(training, device):
     import timm
 
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True).train(training)
-    args = (torch.randn(2, 3, 64, 64),)
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).train(training).to(device)
+    args = (torch.randn(2, 3, 64, 64, device=device),)
     assert len(assert_model_agrees(model, args).kernels) > 30
     if training:
-        assert_compiles_without_spills(model, (torch.randn(2, 3, 224, 224),))
+        assert_compiles_without_spills(model, (torch.randn(2, 3, 224, 224, device=device),))
 
 
 class Scores(nn.Module):

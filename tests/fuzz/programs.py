@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 
-SIZES = [1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 32, 48, 70, 300]
+SIZES = [1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 32, 48, 64, 70, 300, 1024]
 DTYPES = ["float32", "float32", "bfloat16", "float16", "float64", "int64", "int32", "int8", "uint8", "bool"]
-MOST_ELEMENTS = 6000
+MOST_ELEMENTS = 9000
+EAGERS_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError)
 
 # {a}, {b} and {c} are tensors, {d} and {e} dimensions of {a}, {n} a small count and {k} a small integer.
+# {m} is a multiple of a power of two, {w} a divisor, and {t} a dtype.
 VIEWS = """
     {a}.transpose({d}, {e}) | {a}.movedim({d}, {e}) | {a}.unsqueeze({d}) | {a}.flatten() |
     {a}.flatten({d}) | {a}.unflatten({d}, (-1, {n})) | {a}.unflatten({d}, ({n}, -1)) |
@@ -58,6 +60,17 @@ EXACT = """
     {a}.argmax({d}) | {a}.min({d})[1] | {a}.any({d}) | {a}.max() | F.max_pool2d({a}, {n}, 2, {n} // 2) |
     {a} * 0.3 | {a} + 0.7
 """
+INTEGERS = """
+    {a} + (ramp({a}, {d}) - {m}) % {w} | {a} * (places({a}) - {m}).fmod({w}) | (places({a}) - {m}) % {w} |
+    {a} + (places({a}) - {m}).div({w}, rounding_mode="trunc") | {a} - (ramp({a}, {d}) - {m}) // {w} |
+    (ramp({a}, {d}) - {m}).to({t}).expand_as({a}) | (ramp({a}, {d}) + ramp({a}, {e}) < {m}) * {a} |
+    {a}.index_select({d}, (ramp({a}, {d}).flatten() - {m}) % {a}.size({d})) | {a}.roll({m}, {d}) |
+    {a}.fmod({w}) | {a}.div({w}, rounding_mode="trunc") | {a} % ({b}.abs() + 1) | {a} // ({b}.abs() + 1) |
+    {a} << {b} | {a} >> {b} | {a} ^ {b} | {a}.long() << ({b}.long() << 32) + 1 | {a}.long() >> {b} * 2**32 |
+    ({a} * {b}).to({t}) | ({a} * ramp({a}, {d})).to({t}) | ({a}.view(torch.uint8) ^ 1).to({t}) |
+    {a}.float() @ torch.eye({a}.size(-1), device={a}.device) | {a}.copy_(places({a}) % {w}) |
+    {a}.copy_((ramp({a}, {d}) - {m}).fmod({w})) | ({a}.double() * 0 + 0.1).var({d}, correction=0) == 0
+"""
 SMOOTH = """
     {a}.tanh() | {a}.sigmoid() * {b} | F.gelu({a}) | F.silu({a}) | {a}.softmax({d}) |
     {a}.log_softmax({d}) | {a}.logsumexp({d}) | {a}.mean({d}, keepdim=True) | {a}.var({d}, correction=0) |
@@ -78,7 +91,17 @@ WRITES = """
     {a}.index_put_((order({a}, 0)[:{n}],), {a}[:{n}] * 2) | {a}.add_({a}.sum({d}, keepdim=True)) |
     {a}[:{n}, ..., 1:].copy_({a}[:{n}, ..., :-1] + 1) | {a}.add_({a}.transpose({d}, {e}).clone()) |
     {a}.masked_fill_({b} > 0, {k}) | {a}.index_copy_({d}, order({a}, {d}), {b}.clone()) |
-    {a}.diagonal(0, {d}, {e}).mul_(2) | {a}[..., ::{n}].neg_()
+    {a}.diagonal(0, {d}, {e}).mul_(2) | {a}[..., ::{n}].neg_() |
+    (torch._foreach_mul_([{a}, {b}], [{b}, {a}]), {a})[1] |
+    (torch._foreach_add_([{a}, {a}], [{b}.clone(), {c}.clone()]), {a})[1]
+"""
+# Eager refuses these for some dtypes, values or sizes.
+REFUSED = """
+    {a}.softmax({d}) | {a}.log_softmax({d}) | {a}.mean({d}) | {a}.var() | F.layer_norm({a}, {a}.shape[-1:]) |
+    F.gelu({a}) | -{a} | {a} - {b} | {a} & {b} | {a}.argmax({d}) | {a}[:0].amax(0) | {a}.clamp(max=2**40) |
+    F.smooth_l1_loss({a}, {a}, beta={k} - 4.0) | {a}.masked_fill({b} < 0, 300) | {a}.masked_fill({b}, 1) |
+    {a}.scatter(-1, order({a}, -1).expand_as({a}), 70000) | {a}.gather({d}, {b}) | {a}.add_({b}) |
+    F.pad({a}, (2 * {m}, 0), mode="reflect") | F.avg_pool2d({a}, 2, 2, {n}) | {a} ** -{n}
 """
 
 
@@ -91,6 +114,16 @@ def order(x, dim):
     return (torch.arange(x.size(dim), device=x.device).flip(0) + 1) % x.size(dim)
 
 
+def ramp(x, dim):
+    """Each element's position along a dimension."""
+    return torch.arange(x.size(dim), device=x.device).view(-1, *[1] * (x.ndim - dim % x.ndim - 1))
+
+
+def places(x):
+    """Each element's position among all."""
+    return torch.arange(x.numel(), device=x.device).view(x.shape)
+
+
 @dataclass
 class Program:
     smooth: bool
@@ -98,6 +131,8 @@ class Program:
     arguments: list = field(default_factory=list)  # source, over `new` and the sizes `p`, `q` and `r`
     lines: list = field(default_factory=list)
     returned: list = field(default_factory=list)
+    unused: list = field(default_factory=list)  # positions of results that get no gradient
+    refused: bool = False  # eager raises an error at its last line
 
     @property
     def source(self):
@@ -107,11 +142,10 @@ class Program:
 
     @property
     def draws(self):
-        """The names of the values that come from the random stream."""
-        return [line.split()[0] for line in self.lines if "rand(" in line or "dropout" in line]
+        return any("rand(" in line or "dropout" in line for line in self.lines)
 
     def function(self):
-        scope = {"torch": torch, "F": F, "order": order}
+        scope = {"torch": torch, "F": F, "order": order, "ramp": ramp, "places": places}
         exec(self.source, scope)
         return scope["fn"]
 
@@ -131,12 +165,16 @@ class Program:
         return [scope[f"v{n}"] for n in range(len(self.arguments))]
 
     def __str__(self):
-        return f"# p, q, r in {self.shapes}\n# {'; '.join(self.arguments)}\n{self.source}"
+        return (
+            f"# p, q, r in {self.shapes}\n# {'; '.join(self.arguments)}; unused: {self.unused}\n{self.source}"
+        )
 
 
 def _argument(random, program):
     if program.arguments and not program.smooth and random.random() < 0.08:
-        return random.choice(["v0", "v0[...]", "v0.flatten()[1:]", "v0.transpose(0, -1)"])
+        return random.choice(
+            ["v0", "v0[...]", "v0.flatten()[1:]", "v0.transpose(0, -1)", "torch.from_dlpack(v0)"]
+        )
     dims = random.choice(
         ["p, q, r", "p, q, r", "p, q, r", "q, r", "r,", "p, 1, r", "p, q, 1", "2, p, q, r", ""]
     )
@@ -150,13 +188,19 @@ def _argument(random, program):
     return random.choice(layouts) + ".requires_grad_()" * (program.smooth and random.random() < 0.6)
 
 
-def _values(program):
-    """Every value of every call, or None unless eager runs the program and stays where it is exact."""
+def _runs(program):
+    """Every value of every call, or None if eager raises."""
     program.returned = [f"v{n}" for n in range(len(program.arguments) + len(program.lines))]
     try:
         torch.manual_seed(0)
-        runs = [program.function()(*program.inputs(shape)) for shape in program.shapes]
-    except (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError):
+        return [program.function()(*program.inputs(shape)) for shape in program.shapes]
+    except EAGERS_ERRORS:
+        return None
+
+
+def _values(program):
+    """The same, but None unless the program stays where it is exact."""
+    if (runs := _runs(program)) is None:
         return None
     tame = all(
         0 < run[-1].numel() <= MOST_ELEMENTS and run[-1].detach().double().abs().max() < 1000 for run in runs
@@ -169,6 +213,31 @@ def _adds_exactly(x):
     return bool((x == x.round()).all()) and x.abs().sum() < 2**24
 
 
+def _statement(random, program, kind, runs):
+    """A line that makes the next value, or None if it could add inexactly."""
+    count = len(program.arguments) + len(program.lines)
+    a, b, c = (random.choice([count - 1, random.randrange(count), random.randrange(count)]) for _ in range(3))
+    rank = max(runs[0][a].ndim, 1)
+    template = random.choice(_templates(kind))
+    adds = "sum" in template and not program.smooth
+    if adds and not all(_adds_exactly(run[a]) and _adds_exactly(run[b]) for run in runs):
+        return None
+    numbers = {"d": random.randrange(rank), "e": random.randrange(rank), "n": random.randint(1, 4)}
+    numbers |= {"k": random.randint(-2, 3), "t": f"torch.{random.choice(DTYPES)}"}
+    numbers |= {"m": random.choice([4, 8, 16, 48, 128, 512]), "w": random.choice([3, 4, 12, 12, 24, -8])}
+    return f"v{count} = " + template.format(a=f"v{a}", b=f"v{b}", c=f"v{c}", **numbers)
+
+
+def _add_refused_line(random, program, runs):
+    for _ in range(8):
+        if line := _statement(random, program, REFUSED, runs):
+            program.lines.append(line)
+            if _runs(program) is None:
+                program.refused = True
+                return
+            program.lines.pop()
+
+
 def generate(random):
     shapes = [[random.choice(SIZES) for _ in range(3)]]
     while math.prod(shapes[0]) > MOST_ELEMENTS // 2:
@@ -178,41 +247,22 @@ def generate(random):
     program = Program(random.random() < 0.4, shapes)
     for _ in range(random.randint(1, 4)):
         program.arguments.append(_argument(random, program))
-    kinds = [
-        VIEWS,
-        VIEWS,
-        MOVES,
-        MOVES,
-        ARITHMETIC,
-        ARITHMETIC,
-        SUMS,
-        WRITES,
-        *[SMOOTH if program.smooth else EXACT] * 2,
-    ]
+    own = [SMOOTH] * 2 if program.smooth else [EXACT, INTEGERS] * 2
+    kinds = [VIEWS, VIEWS, MOVES, MOVES, ARITHMETIC, ARITHMETIC, SUMS, WRITES, *own]
     wanted, runs = random.randint(2, 12), [program.inputs(shape) for shape in shapes]
     for _ in range(wanted * 4):
-        count = len(program.arguments) + len(program.lines)
-        a, b, c = (
-            random.choice([count - 1, random.randrange(count), random.randrange(count)]) for _ in range(3)
-        )
-        rank = max(runs[0][a].ndim, 1)
-        template = random.choice(_templates(random.choice(kinds)))
-        adds = "sum" in template and not program.smooth
-        if adds and not all(_adds_exactly(run[a]) and _adds_exactly(run[b]) for run in runs):
+        if (line := _statement(random, program, random.choice(kinds), runs)) is None:
             continue
-        numbers = {"d": random.randrange(rank), "e": random.randrange(rank), "n": random.randint(1, 4)}
-        numbers |= {"k": random.randint(-2, 3), "t": f"torch.{random.choice(DTYPES)}"}
-        program.lines.append(f"v{count} = " + template.format(a=f"v{a}", b=f"v{b}", c=f"v{c}", **numbers))
+        program.lines.append(line)
         if (found := _values(program)) is None or (program.smooth and found[0][-1].dtype != torch.float64):
             program.lines.pop()
             continue
         runs = found
         if len(program.lines) == wanted:
             break
-    count = len(program.arguments) + len(program.lines)
-    names = [f"v{n}" for n in range(len(program.arguments), count)]
-    # An unused draw would be dropped, as docs/limits.md says.
-    program.returned = [
-        name for name in names if name in (names[-1], *program.draws) or random.random() < 0.3
-    ]
+    if len(shapes) == 1 and not program.smooth and random.random() < 0.1:
+        _add_refused_line(random, program, runs)
+    names = [line.split()[0] for line in program.lines]
+    program.returned = [name for name in names if name == names[-1] or random.random() < 0.3]
+    program.unused = [at for at in range(len(program.returned)) if random.random() < 0.2]
     return program

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 
 from fxfuse.runtime.build import build
 from fxfuse.target import INTERPRETER
-from tests.fuzz.programs import generate
-from tests.support.agree import assert_same, observe, watching
+from tests.fuzz.programs import EAGERS_ERRORS, generate
+from tests.support.agree import assert_same, watching
 from tests.support.gpus import SMALL, planning_for
 
 BUILT = 16  # one program in this many is compiled all the way, which takes longer than the rest of the check
+LEAST_FUSED = 0.6  # of the programs that may have kernels; the rest are views, lone ops or eager calls
 OPTIONS = {
     "interpret": [True] * 7 + [False],
     "fusion_threshold": [1, 1, 2, 4],
@@ -24,13 +25,40 @@ OPTIONS = {
 }
 
 
+def observe(fn, program, shape, device, refill=False):
+    """With `refill`, the arguments' memory is overwritten before the backward, unknown to autograd."""
+    args = program.inputs(shape, device)
+    torch.manual_seed(0)
+    outputs = fn(*args)
+    seen = {"output": outputs, "argument": args, "next draw": [torch.rand(1, device=device)], "gradient": []}
+    roots = [x for at, x in enumerate(outputs) if x.requires_grad and at not in program.unused]
+    leaves = [x for x in args if x.requires_grad and x.is_leaf]
+    if roots and leaves:
+        seeds = [torch.randn(x.shape, device=device).to(x.dtype) for x in roots]
+        for x in args if refill else ():
+            x.data.fill_(0.5)
+        gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
+        seen["gradient"] = [x for x in gradients if x is not None]
+        seen["missing gradient"] = [torch.tensor([x is None for x in gradients])]
+    return seen
+
+
 def compare(program, device, **keywords):
     torch.compiler.reset()
+    eager = program.function()
     compiled = torch.compile(program.function(), fullgraph=True, dynamic=len(program.shapes) > 1, **keywords)
     tolerance = {"rtol": 1e-7, "atol": 1e-7} if program.smooth else {"rtol": 0, "atol": 0}
     for shape in program.shapes:
-        want = observe(program.function(), program.inputs(shape, device))
-        assert_same(observe(compiled, program.inputs(shape, device)), want, **tolerance)
+        if program.refused:
+            with pytest.raises(EAGERS_ERRORS):
+                observe(compiled, program, shape, device)
+            continue
+        want = observe(eager, program, shape, device)
+        assert_same(observe(compiled, program, shape, device), want, **tolerance)
+        if want["gradient"] and keywords.get("options", {}).get("numerics") != "fast":
+            refilled = observe(eager, program, shape, device, refill=True)
+            if all(map(torch.equal, refilled["gradient"], want["gradient"])):  # it reads no argument
+                assert_same(observe(compiled, program, shape, device, refill=True), refilled, **tolerance)
 
 
 def assert_builds(built, fully):
@@ -47,27 +75,36 @@ def assert_builds(built, fully):
 
 
 def draw_settings(program, random):
-    """The options, the GPU to plan for, and whether to build the kernels fully."""
+    """The options, the GPU to plan for, and whether to build the kernels fully.
+
+    On CUDA the interpreter's GPU is an H100.
+    """
     options = {name: random.choice(values) for name, values in OPTIONS.items()}
     if program.smooth and not program.draws:  # in float64, the fast forms are as good
         options["numerics"] = random.choice(["eager", "eager", "eager", "fast"])
-    return options, random.choice([SMALL, SMALL, INTERPRETER]), random.randrange(BUILT) == BUILT - 1
+    return options, random.choice([SMALL, INTERPRETER]), random.randrange(BUILT) == BUILT - 1
 
 
 def check(program, options, gpu, fully, device="cpu"):
-    """False if the program shows a limit of Dynamo's or AOTAutograd's, so that it says nothing of fxfuse."""
+    """What was built, or None if Dynamo or AOTAutograd can't take the program, so that it says nothing."""
     try:
         with planning_for(gpu), watching() as built:
             compare(program, device, backend="fxfuse", options=options)
+    except (AssertionError, pytest.fail.Exception) as error:  # a wrong result is ours, whoever shares it
+        error.add_note(f"# {options} on {gpu.name}\n{program}")
+        raise
     except Exception as error:
         try:
             compare(program, device, backend="aot_eager")
+        except type(error):
+            return None
         except Exception:
-            return False
+            pass
         error.add_note(f"# {options} on {gpu.name}\n{program}")
         raise
-    assert_builds(built, fully)
-    return True
+    if device == "cpu":
+        assert_builds(built, fully)
+    return built
 
 
 def fuzz(examples, first_seed, device, independent=False):
@@ -75,15 +112,17 @@ def fuzz(examples, first_seed, device, independent=False):
 
     Hypothesis can shrink the programs that it steers, but most are variations of one another.
     """
-    passed, tried = set(), set()
+    passed, tried, fused = set(), set(), []
 
     def attempt(random):
         program = generate(random)
         chosen = draw_settings(program, random)
         if program.lines and (case := f"{chosen}{program}") not in tried:
             note(case)
-            if check(program, *chosen, device):
+            if built := check(program, *chosen, device):
                 passed.add(str(program))
+                if chosen[0]["fuse"] and chosen[0]["interpret"] and not program.refused:
+                    fused.append(bool(built.kernels))
             tried.add(case)
 
     quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -95,10 +134,11 @@ def fuzz(examples, first_seed, device, independent=False):
         test = settings(max_examples=max(left, 10), phases=phases, **quiet)(test)
         seed(first_seed * 100 + turn)(test)()
     assert len(passed) >= examples
+    assert sum(fused) >= LEAST_FUSED * len(fused), f"only {sum(fused)} of {len(fused)} programs had a kernel"
 
 
 def test_random_programs_agree_with_eager(device):
-    fuzz(40, 0, device)
+    fuzz(40 if device == "cpu" else 20, 0, device, independent=device != "cpu")  # building takes longer
 
 
 @pytest.mark.sweep

@@ -30,9 +30,14 @@ def pytest_cmdline_main(config):
     return (yield)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    """A GPU's machine may have no network, so pretrained models run here only with `-m pretrained`."""
+    downloads = "pretrained" in config.option.markexpr
     again = lambda item: item.path.is_relative_to(HERE / "suites")
-    items[:] = [item for item in items if not again(item) or "device" in item.fixturenames]
+    wanted = lambda item: (
+        "device" in item.fixturenames and (downloads or not item.get_closest_marker("pretrained"))
+    )
+    items[:] = [item for item in items if not again(item) or wanted(item)]
 
 
 @pytest.hookimpl(trylast=True)

@@ -1,4 +1,4 @@
-"""What only a real GPU can show: the schedules of large tensors, and a device-side assert."""
+"""The schedules of large tensors, and a device-side assert."""
 
 import subprocess
 import sys
@@ -9,35 +9,75 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from benchmarks.workloads import SIZES, build
+import fxfuse
+from benchmarks.targets import is_library_call
+from benchmarks.workloads import SIZES, WORKLOADS, build
+from fxfuse.schedule.launches import Launch
 from tests.support.agree import observe, watching
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 OPTIONS = {"on_error": "raise"}
-# Rows keep their length. There are enough to fill the GPU, and few enough for several workers' memory.
-FEWER = {"rows": 1024, "batch": 1, "images": 4, "repeats": 2}
-CASES = {
-    f"{name}@{size}": workload
-    for size in ("large", "odd")
-    for name, workload in build(replace(SIZES[size], **FEWER)).items()
-    if not name.startswith(("llama", "bert"))
-}
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_workload_is_as_close_to_float32_as_eager_is(name):
+def schedule(programs):
+    """The kinds of tile that they use."""
+    launches = (each for program in programs for each in program.commands if isinstance(each, Launch))
+    return {
+        (launch.warps, tiled.kernel.partial, tiled.tabled, *((dim.role, dim.block) for dim in tiled.dims))
+        for launch in launches
+        for tiled in launch.members
+    }
+
+
+def planned(workload):
+    return schedule(fxfuse.explain(workload.fn, workload.inputs, backward=workload.train).programs)
+
+
+def shrunk(name, sizes, times):
+    """The workload with fewer rows, sequences and images. Rows keep their length, and odd counts stay odd."""
+    fewer = lambda count, times=times: max(count // times, 1) | count & 1
+    batch = max(sizes.batch // times, 1)
+    changes = {
+        "rows": fewer(sizes.rows),
+        "images": fewer(sizes.images),
+        "repeats": max(fewer(sizes.repeats), 5),
+    }
+    if name != "llama_decode":  # whose sequence is its cache
+        changes |= {"batch": batch, "seq": fewer(sizes.seq, max(times * batch // sizes.batch, 1))}
+    return build(replace(sizes, **changes))[name]
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workload_is_right_in_its_full_size_schedule(name):
+    """At the smallest size that has the same tiles, so that several workers fit a GPU's memory."""
+    full = planned(WORKLOADS[name])
+    smaller = (shrunk(name, SIZES["large"], times) for times in (32, 16, 8, 4, 2))
+    workload = next((each for each in smaller if planned(each) == full), WORKLOADS[name])
+    assert_as_close_to_float32_as_eager(workload, has_kernels=bool(full))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in WORKLOADS if not name.startswith(("llama", "bert", "small"))]
+)
+def test_a_workload_is_right_at_sizes_that_divide_nothing(name):
+    workload = shrunk(name, SIZES["odd"], 32)
+    assert_as_close_to_float32_as_eager(workload, has_kernels=bool(planned(workload)))
+
+
+def assert_as_close_to_float32_as_eager(workload, has_kernels):
     def run(fn, widen=False):
         torch.manual_seed(0)
         wide = lambda x: x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
-        args = CASES[name].real_inputs("cuda")
+        args = workload.real_inputs("cuda")
         seen = observe(fn, tree_map_only(torch.Tensor, wide, args) if widen else args)
         return [t.detach() for role in seen.values() for t in role]
 
-    fn = CASES[name].fn
+    torch.compiler.reset()
     with watching() as built:
-        ours = run(torch.compile(fn, backend="fxfuse", options=OPTIONS))
-    assert built.plans
-    for got, eager, want in zip(ours, run(fn), run(fn, widen=True), strict=True):
+        ours = run(torch.compile(workload.fn, backend="fxfuse", options=OPTIONS))
+    assert built.plans and bool(built.kernels) == has_kernels
+    assert all(is_library_call(op) or "accumulating" in reason for op, reason in built.eager_calls.items())
+    for got, eager, want in zip(ours, run(workload.fn), run(workload.fn, widen=True), strict=True):
         error, allowed = ((each.float() - want).norm() for each in (got, eager))
         assert got.dtype == eager.dtype and error <= 2 * allowed + 1e-5 * want.float().norm()
 
@@ -54,7 +94,8 @@ def test_more_than_two_to_the_31_elements():
 
 
 def test_an_index_out_of_range_is_a_device_side_assert():
-    script = """
+    script = "import tests.support.fake_cuda" * ("tests.support.fake_cuda" in sys.modules)
+    script += """
 import torch
 from fxfuse.backend import backend
 x, index = torch.ones(4, 8, device="cuda"), torch.tensor([1, 4], device="cuda")

@@ -14,7 +14,7 @@ from torch.autograd.profiler_util import FunctionEvent
 
 from fxfuse.report import meters
 from tests.report.backends import altered, compare, randn
-from tests.support.fake_cuda import gpu
+from tests.support.fake_cuda import gpu, launch_log  # noqa: F401
 
 KERNEL_MICROSECONDS = 7
 

@@ -14,14 +14,13 @@ from benchmarks.workloads import TINY
 from fxfuse._compat import triton_compiler
 from fxfuse.runtime import build, graph, warm
 from tests.gpu.test_runtime import randn
-from tests.support.fake_cuda import gpu
+from tests.support.fake_cuda import gpu, launch_log  # noqa: F401
 
 READ = warm.Slot.read
 
 
 @pytest.fixture(autouse=True)
 def fresh():
-    gpu.launches.clear()
     gpu.replays = 0
 
 

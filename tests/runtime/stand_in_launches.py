@@ -13,7 +13,7 @@ from fxfuse.runtime.errors import BuildError
 from fxfuse.runtime.table import PointerTable
 from tests.gpu.test_runtime import DEVICE, increment, load, randn, scaled, wrap
 from tests.runtime.sources import kernel, scale
-from tests.support.fake_cuda import gpu
+from tests.support.fake_cuda import gpu, launch_log  # noqa: F401
 
 
 def test_the_driver_gets_grid_block_shared_memory_stream_and_arguments():

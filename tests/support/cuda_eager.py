@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from fxfuse.ir.dtypes import INTEGERS
 from tests.support.ptx import floats
 
 MODELS = {}
@@ -228,6 +229,13 @@ def log_sigmoid_backward(t, grad, x, buffer):
     return t.wide(grad) * torch.where(x < 0, 1 - z / (1 + z), z / (1 + z))
 
 
+@models("gelu")
+def gelu(t, x, approximate="none"):
+    """Some CPUs' library gives NaN for infinity, and overflows before it."""
+    x = t.wide(x)
+    return None if approximate == "tanh" else x * 0.5 * (1 + (x * math.sqrt(0.5)).erf())
+
+
 @models("logit")
 def logit(t, x, eps=None):
     x = t.wide(x)
@@ -247,17 +255,28 @@ def logit_backward(t, grad, x, eps=None):
 models("native_dropout_backward")(lambda t, grad, mask, scale: t.wide(mask) * t.wide(grad) * t.wide(scale))
 
 
+def to_integer(x, dtype):
+    """Out of range, CUDA's conversion saturates. A narrow type is converted to through a wide one."""
+    wide = np.dtype(np.int64 if dtype in (torch.int64, torch.uint8) else np.int32)
+    values = (x if x.dtype == torch.float64 else x.float()).detach().trunc().numpy()
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(np.asarray(floats.to_integer(values, wide))).to(dtype)
+
+
 def _result_dtype(name, args):
     operands = [x for x in args if torch.is_tensor(x)]
     if name in ("add", "sub", "rsub", "mul", "div", "floor_divide", "pow"):
         return torch.result_type(*args[:2])
-    shaped = [x for x in operands if x.ndim] or operands
+    floating = [x for x in operands if x.is_floating_point()] or operands
+    shaped = [x for x in floating if x.ndim] or floating
     return functools.reduce(torch.promote_types, (x.dtype for x in shaped))
 
 
 def call(op, args, kwargs, host_scalars=()):
     """An op's CPU kernel, with the values of its CUDA kernel. `host_scalars` are the 0-d CPU tensors."""
     name = op.__name__.partition(".")[0].removesuffix("_")
+    if name == "copy" and args[1].is_floating_point() and args[0].dtype in INTEGERS:
+        return args[0].copy_(to_integer(args[1], args[0].dtype))
     if name not in MODELS:
         return op(*args, **kwargs)
     operands = [x.item() if any(x is each for each in host_scalars) else x for x in args]

@@ -32,6 +32,7 @@ double now;
 char error_text[1024] = "an error from the stand-in";
 static int invalidated, kinds[4096];
 static word serial = 4096;
+static __thread int last_error;
 static __thread int device, context, pushed;  /* a context is its device plus one, or 0 for none */
 int current_context(void) { return context; }
 static word fresh(void) { return __sync_add_and_fetch(&serial, 16); }
@@ -119,12 +120,13 @@ _FUNCTIONS = {
     "cuFuncGetAttribute": "INT(a) = (int)b == 0 ? 1024 : (int)b == 4 ? 32 : 0",  # most threads; registers
     "cuFuncSetAttribute": "return HOOK",
     "cuLaunchKernel cuLaunchKernelEx": "if (!context) return 201; launches++; return HOOK",
-    "__cudaLaunchKernel cudaLaunchKernel cudaLaunchKernelExC": "library_launches++; return HOOK",
+    "__cudaLaunchKernel cudaLaunchKernel cudaLaunchKernelExC": "library_launches++; return last_error = HOOK",
+    "cudaGetLastError": "int error = last_error; last_error = 0; return error",
     # Nothing to do
     """cuInit cuModuleUnload cuFuncSetCacheConfig cuCtxGetLimit cuCtxSetLimit cuLinkAddData_v2 cuLinkComplete
     cuLinkCreate_v2 cuLaunchCooperativeKernel cuModuleLoadDataEx cuTensorMapEncodeTiled __cudaGetKernel
     cuOccupancyMaxActiveBlocksPerMultiprocessor __cudaPushCallConfiguration __cudaPopCallConfiguration
-    cudaGetLastError cudaPeekAtLastError cudaStreamWaitEvent cudaStreamQuery cudaEventQuery
+    cudaPeekAtLastError cudaStreamWaitEvent cudaStreamQuery cudaEventQuery
     cudaEventSynchronize cudaThreadExchangeStreamCaptureMode cudaGraphDestroy cudaGraphExecDestroy""": "",
 }
 

@@ -16,19 +16,23 @@ import struct
 import sys
 import traceback
 import warnings
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from tests.support import driver
 
 library = driver.install()
 
+import pytest  # noqa: E402
 import torch  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
+from triton.compiler import CompiledKernel  # noqa: E402
 
+from fxfuse.codegen.source import KernelSource  # noqa: E402
 from fxfuse.runtime.build import Binary  # noqa: E402
 from fxfuse.runtime.memory import raw  # noqa: E402
 from tests.support import cuda_eager, ptx  # noqa: E402
+from tests.support.cuda_libraries import TWINS, named  # noqa: E402
 
 FORMATS = {"i1": "?", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "fp64": "d"}
 
@@ -48,7 +52,7 @@ class Gpu:
     """The Python half of the driver, and its log."""
 
     def __init__(self):
-        self.launches, self.copies, self.replays = [], 0, 0
+        self.launches, self.copies, self.replays = deque(maxlen=0), 0, 0  # see `launch_log`
         self.milliseconds = lambda launch: 0.0  # how far a launch moves the clock that events read
         self.binaries, self.modules = {}, {}
         self.shared_limit = defaultdict(lambda: 48 << 10)
@@ -72,6 +76,11 @@ class Gpu:
     def cudaMemsetAsync(self, target, byte, size, stream, *_):
         self.enqueue(stream, lambda: ctypes.memset(target, byte & 0xFF, size))
 
+    def cudaLaunchKernel(self, *_):
+        raise NotImplementedError("an ATen kernel that has no CPU twin: see cuda_libraries.py")
+
+    cudaLaunchKernelExC = cudaLaunchKernel
+
     def cuModuleLoadData(self, out, image, *_):
         self.modules[read(out)] = self.binaries[image], library.current_context() - 1
 
@@ -83,31 +92,34 @@ class Gpu:
         assert attribute & 0xFFFFFFFF == 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self.shared_limit[function] = value & 0xFFFFFFFF
 
+    def cuLaunchKernelEx(self, configuration, function, pointers, *_):
+        """As Triton launches a user's own kernel."""
+        self.cuLaunchKernel(function, *struct.unpack("7IQ", ctypes.string_at(configuration, 40)), pointers)
+
     def cuLaunchKernel(self, function, *words):
         *sizes, shared = (size & 0xFFFFFFFF for size in words[:7])
         stream, pointers = words[7:9]
         binary, device = self.modules[function]
         assert binary.shared <= shared <= self.shared_limit[function]
         assert sizes[3:] == [int(re.search(r"\.reqntid (\d+)", binary.ptx)[1]), 1, 1]
-        widths = re.findall(rf"\.param \.[a-z](\d+) .*{binary.source.name}_param_\d+", binary.ptx)
-        formats = [FORMATS.get(param.type, "Q") for param in binary.source.params] + ["Q"] * len(widths)
+        widths = re.findall(rf"\.param \.[a-z](\d+) .*\b{binary.source.name}_param_\d+", binary.ptx)
+        formats = [FORMATS.get(param.type, "Q") for param in binary.source.params]
         data = [ctypes.string_at(read(pointers + 8 * n), int(bits) // 8) for n, bits in enumerate(widths)]
         # Only now may the GIL be released: torch's launcher keeps one set of arguments for all threads.
         assert device == library.current_context() - 1, "the kernel was loaded on another device"
-        args = [struct.unpack(format, bytes)[0] for format, bytes in zip(formats, data)]
-        launch = Launch(binary, device, tuple(sizes[:3]), tuple(sizes[3:]), shared, stream, args)
-        self.launches.append(launch)
+        bits = [int.from_bytes(each, "little") for each in data]
+        args = [struct.unpack(*each)[0] for each in zip(formats, data)] + bits[len(formats) :]
         for param, value in zip(binary.source.params, args):
             assert not (param.multiple_of_16 and value % 16), f"{param.name} is not a multiple of 16"
-        bits, reachable = [int.from_bytes(each, "little") for each in data], allocations(binary.source, args)
-        self.enqueue(stream, lambda: self.execute(launch, bits, reachable))
+        launch = Launch(binary, device, tuple(sizes[:3]), tuple(sizes[3:]), shared, stream, args)
+        self.launches.append(launch)
+        self.enqueue(stream, functools.partial(self.execute, launch, bits, allocations(binary.source, bits)))
 
     def execute(self, launch, arguments, allocations):
-        binary = launch.binary
         try:
-            ptx.run(binary.ptx, launch.grid, arguments, launch.shared, allocations)
+            ptx.run(launch.binary.ptx, launch.grid, arguments, launch.shared, allocations)
         except Exception as error:
-            error.add_note(binary.source.text)
+            error.add_note(launch.binary.source.text)
             raise
         ctypes.c_double.in_dll(library, "now").value += self.milliseconds(launch)
 
@@ -122,11 +134,16 @@ def allocations(source, arguments):
     ]
     if "tl.pointer_type" in source.text:
         return live
-    pointers = [value for param, value in zip(source.params, arguments) if param.type.startswith("*")]
-    return [(start, end) for start, end in live if any(start <= pointer < end for pointer in pointers)]
+    return [(start, end) for start, end in live if any(start <= value < end for value in arguments)]
 
 
 gpu = Gpu()
+
+
+@pytest.fixture(autouse=True)
+def launch_log(monkeypatch):
+    """For the tests that import it, `gpu.launches` lists their launches. Otherwise it would be a leak."""
+    monkeypatch.setattr(gpu, "launches", [])
 
 
 def word(name):
@@ -144,11 +161,11 @@ def capturing(stream):
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
 def hook(name, words):
     try:
-        getattr(gpu, name.decode())(*words[:11])
+        getattr(gpu, name.decode().lstrip("_"))(*words[:11])
     except ptx.AssertFailed as failure:
         print(f"Assertion `{failure}` failed.", file=sys.stderr)
         return fail(710, "device-side assert triggered")  # CUDA_ERROR_ASSERT
-    except Exception as error:  # which includes an ATen kernel that has no CPU twin
+    except Exception as error:
         traceback.print_exc()
         return fail(999, f"{type(error).__name__}: {error}")  # CUDA_ERROR_UNKNOWN
     return 0
@@ -183,6 +200,7 @@ def random_stream(device):
 
 def run_on_host(op, *args, **kwargs):
     is_random = torch.Tag.nondeterministic_seeded in op.tags
+    is_random &= "attention" not in op.name() or bool(named(op, args, kwargs)["dropout_p"])
     if any(
         isinstance(x, int | float) and str(slot.type) == "Tensor"
         for x, slot in zip(args, op._schema.arguments)
@@ -198,12 +216,18 @@ def run_on_host(op, *args, **kwargs):
         with random_stream(device) if is_random and not capturing(stream) else contextlib.nullcontext():
             if stand_ins is not aliases:  # only the results' layouts are wanted
                 return op(*args, **kwargs)
+            if op in TWINS:
+                return TWINS[op](*args, **kwargs)
             return cuda_eager.call(op, args, kwargs, host_scalars)
 
     def on_device(result):
         for real, stand_in in zip(tensors, stand_ins):
             if result is stand_in:  # written in place, and an empty out= argument has grown
-                return real if real.numel() else real.resize_(result.shape)
+                return (
+                    real
+                    if real.numel()
+                    else real.resize_(result.shape).as_strided_(result.shape, result.stride())
+                )
         return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=device)
 
     def finish(results):
@@ -231,12 +255,13 @@ def override_aten():
     aten, has = torch.library.Library("aten", "IMPL"), torch._C._dispatch_has_kernel_for_dispatch_key
     real = r"empty|resize|set_$|is_set_to|record_stream|_local_scalar_dense|_efficientzero"
     names = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    with_twins = {op.name() for op in TWINS}
     for name in names:
         on_both = has(f"aten::{name}", "CUDA") and any(
             has(f"aten::{name}", key) for key in ("CPU", "CompositeExplicitAutograd")
         )
         base, _, overload = name.partition(".")
-        if (on_both and not re.match(real, base)) or name in ("convolution", "convolution_backward"):
+        if (on_both and not re.match(real, base)) or f"aten::{name}" in with_twins:
             op = getattr(getattr(torch.ops.aten, base), overload or "default")
             if not op.is_view:
                 aten.impl(name, functools.partial(run_on_host, op), "CUDA")
@@ -264,7 +289,12 @@ def remember_binaries(init=Binary.__init__):
         init(binary, *args, **kwargs)
         gpu.binaries[ctypes.cast(binary.cubin, ctypes.c_void_p).value] = binary
 
-    Binary.__init__ = spy
+    def spy_on_triton(kernel, load=CompiledKernel._init_handles):
+        source = KernelSource(kernel.name, kernel.src.fn.src, (), (), kernel.metadata.num_warps)
+        Binary(source, 90, kernel.kernel, kernel.asm["ptx"], kernel.metadata.shared)
+        load(kernel)
+
+    Binary.__init__, CompiledKernel._init_handles = spy, spy_on_triton
 
 
 ctypes.c_void_p.in_dll(library, "hook").value = ctypes.cast(hook, ctypes.c_void_p).value
@@ -274,8 +304,6 @@ with warnings.catch_warnings(action="ignore"):  # of overriding kernels
     overrides = override_aten()
 
 if __name__ == "__main__":
-    import pytest
-
     gc.freeze()  # so that no collection walks the imported modules
     sys.modules["tests.support.fake_cuda"] = sys.modules[__name__]
     sys.exit(pytest.main(["-p", "no:xdist", "-p", "no:cacheprovider", *sys.argv[1:]]))  # in this process

@@ -79,14 +79,14 @@ def _store(i):
 
 def _atomic(i):
     """Only Inductor's kernels have these, and they run here only to have their sectors counted."""
-    i.allow("global", "gpu", "relaxed", "add", "v2", "v4")
-    if i.types[0] != "f32":
+    i.allow("global", "gpu", "relaxed", "add", "v2", "v4", "noftz")
+    if i.types[0] not in ("f32", "bf16"):
         raise UnknownInstruction(i.text)
 
     def action(threads, active):
-        terms = threads.words(i.sources[2:], dtype_of("f32"), active)
+        terms = threads.words(i.sources[2:], dtype_of(i.types[0]), active)
         memory, request = threads.request(i, *i.sources[:2], terms[0].nbytes, active, False)
-        memory.add(request, terms)
+        memory.add(request, terms, i.types[0])
         return [(np.zeros(1, WORD), all_bits(np.ones(1, bool), WORD))] * len(i.targets)  # the old values
 
     return action
@@ -135,18 +135,20 @@ def _matrices(i):
     return action
 
 
-def _require_whole_warp(i):
-    if int(i.sources[-1], 0) & 0xFFFF_FFFF != 0xFFFF_FFFF:
+def _require_value(i, threads, operand, value, active):
+    """Only the forms in which a whole warp takes part as one group are known."""
+    if (threads.each(threads.registers.read_defined(operand, WORD, active), active) != value).any():
         raise UnknownInstruction(i.text)
 
 
 def _shuffle(i):
     i.allow("sync", "bfly", "idx")
-    _require_whole_warp(i)
-    if int(i.sources[2], 0) != WARP - 1 or len(i.targets) > 1:
+    if len(i.targets) > 1:
         raise UnknownInstruction(i.text)
 
     def action(threads, active):
+        _require_value(i, threads, i.sources[2], WARP - 1, active)
+        _require_value(i, threads, i.sources[3], 2**WARP - 1, active)
         registers, own = threads.registers, np.arange(threads.count)
         lane = registers.read_defined(i.sources[1], WORD, active) % WARP
         source = own ^ lane if "bfly" in i.modifiers else own & -WARP | lane
@@ -164,16 +166,24 @@ _WARP_REDUCTIONS = {
 
 def _reduce_warp(i):
     i.allow("sync", *_WARP_REDUCTIONS)
-    _require_whole_warp(i)
     dtype = dtype_of(i.types[0])
     if dtype.kind == "f":
         raise UnknownInstruction(i.text)
 
     def action(threads, active):
-        across = lambda f, x: f.reduce(threads.each(x).reshape(-1, WARP), 1, x.dtype).repeat(WARP)
+        registers, lanes = threads.registers, np.arange(WARP, dtype=WORD)
+        members = threads.each(registers.read_defined(i.sources[1], WORD, active))[:, None] >> lanes & 1 != 0
+
+        def across(function, x):
+            """For each thread, over the lanes that its mask names."""
+            of_warp = threads.each(x).reshape(-1, WARP).repeat(WARP, 0)
+            limits = np.iinfo(x.dtype)
+            starts = {np.minimum: limits.max, np.maximum: limits.min, np.bitwise_and: ~x.dtype.type(0)}
+            return function.reduce(of_warp, 1, x.dtype, initial=starts.get(function, 0), where=members)
+
         value, mask = (
-            threads.registers.read(i.sources[0], dtype),
-            threads.registers.undefined(i.sources[0], dtype),
+            registers.read(i.sources[0], dtype),
+            registers.undefined(i.sources[0], dtype),
         )
         mask = mask if mask is None else all_bits(across(np.bitwise_or, mask) != 0, dtype)
         return [(across(_WARP_REDUCTIONS[i.modifiers[1]], value), mask)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from fxfuse.ir.buffers import SECTOR
 from fxfuse.runtime.memory import raw
+from tests.support.ptx import floats
 from tests.support.ptx.errors import Fault, Race
 from tests.support.ptx.races import Access
 
@@ -50,10 +51,13 @@ class Memory:
             raise Race("two threads store different values at one address")
         self._record(request, changed)
 
-    def add(self, request, rows):
+    def add(self, request, rows, type):
         """Atomic additions don't race with each other, so they are logged as loads."""
         cells, index = self._locate(request, is_store=True)
-        np.add.at(cells.view(rows.dtype).reshape(len(cells), -1), index, rows)
+        places, which = np.unique(index, return_inverse=True)
+        totals = floats.decode(cells.take(places).view(rows.dtype), type).reshape(len(places), -1)
+        np.add.at(totals, which, floats.decode(rows, type))
+        cells.put(places, floats.encode(totals, type).view(cells.dtype))
         self._record(request, None)
 
     def _locate(self, request, is_store):
@@ -116,13 +120,13 @@ def _covered(warps, starts, ends):
 class Scratch(Memory):
     """Shared or local memory, which starts with nothing written."""
 
-    def __init__(self, name, start, nbytes):
+    def __init__(self, name, nbytes):
         super().__init__()
-        self.name, self.start = name, start
+        self.name = name
         self.bytes, self.written = np.zeros(nbytes, np.uint8), np.zeros(nbytes, np.uint8)
 
     def window(self, request, is_store):
-        offsets = request.addresses - self.start
+        offsets = request.addresses
         if offsets.min() < 0 or offsets.max() + request.nbytes > len(self.bytes):
             raise Fault(f"an access is out of bounds in {self.name} memory")
         written, index = self.written.view(f"V{request.nbytes}"), offsets // request.nbytes
@@ -130,4 +134,4 @@ class Scratch(Memory):
             written.put(index, np.ones(request.nbytes, np.uint8).view(written.dtype))
         elif not written.take(index).view(np.uint8).all():
             raise Fault(f"a load of {self.name} memory that nothing wrote")
-        return self.start, self.bytes
+        return 0, self.bytes

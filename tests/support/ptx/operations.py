@@ -11,7 +11,9 @@ import numpy as np
 
 from tests.support.ptx import floats
 from tests.support.ptx.errors import UnknownInstruction
-from tests.support.ptx.registers import all_bits, dtype_of, reinterpreted
+from tests.support.ptx.registers import all_bits, dtype_of, mask_dtype, reinterpreted
+
+LOCAL_WINDOW = 1 << 60  # where generic addresses of local memory start: above all of the process's
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,9 @@ def _moving(sources, compute, controls=0):
     def spread(values, masks):
         data = len(values) - controls
         moved = compute(*masks[:data], *values[data:])
-        lost = sum(masks[data:], 0) != 0
-        return moved | all_bits(lost, moved.dtype) if controls else moved
+        for control in masks[data:]:
+            moved = moved.view(mask_dtype(moved.dtype)) | all_bits(control != 0, moved.dtype)
+        return moved
 
     return Operation(sources, compute, spread)
 
@@ -105,8 +108,9 @@ def _parameter(i, type):
 
 @_integers("cvta")
 def _convert_address(i, type):
-    i.allow("to", "global", "local")  # these spaces don't overlap here, so an address is the same in all
-    return _moving((type,), lambda x: x)
+    i.allow("to", "global", "local")
+    window = np.int64(LOCAL_WINDOW * ("local" in i.modifiers))
+    return Operation(("s64",), lambda x: x - window if "to" in i.modifiers else x + window)
 
 
 @_decodes("selp")
@@ -194,6 +198,7 @@ def _logic(i, type):
         """A defined 0 decides an `and` alone, and a defined 1 an `or`."""
         undefined = masks[0] | masks[1]
         for value, mask in zip(values, masks) if i.opcode != "xor" else ():
+            value = value.view(mask.dtype)
             undefined = undefined & (mask | (value if i.opcode == "and" else ~value))
         return undefined
 
@@ -312,6 +317,7 @@ def _directed_function(i, type, mode):
     one = np.ones(1, np.float32)
     functions = {
         "add": lambda a, b: floats.fma_to_odd(a, one, b),
+        "sub": lambda a, b: floats.fma_to_odd(a, one, -b),
         "mul": _widely(np.multiply),
         "fma": floats.fma_to_odd,
     }

@@ -12,10 +12,9 @@ from tests.support.ptx.actions import COLLECTIVE, JUMPS
 from tests.support.ptx.blocks import DONE
 from tests.support.ptx.errors import Fault
 from tests.support.ptx.memory import Request, Scratch
+from tests.support.ptx.operations import LOCAL_WINDOW
 from tests.support.ptx.races import WARP
 from tests.support.ptx.registers import ADDRESS, BOOL, WORD, Registers
-
-LOCAL_START = 1 << 60  # above every address of the process's
 
 
 class Threads:
@@ -29,7 +28,7 @@ class Threads:
         self.warps = (programs[:, None] * (size // WARP) + np.arange(size) // WARP).ravel()
         self.barriers = np.zeros(self.count, np.int64)
         self.shared_starts = numbers // size * _rounded(shared_bytes)
-        self.shared = Scratch("shared", 0, len(programs) * _rounded(shared_bytes))
+        self.shared = Scratch("shared", len(programs) * _rounded(shared_bytes))
 
         self.symbols = {"%tid.x": numbers % size, "%laneid": numbers % WARP, "%ntid.x": [size]}
         for axis, length, position in zip("xyz", grid, np.unravel_index(programs, grid, order="F")):
@@ -39,9 +38,9 @@ class Threads:
         self.symbols |= {name: np.array([table.ctypes.data]) for name, table in kernel.tables.items()}
         local_bytes = 0
         for name, nbytes in kernel.module.locals.items():
-            self.symbols[name] = LOCAL_START + local_bytes + numbers * _rounded(nbytes)
+            self.symbols[name] = local_bytes + numbers * _rounded(nbytes)
             local_bytes += self.count * _rounded(nbytes)
-        self.local = Scratch("local", LOCAL_START, local_bytes)
+        self.local = Scratch("local", local_bytes)
         self.registers = Registers({})
 
     def run(self, arguments):
@@ -119,15 +118,17 @@ class Threads:
 
     def request(self, instruction, base, offset, nbytes, active, is_shared):
         """The memory that an address is in, and the request to it."""
-        dtype = np.dtype(np.int32) if is_shared else ADDRESS
+        is_local = "local" in instruction.modifiers
+        dtype = np.dtype(np.int32) if is_shared or is_local else ADDRESS
         addresses = self.each(self.registers.read_defined(base, dtype, active), active) + int(offset, 0)
         if is_shared:
             if addresses.min() < 0 or addresses.max() + nbytes > self.shared_bytes:
                 raise Fault("an access is out of bounds in shared memory")
             memory, addresses = self.shared, addresses + self.each(self.shared_starts, active)
+        elif is_local or ("global" not in instruction.modifiers and addresses[0] >= LOCAL_WINDOW):
+            memory, addresses = self.local, addresses.astype(ADDRESS) - LOCAL_WINDOW * (not is_local)
         else:
-            is_local = "global" not in instruction.modifiers and addresses[0] >= LOCAL_START
-            memory = self.local if is_local else self.memory
+            memory = self.memory
         owners = self.each(self.warps, active), self.each(self.barriers, active)
         return memory, Request(instruction.text, addresses, nbytes, *owners)
 

@@ -1,0 +1,111 @@
+"""CPU code for the CUDA kernels that have no twin in ATen, or whose twin gives another layout."""
+
+import functools
+
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._pytree import tree_map_only
+
+aten = torch.ops.aten
+
+
+def _batch_norm(x, *arguments):
+    return *aten.native_batch_norm(x, *arguments), x.new_empty(0, dtype=torch.uint8)
+
+
+def _batch_norm_backward(x, grad, weight, *statistics):
+    *statistics, epsilon, _reserve = statistics
+    return aten.native_batch_norm_backward(grad, x, weight, *statistics, True, epsilon, [True] * 3)
+
+
+def _in_float32(op, *arguments, **options):
+    """A product of 16-bit operands that gives its float32 sums."""
+    dtype = options.pop("out_dtype", None) or arguments[-1]
+    out = options.pop("out", None)
+    result = op(*(x.float() for x in arguments if torch.is_tensor(x)), **options).to(dtype)
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _contiguous(op, *arguments):
+    return op(*tree_map_only(torch.Tensor, torch.Tensor.contiguous, arguments))
+
+
+def named(op, args, kwargs):
+    slots = op._schema.arguments
+    defaults = {slot.name: slot.default_value for slot in slots}
+    return defaults | dict(zip((slot.name for slot in slots), args)) | kwargs
+
+
+def _laid_out(op, args, kwargs):
+    """Zeros, in the layouts that the op's meta kernel gives."""
+    to_meta = lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+    args, kwargs = tree_map_only(torch.Tensor, to_meta, (args, kwargs))
+    zeros = lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).zero_()
+    return list(tree_map_only(torch.Tensor, zeros, op(*args, **kwargs)))
+
+
+def _attention_weights(given, seed):
+    """The keys and values for each query's head, the probabilities, and the factors of their dropout."""
+    query = given["query"].float()
+    key, value = (
+        given[name].float().repeat_interleave(query.size(1) // given[name].size(1), 1)
+        for name in ("key", "value")
+    )
+    scale = given["scale"] or query.size(-1) ** -0.5
+    scores = query @ key.mT * scale
+    if given.get("attn_bias") is not None:
+        scores += given["attn_bias"]
+    if given["is_causal"]:
+        scores.masked_fill_(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
+    kept = torch.ones(())
+    if rate := given["dropout_p"]:
+        draws = torch.rand(scores.shape, generator=torch.Generator().manual_seed(seed))
+        kept = (draws >= rate) / (1 - rate)
+    return key, value, scale, aten._safe_softmax(scores, -1), kept
+
+
+def _attention(op, *args, **kwargs):
+    """The backward computes everything again, so the place of the logsumexp is free to hold a seed."""
+    given, results = named(op, args, kwargs), _laid_out(op, args, kwargs)
+    seed = int(torch.randint(2**24, ())) if given["dropout_p"] else 0
+    _, value, _, probabilities, kept = _attention_weights(given, seed)
+    results[0].copy_(probabilities * kept @ value)
+    results[1].fill_(seed)
+    return tuple(results)
+
+
+def _attention_backward(op, grad, *args, **kwargs):
+    given, results = named(op, (grad, *args), kwargs), _laid_out(op, (grad, *args), kwargs)
+    seed = int(given["logsumexp"].flatten()[0]) if given["dropout_p"] else 0
+    key, value, scale, probabilities, kept = _attention_weights(given, seed)
+    of_probabilities = grad.float() @ value.mT * kept
+    of_scores = probabilities * (of_probabilities - (of_probabilities * probabilities).sum(-1, keepdim=True))
+    of_key = of_scores.mT @ given["query"].float() * scale
+    of_value = (probabilities * kept).mT @ grad.float()
+    grouped = lambda x: x.unflatten(1, (given["key"].size(1), -1)).sum(2)
+    for result, gradient in zip(
+        results, (of_scores @ key * scale, grouped(of_key), grouped(of_value), of_scores)
+    ):
+        if result is not None:
+            result.copy_(gradient.sum_to_size(result.shape))
+    return tuple(results)
+
+
+TWINS = {
+    aten.cudnn_batch_norm.default: _batch_norm,
+    aten.cudnn_batch_norm_backward.default: _batch_norm_backward,
+}
+for _op in aten.convolution.default, aten.convolution_backward.default, aten.ldexp.Tensor:
+    TWINS[_op] = _op  # one function serves every device, and picks a kernel itself
+for _op in aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default:
+    TWINS[_op] = decomposition_table[_op]
+for _op in aten.native_group_norm.default, aten.native_group_norm_backward.default:
+    TWINS[_op] = functools.partial(_contiguous, _op)
+for _packet in aten.mm, aten.addmm, aten.bmm, aten.baddbmm:
+    TWINS |= dict.fromkeys(
+        [_packet.dtype, _packet.dtype_out], functools.partial(_in_float32, _packet.default)
+    )
+for _kind in "efficient", "flash", "cudnn":
+    for _suffix, _twin in ("", _attention), ("_backward", _attention_backward):
+        _op = getattr(aten, f"_scaled_dot_product_{_kind}_attention{_suffix}").default
+        TWINS[_op] = functools.partial(_twin, _op)
