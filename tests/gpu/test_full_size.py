@@ -52,6 +52,9 @@ def test_a_workload_is_right_in_its_full_size_schedule(name):
     """At the smallest size that has the same tiles, so that several workers fit a GPU's memory."""
     full = planned(WORKLOADS[name])
     smaller = (shrunk(name, SIZES["large"], times) for times in (32, 16, 8, 4, 2))
+    # With fewer rows a loss would be summed otherwise. A looped row's length makes no difference.
+    shorter = build(replace(SIZES["large"], vocab=SIZES["large"].vocab // 16))[name]
+    smaller = [shorter] if name.startswith("cross_entropy") else smaller
     workload = next((each for each in smaller if planned(each) == full), WORKLOADS[name])
     assert_as_close_to_float32_as_eager(workload, has_kernels=bool(full))
 

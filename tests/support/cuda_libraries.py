@@ -1,10 +1,12 @@
-"""CPU code for the CUDA kernels that have no twin in ATen, or whose twin gives another layout."""
+"""CPU code for the CUDA kernels that have no twin in ATen, or whose twin gives other layouts or dtypes."""
 
 import functools
 
 import torch
 from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_map_only
+
+from fxfuse.ir.dtypes import HALVES
 
 aten = torch.ops.aten
 
@@ -24,6 +26,29 @@ def _in_float32(op, *arguments, **options):
     out = options.pop("out", None)
     result = op(*(x.float() for x in arguments if torch.is_tensor(x)), **options).to(dtype)
     return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _widened(x):
+    return x.float() if torch.is_tensor(x) and x.dtype in HALVES else x
+
+
+def _norm(op, *arguments):
+    """It computes in float32, and keeps its statistics so. A batch norm's result has its operand's layout."""
+    wide = list(map(_widened, arguments))
+    result, *statistics = op(*wide)
+    for slot, given, used in zip(op._schema.arguments, arguments, wide):
+        if slot.name.startswith("running_") and given is not used:
+            given.copy_(used)
+    return torch.empty_like(arguments[0] if "batch" in op.name() else result, dtype=arguments[0].dtype).copy_(
+        result
+    ), *statistics
+
+
+def _norm_backward(op, *arguments):
+    given = named(op, arguments, {})
+    x, parameter = given["input"], given["weight"] if given["weight"] is not None else given["input"]
+    gradients = zip(op(*map(_widened, arguments)), (x, parameter, parameter))
+    return tuple(None if gradient is None else gradient.to(like.dtype) for gradient, like in gradients)
 
 
 def _contiguous(op, *arguments):
@@ -99,6 +124,15 @@ for _op in aten.convolution.default, aten.convolution_backward.default, aten.lde
     TWINS[_op] = _op  # one function serves every device, and picks a kernel itself
 for _op in aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default:
     TWINS[_op] = decomposition_table[_op]
+for _op in (
+    aten.native_batch_norm.default,
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten.native_layer_norm.default,
+):
+    TWINS[_op] = functools.partial(_norm, _op)
+for _op in aten.native_batch_norm_backward.default, aten.native_layer_norm_backward.default:
+    TWINS[_op] = functools.partial(_norm_backward, _op)
 for _op in aten.native_group_norm.default, aten.native_group_norm_backward.default:
     TWINS[_op] = functools.partial(_contiguous, _op)
 for _packet in aten.mm, aten.addmm, aten.bmm, aten.baddbmm:
