@@ -100,6 +100,15 @@ def written_and_viewed(a, b, c):
     return product[0], product.t(), b * 2, b.view(-1)
 
 
+@torch.compiler.nested_compile_region
+def region(a, b):
+    return a * 2, (b * 0).sqrt()
+
+
+def in_regions(a, b, c):
+    return *region(a, b), region(c, b)[0]
+
+
 def every_choice_of_outputs(device, rows=3):
     """A scenario: the gradients from each output alone, from all but each, and from all, on one graph."""
 
@@ -117,7 +126,7 @@ def every_choice_of_outputs(device, rows=3):
     return scenario
 
 
-@pytest.mark.parametrize("fn", [heads, joined, detached_from_the_incoming, written_and_viewed])
+@pytest.mark.parametrize("fn", [heads, joined, detached_from_the_incoming, written_and_viewed, in_regions])
 @pytest.mark.parametrize("fuse", [True, False])
 def test_an_unused_output_contributes_what_it_does_in_eager(fn, fuse, device):
     assert_like_eager(every_choice_of_outputs(device), fn, fuse=fuse)

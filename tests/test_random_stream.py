@@ -16,6 +16,7 @@ class Noisy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
+        torch.rand(2, device=gradient.device)
         torch.rand_like(gradient)
         return gradient * ctx.saved_tensors[0] + torch.rand(3, 4, device=gradient.device)
 
@@ -35,7 +36,7 @@ def discards(x):
     if x.requires_grad:
         checkpoint(lambda x: F.dropout(x, 0.5), x, use_reentrant=False)
         kept = checkpoint(lambda x: (torch.rand_like(x), F.dropout(x, 0.5).sin())[1], x, use_reentrant=False)
-    result = Noisy.apply(x * first) + kept + torch.rand_like(x) * 0 + F.dropout(x.sin(), 0.5)
+    result = Noisy.apply(x * first + kept + torch.rand_like(x) * 0 + F.dropout(x.sin(), 0.5))
     torch.randint(9, (3,), device=x.device)
     return result
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 from unittest import mock
 
@@ -23,7 +24,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxfuse._compat.aten import is_random
 from fxfuse._compat.autograd_function import adapting_functions
-from fxfuse._compat.autograd_nodes import gating_gradients
+from fxfuse._compat.autograd_nodes import gating_gradients, is_tangent
 from fxfuse._compat.storage import real_tensors, tree_leaves
 
 # The graph; "inference", "forward" or "backward"; and which arguments are parameters or buffers.
@@ -34,6 +35,7 @@ Halves = tuple[fx.GraphModule, fx.GraphModule]
 _HALF, _IN_BACKWARD = "partitioner_tag", "fxfuse_in_backward"  # keys of a node's meta
 _KEYS = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
 graph_module = _LazyGraphModule  # it writes its code only if it is run
+nested_region = torch.ops.higher_order.invoke_subgraph
 memory_format_of = torch._prims_common.suggest_memory_format
 clone_with_strides = torch._prims_common.clone_preserve_strides
 upsampled_size = torch._decomp.decompositions.upsample_compute_output_size
@@ -98,7 +100,10 @@ def trace(
 
 
 def _split(joint: fx.GraphModule, joint_inputs: Any, kwargs: dict[str, Any], choose_saved: Chooser) -> Halves:
-    by_budget = partitioners.choose_saved_values_set
+    by_budget, reorder = (
+        partitioners.choose_saved_values_set,
+        partitioners.reordering_to_mimic_autograd_engine,
+    )
 
     def saved(graph: fx.Graph, found: Any, memory_budget: float = 1) -> list[fx.Node]:
         if memory_budget < 1:  # the user has asked torch to trade time for memory
@@ -106,13 +111,23 @@ def _split(joint: fx.GraphModule, joint_inputs: Any, kwargs: dict[str, Any], cho
         return choose_saved(graph, set(found.required_fw_nodes), set(found.required_bw_nodes))
 
     # The partitioner puts a draw in each half that has its operands. It belongs in the one that made it.
-    for node in joint.graph.nodes:
-        if is_random(node.target) and is_in_backward(node):
-            node.meta[_HALF] = "must_be_in_backward"
+    draws = [node for node in joint.graph.nodes if is_random(node.target) and is_in_backward(node)]
+    for node in draws:
+        node.meta[_HALF] = "must_be_in_backward"
+
+    def reordered(backward: fx.GraphModule) -> fx.GraphModule:
+        """That delays recomputation, but also drops or swaps the draws that precede any use of a gradient."""
+        early = takewhile(lambda node: not any(map(is_tangent, node.all_input_nodes)), backward.graph.nodes)
+        return (
+            backward if {node.name for node in early} & {node.name for node in draws} else reorder(backward)
+        )
+
     with (
         # A checkpointed random op would otherwise draw from a generator of its own.
         config.patch(cse=False, graphsafe_rng_functionalization=False),
-        mock.patch.object(partitioners, "choose_saved_values_set", saved),
+        mock.patch.multiple(
+            partitioners, choose_saved_values_set=saved, reordering_to_mimic_autograd_engine=reordered
+        ),
     ):
         forward, backward = partitioners.min_cut_rematerialization_partition(joint, joint_inputs, **kwargs)
     backward.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=is_in_backward(node)))

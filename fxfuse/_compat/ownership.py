@@ -43,8 +43,13 @@ def _seen_by_callee(tensor: Tensor) -> tuple[int, ...]:
     return _holders(tensor)
 
 
+def _references_in_a_call(argument: object) -> int:
+    """There are more while a frame evaluator, such as Dynamo's, is installed."""
+    return sys.getrefcount(argument)
+
+
 @functools.cache
-def _alone() -> tuple[int, ...]:
+def _alone(references_in_a_call: int) -> tuple[int, ...]:
     """Measured, as the counts depend on the versions of Python and torch."""
     with real_tensors():
         tensor = torch.empty(1, device="cpu")
@@ -56,4 +61,5 @@ def is_spare(tensor: Tensor, nbytes: int) -> bool:
 
     A saved tensor is, once autograd has let go of it: so never under `retain_graph`.
     """
-    return _thread.may_reuse and _holders(tensor) == _alone() and tensor.untyped_storage().nbytes() == nbytes
+    alone = _alone(_references_in_a_call(object()))
+    return _thread.may_reuse and _holders(tensor) == alone and tensor.untyped_storage().nbytes() == nbytes

@@ -17,6 +17,7 @@ from fxfuse.capture.expand import expand
 from fxfuse.capture.exposure import AS_TRACED, Unread, hand_over, off_limits, read_by_backward
 from fxfuse.capture.layouts import match_layouts
 from fxfuse.capture.partition import choose_saved
+from fxfuse.capture.unused import open_regions
 from fxfuse.capture.writes import keep_layouts, order_foreach_writes
 from fxfuse.lower.choice import choose_eager
 from fxfuse.options import Options
@@ -66,6 +67,7 @@ def capture(
     keep_layouts(gm)
     if not planning:
         match_layouts(gm)
+    open_regions(gm)
     forms = AS_IN_EAGER | AS_ON_CUDA if planning else AS_IN_EAGER
     if any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs):
         forms = aot.lost_on_meta() | forms

@@ -17,6 +17,7 @@ from torch import Tensor, fx
 from fxfuse._compat import aot, symbolic
 from fxfuse._compat import aten as schemas
 from fxfuse._compat.autograd_nodes import GATE, Tangents, tangents_behind
+from fxfuse.ir.steps import leaves
 from fxfuse.lower.choice import GENERATED, is_view
 
 aten = torch.ops.aten
@@ -27,6 +28,19 @@ class Pruned:
     module: fx.GraphModule
     arguments: list[int]  # the positions of those that it still takes
     stand_ins: list[int]  # results that are zeros, where None can't be returned
+
+
+def open_regions(gm: fx.GraphModule) -> None:
+    """Trace through each nested compile region with several gradients: as one call, it needs them all."""
+    for module in [each for each in gm.modules() if isinstance(each, fx.GraphModule)]:
+        for node in module.graph.find_nodes(op="call_function", target=aot.nested_region):
+            results = leaves(node.meta.get("example_value"))
+            if sum(isinstance(each, Tensor) and each.requires_grad for each in results) > 1:
+                with module.graph.inserting_before(node):
+                    call = module.graph.call_module(str(node.all_input_nodes[0].target), node.args[2:])
+                node.replace_all_uses_with(call, propagate_meta=True)
+                module.graph.erase_node(node)
+                module.recompile()
 
 
 def without_tangents(module: fx.GraphModule, positions: Collection[int]) -> Pruned:
