@@ -229,6 +229,21 @@ def test_a_dynamic_number_that_overflows_raises(device):
     assert_raises_alike(fn, run, [x, zeros(200).to(device)])
 
 
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_a_number_from_a_tensor_fuses_and_raises_if_it_overflows(interpreter):
+    fn = lambda x, v: x.add(x, alpha=v.sum().item()).masked_fill(x > 0, v.prod().item())
+    x, fitting = torch.randn(9), [torch.tensor([v], dtype=torch.float64) for v in (0.3, -torch.inf)]
+    assert_agrees(fn, [(x, v) for v in fitting], eager=["local_scalar_dense"])
+    with pytest.raises(RuntimeError, match="overflow"):
+        compiled(fn)(x, fitting[0] * 1e300)
+
+
+@pytest.mark.filterwarnings("ignore:fxfuse runs a graph in eager")
+def test_the_cpu_pools_no_integers_in_one_dimension():
+    fn = lambda x: F.max_pool1d(x, 2)
+    assert_raises_alike(fn, torch.compile(fn, backend="fxfuse"), [zeros(1, 2, 8)])
+
+
 def test_common_dynamic_programs_get_no_check(device):
     def fn(x, ids, table, weight):
         h = F.layer_norm(x + F.embedding(ids, table), (8,), weight).softmax(-1)

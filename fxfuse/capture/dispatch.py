@@ -52,9 +52,17 @@ def _one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
     return (classes.gather(0, x.flatten()).view(*x.shape, 1) == classes).long()
 
 
-# While tracing, torch swaps these for Python decompositions, which are slower and give other bits.
+def _max_pool1d(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The CPU has a kernel of its own, for floats only. A trace gets the two-dimensional one."""
+    if x.is_cpu and not x.is_floating_point() and not x.is_quantized:
+        raise NotImplementedError(f"max_pool1d is not implemented for {x.dtype} on the CPU")
+    return aot.native_composite(aten.max_pool1d.default, x, *args, **kwargs)
+
+
+# While tracing, torch swaps these for Python decompositions, which are slower, give other bits or check less.
 AS_IN_EAGER: dict[Any, Any] = {
     aten.bernoulli_.float: _bernoulli_in_place,
+    aten.max_pool1d.default: _max_pool1d,
     aten.one_hot.default: _one_hot,
     aten.dropout.default: None,
     aten.hardshrink.default: None,
@@ -80,9 +88,7 @@ MISSING_FAKES: dict[Any, Any] = {
     aten.multilabel_margin_loss_backward.default: _like_input,
     aten.fractional_max_pool2d_backward.default: _like_input,
     aten.fractional_max_pool3d_backward.default: _like_input,
-    aten._ctc_loss_backward.default: _like_input,
     aten._standard_gamma_grad.default: _like_input,
-    aten._dirichlet_grad.default: _like_input,
     aten.hardshrink_backward.default: lambda grad, x, lambd: grad * x,
     aten.softshrink_backward.default: lambda grad, x, lambd: grad * x,
 }

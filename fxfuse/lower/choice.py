@@ -35,6 +35,7 @@ _LIBRARY_WORDS = {
     "a matmul: cuBLAS is the right tool": ("mm", "mv", "dot", "addmm", "addmv", "bmm", "baddbmm", "addbmm"),
     "a convolution: cuDNN is the right tool": ("convolution",),
     "attention: flash attention is the right tool": ("attention",),
+    "reads a number on the host": ("local",),
     "an accumulating scatter: it needs atomics or a sort": ("dense", "put", "scatter", "index"),
     "a scan": ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"),
     "a sort": ("sort", "topk", "median", "kthvalue", "unique"),

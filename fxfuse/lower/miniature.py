@@ -6,6 +6,7 @@ so on, in order. The few ops that do arithmetic on sizes are listed at the end.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -141,7 +142,7 @@ DERIVES_SIZES = {
     aten.as_strided_scatter.default,
 }
 
-# The rest have an equivalent call that only compares sizes. Each function gives its arguments.
+# The rest have an equivalent call that only compares sizes. Each function gives its arguments, or None.
 Arguments = dict[str, Any]
 
 
@@ -181,6 +182,10 @@ def _no_cropping(given: Arguments) -> Arguments:
     return given | {"pad": tuple(Extent(max(each.size, 0)) for each in given["pad"])}
 
 
+def _unless_cropped(given: Arguments) -> Arguments | None:
+    return given if all(each.size >= 0 for each in given["padding"]) else None
+
+
 def _unless_masked(given: Arguments) -> Arguments | None:
     """The number of values must be that of the mask's true elements."""
     dtypes = {each.dtype for each in given["indices"] if isinstance(each, Operand)}
@@ -198,3 +203,5 @@ _RESTATED: dict[Any, Callable[[Arguments], Arguments | None]] = {
     aten.index_put.default: _unless_masked,
     aten._unsafe_index_put.default: _unless_masked,
 }
+for _kind, _rank in itertools.product(("reflection", "replication"), (1, 2, 3)):
+    _RESTATED[getattr(aten, f"{_kind}_pad{_rank}d").default] = _unless_cropped

@@ -37,6 +37,15 @@ class SizeCheck:
     only_if_empty: bool  # it can fail only if one of them is zero
     accepted: set[tuple[int, ...]] = field(default_factory=set)
 
+    @staticmethod
+    def of(call: Signature, device: torch.device) -> SizeCheck | None:
+        """None if the call is valid at every size."""
+        if not (rejected := _rejected_variants(call)):
+            return None
+        sizes = tuple(dict.fromkeys(size for size in call.sizes() if isinstance(size, Poly)))
+        only_if_empty = all(any(evaluate(size, values) == 0 for size in sizes) for values in rejected)
+        return SizeCheck(call, sizes, device, only_if_empty)
+
     def __call__(self, *values: int) -> None:
         if values in self.accepted or (self.only_if_empty and all(values)):
             return
@@ -63,14 +72,9 @@ class PendingChecks:
             if not (symbols := set().union(*map(symbolic.symbols_in, leaves((tried.args, tried.kwargs))))):
                 continue
             call = Signature.of(tried.op, tried.args, tried.kwargs, target.device)
-            if rejected := _rejected_variants(call):
-                sizes = tuple(dict.fromkeys(size for size in call.sizes() if isinstance(size, Poly)))
-                only_if_empty = all(0 in (evaluate(size, each) for size in sizes) for each in rejected)
-                check, origin = (
-                    SizeCheck(call, sizes, target.device, only_if_empty),
-                    origin_of(node, position),
-                )
-                step = Call(check, sizes, {}, None, origin, reason=None, ordered=True, fence=True)
+            if check := SizeCheck.of(call, target.device):
+                origin = origin_of(node, position)
+                step = Call(check, check.sizes, {}, None, origin, reason=None, ordered=True, fence=True)
                 self.waiting.setdefault(call, (symbols, step))
 
     def ready(self, known: set[str]) -> list[Call]:

@@ -67,13 +67,14 @@ def samples(op, dtype, count, rng):
         calls = list(map(as_call, islice(op.sample_inputs("cpu", dtype, requires_grad=grad), 30)))
     except Exception:
         return []
-    calls = [call for call in calls if all(0 < t.numel() <= MOST_ELEMENTS for t in tensors_in(call))]
+    usable = lambda t: t.layout == torch.strided and 0 < t.numel() <= MOST_ELEMENTS
+    calls = [call for call in calls if all(map(usable, tensors_in(call)))]
     return rng.sample(calls, min(count, len(calls)))
 
 
 def with_one_changed(call, change):
     leaves, spec = pytree.tree_flatten(call)
-    places = [at for at, x in enumerate(leaves) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+    places = [at for at, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
     for at in places[:4] if len(places) > 1 else ():
         yield pytree.tree_unflatten([*leaves[:at], change(leaves[at].detach()), *leaves[at + 1 :]], spec)
 
@@ -159,6 +160,7 @@ def main():
     entries = random.Random(options.seed).sample(entries, options.slice) if options.slice else entries
     totals = Counter(entries=len(entries), failed=0)
     for op in entries:
+        print(op.full_name, file=sys.stderr)  # in case eager crashes
         counts, failed = check(op, options.samples, options.seed)
         totals.update(counts, failed=len(failed))
         for message in failed:

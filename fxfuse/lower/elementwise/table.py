@@ -11,7 +11,8 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from fxfuse.ir import dtypes as kinds
-from fxfuse.ir.expr import Expr, Number, const, is_lossless
+from fxfuse.ir.expr import Expr, Number, apply, const, is_lossless
+from fxfuse.ir.index import after, asserted
 from fxfuse.target import Target
 
 FLOATS = frozenset(kinds.FLOATS)
@@ -104,9 +105,13 @@ def checked(x: Argument, dtype: torch.dtype) -> Expr:
     elif value.op == "const":
         limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
         fits = limits.min <= value.attr <= limits.max if math.isfinite(value.attr) else dtype in FLOATS
-    else:  # a number that is computed from sizes is taken to be within float32's range
-        wide = dtype in FLOATS - {torch.float16} and (kind(x) == "number" or value.dtype in INTEGERS)
-        fits = wide or is_lossless(value.dtype, dtype)
+    elif dtype in (torch.float32, torch.bfloat16) and kind(x) == "number" and value.dtype in FLOATS:
+        size = apply("abs", value)  # so seldom too large that the kernel asserts
+        overflows = (size > torch.finfo(dtype).max) & (size < math.inf)
+        return after(convert(value, dtype), asserted(~overflows, "a number overflows its dtype"))
+    else:
+        holds_integers = dtype in FLOATS - {torch.float16} and value.dtype in INTEGERS
+        fits = holds_integers or is_lossless(value.dtype, dtype)
     if not fits:
         raise Unsupported(f"the scalar {value} may overflow {dtype}")
     return convert(value, dtype)
