@@ -38,7 +38,8 @@ def in_forward_mode() -> bool:
 def parts(x: Any) -> list[torch.Tensor]:
     """The tensors with strided memory of their own that it is, or that it wraps."""
     found = fake_tensor.get_plain_tensors(x, out=[]) if is_wrapper(x) else [x]
-    return [t for t in found if isinstance(t, torch.Tensor) and t.layout == torch.strided and not t.is_nested]
+    plain = (torch.func.debug_unwrap(t) for t in found if isinstance(t, torch.Tensor))  # as under vmap
+    return [t for t in plain if t.layout == torch.strided and not t.is_nested]
 
 
 def allowing_subclasses(inputs: Sequence[Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
