@@ -75,8 +75,9 @@ def fxfuse(case: Case) -> Times:
             mock.patch.object(backend, "needs_eager", lambda *_: False),  # it would, for fake tensors
         ):
             backend.backend(gm, inputs, options={"on_error": "raise"})
-            for each in graphs:  # as the backward's first call would
-                each.start()
+            for each in graphs:
+                if isinstance(each.make, backend.PlannedBackward):
+                    each.make.whole.function()  # as its first call would
 
     times.compile(case, backend)
     return times

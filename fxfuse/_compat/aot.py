@@ -1,41 +1,31 @@
-"""AOTAutograd, its partitioner's scaffolding, and the Python dispatcher."""
+"""AOTAutograd and the Python dispatcher."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import takewhile
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._decomp
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import config, partitioners
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput, SubclassGetAttrAOTOutput
+from torch._functorch import config
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import config as inductor_config
-from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxfuse._compat.aten import is_random
 from fxfuse._compat.autograd_function import adapting_functions
-from fxfuse._compat.autograd_nodes import gating_gradients, is_tangent
-from fxfuse._compat.storage import real_tensors, tree_leaves
+from fxfuse._compat.autograd_nodes import gating_gradients
+from fxfuse._compat.joint import Halves, Joint
+from fxfuse._compat.storage import real_tensors
 
 # The graph; "inference", "forward" or "backward"; and which arguments are parameters or buffers.
 Compiler = Callable[[fx.GraphModule, str, Sequence[int]], Callable[..., Any]]
-# A joint graph, the nodes that its forward needs and those that need a gradient, to the nodes to save.
-Chooser = Callable[[fx.Graph, set[fx.Node], set[fx.Node]], list[fx.Node]]
-Halves = tuple[fx.GraphModule, fx.GraphModule]
-_HALF, _IN_BACKWARD = "partitioner_tag", "fxfuse_in_backward"  # keys of a node's meta
 _KEYS = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
-graph_module = _LazyGraphModule  # it writes its code only if it is run
-nested_region = torch.ops.higher_order.invoke_subgraph
 memory_format_of = torch._prims_common.suggest_memory_format
 clone_with_strides = torch._prims_common.clone_preserve_strides
 upsampled_size = torch._decomp.decompositions.upsample_compute_output_size
@@ -45,12 +35,10 @@ def trace(
     gm: fx.GraphModule,
     inputs: Sequence[Any],
     prepare: Callable[[fx.GraphModule], None],
-    partition: Callable[[fx.GraphModule, int, Callable[[Chooser], Halves]], Halves],
+    partition: Callable[[Joint], Halves],
     compile_graph: Compiler,
 ) -> Callable[..., Any]:
-    """`prepare` gets an inference graph. `partition` gets a joint one, the number of its outputs that are
-    the forward's, and a function that splits it.
-    """
+    """`prepare` is given an inference graph, and `partition` one that has a backward."""
     static: set[str] = set()  # the names that the forward has for them, which the backward keeps
 
     def compiler(kind: str, module: fx.GraphModule, _: Any) -> Callable[..., Any]:
@@ -69,19 +57,11 @@ def trace(
         run._boxed_call = True
         return run
 
-    def partition_joint(joint: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
-        for node in joint.graph.nodes:  # those of a custom backward have no tag
-            in_forward = node.meta.get(_HALF) in ("is_forward", "must_be_in_forward")
-            node.meta[_IN_BACKWARD] = node.op == "call_function" and not in_forward
-        return partition(
-            joint, kwargs["num_fwd_outputs"], functools.partial(_split, joint, joint_inputs, kwargs)
-        )
-
     backend = aot_autograd(
         fw_compiler=functools.partial(compiler, "forward"),
         bw_compiler=functools.partial(compiler, "backward"),
         inference_compiler=functools.partial(compiler, "inference"),
-        partition_fn=partition_joint,
+        partition_fn=lambda module, example, **kwargs: partition(Joint(module, example, kwargs)),
         keep_inference_input_mutations=True,
     )
     # Eager runs each op's backward in the dtypes of its forward, whatever autocast was on around the call.
@@ -97,80 +77,6 @@ def trace(
         adapting_functions(),
     ):
         return backend(gm, inputs)
-
-
-def _split(joint: fx.GraphModule, joint_inputs: Any, kwargs: dict[str, Any], choose_saved: Chooser) -> Halves:
-    by_budget, reorder = (
-        partitioners.choose_saved_values_set,
-        partitioners.reordering_to_mimic_autograd_engine,
-    )
-
-    def saved(graph: fx.Graph, found: Any, memory_budget: float = 1) -> list[fx.Node]:
-        if memory_budget < 1:  # the user has asked torch to trade time for memory
-            return by_budget(graph, found, memory_budget)
-        return choose_saved(graph, set(found.required_fw_nodes), set(found.required_bw_nodes))
-
-    # The partitioner puts a draw in each half that has its operands. It belongs in the one that made it.
-    draws = [node for node in joint.graph.nodes if is_random(node.target) and is_in_backward(node)]
-    for node in draws:
-        node.meta[_HALF] = "must_be_in_backward"
-
-    def reordered(backward: fx.GraphModule) -> fx.GraphModule:
-        """That delays recomputation, but also drops or swaps the draws that precede any use of a gradient."""
-        early = takewhile(lambda node: not any(map(is_tangent, node.all_input_nodes)), backward.graph.nodes)
-        return (
-            backward if {node.name for node in early} & {node.name for node in draws} else reorder(backward)
-        )
-
-    with (
-        # A checkpointed random op would otherwise draw from a generator of its own.
-        config.patch(cse=False, graphsafe_rng_functionalization=False),
-        mock.patch.multiple(
-            partitioners, choose_saved_values_set=saved, reordering_to_mimic_autograd_engine=reordered
-        ),
-    ):
-        forward, backward = partitioners.min_cut_rematerialization_partition(joint, joint_inputs, **kwargs)
-    backward.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=is_in_backward(node)))
-    backward.recompile()
-    return forward, backward
-
-
-def has_subgraphs(op: Any) -> bool:
-    return isinstance(op, HigherOrderOperator)
-
-
-def is_in_backward(node: fx.Node) -> bool:
-    """Whether eager runs this node of a joint graph in the backward."""
-    return node.meta.get(_IN_BACKWARD, False)
-
-
-def written_in_backward(graph: fx.Graph) -> list[fx.Node]:
-    """The placeholders that a custom backward writes to."""
-    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    targets = (node.args[0] for node in writes if is_in_backward(node))
-    return [node for node in targets if node.op == "placeholder"]
-
-
-def nodes_at(joint: fx.Graph, arguments: Sequence[int], results: Sequence[int]) -> list[Any]:
-    """Those that stand for the arguments and results at these positions of Dynamo's graph."""
-    wanted = {*map(PlainAOTInput, arguments), *map(PlainAOTOutput, results)}
-    output = joint.output_node()
-    described = [(node, node.meta.get("desc")) for node in joint.find_nodes(op="placeholder")]
-    described += zip(tree_leaves(output.args), output.meta.get("desc", ()))
-    return [node for node, description in described if description in wanted]
-
-
-def parts_of_subclasses(output: fx.Node) -> list[int]:
-    """The positions of the results that AOTAutograd will wrap in a tensor subclass."""
-    descriptions = enumerate(output.meta.get("desc", ()))
-    return [at for at, each in descriptions if isinstance(each, SubclassGetAttrAOTOutput)]
-
-
-def meta_for_saved_copy(node: fx.Node) -> dict[str, Any]:
-    """AOTAutograd has sorted the saved tensors by whether their versions are checked."""
-    return {
-        key: node.meta[key] for key in ("stack_trace", "saved_tensor_with_no_vc_check") if key in node.meta
-    }
 
 
 @contextlib.contextmanager
@@ -222,11 +128,3 @@ def trace_function(function: Callable[..., Any], traced: Sequence[Any]) -> fx.Gr
         own = [x.detach() if isinstance(x, torch.Tensor) else x for x in traced]
         with enable_python_dispatcher():
             return make_fx(function)(*own).graph
-
-
-def must_recompute(node: fx.Node) -> bool:
-    return partitioners.must_recompute(node)
-
-
-def must_save(node: fx.Node) -> bool:
-    return node.meta.get("recompute") == torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE

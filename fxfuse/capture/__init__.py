@@ -10,6 +10,7 @@ from torch import fx
 
 from fxfuse._compat import aot
 from fxfuse._compat.fakes import fake_kernels
+from fxfuse._compat.joint import Halves, Joint
 from fxfuse.capture.cleanup import clean_up
 from fxfuse.capture.derivatives import select_gradients
 from fxfuse.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA, LAYOUTS, MISSING_FAKES
@@ -35,7 +36,7 @@ def capture(
 ) -> Callable[..., Any]:
     """Calls `compile_graph` on the inference graph, or on the forward and then on the backward.
 
-    When `planning`, ops take the form that they would on CUDA.
+    When `planning`, ops take the form that they would on CUDA. `unread` is for a graph that rules changed.
     """
 
     def prepare(module: fx.GraphModule) -> None:
@@ -45,21 +46,19 @@ def capture(
             expand(module.graph, target)
         clean_up(module.graph)
 
-    def partition(
-        joint: fx.GraphModule, returned: int, split: Callable[[aot.Chooser], aot.Halves]
-    ) -> aot.Halves:
-        read = read_by_backward(joint.graph, unread)
-        prepare(joint)
+    def partition(joint: Joint) -> Halves:
+        read = read_by_backward(joint.module.graph, unread)
+        prepare(joint.module)
         copied: set[str] = set()
 
         def saved(graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node]) -> list[fx.Node]:
             eager = choose_eager(graph, target, options.fusion_threshold)
-            only_as_copies = set() if options.fast else off_limits(graph, returned, read)
+            only_as_copies = set() if options.fast else off_limits(graph, joint.returned, read)
             copied.update(node.name for node in only_as_copies)
             return choose_saved(graph, forward, backward, eager, only_as_copies)
 
-        forward, backward = split(saved)
-        hand_over(forward.graph, backward.graph, returned, copied)
+        forward, backward = joint.split(saved)
+        hand_over(forward.graph, backward.graph, joint.returned, copied)
         forward.recompile()
         return forward, backward
 

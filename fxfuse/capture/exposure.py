@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxfuse._compat import aot, tensors
 from fxfuse._compat import aten as schemas
+from fxfuse._compat import joint, tensors
 from fxfuse._compat.autograd_nodes import saved_tensors
 from fxfuse._compat.storage import storage_of
 from fxfuse.ir.steps import leaves
@@ -44,7 +44,7 @@ class BeforeRules:
         self.arguments = traced(graph.find_nodes(op="placeholder"))
         self.results = traced(leaves(graph.output_node().args))
         # Dynamo's stand-ins don't show what a subgraph saves.
-        regions = [node for node in graph.nodes if aot.has_subgraphs(node.target)]
+        regions = [node for node in graph.nodes if joint.has_subgraphs(node.target)]
         self.unknown = traced(each for node in regions for each in (node, *node.all_input_nodes))
 
     def unread(self) -> Unread:
@@ -81,27 +81,27 @@ class _Memory:
         return {block for node in nodes if isinstance(node, fx.Node) for block in self.blocks[node]}
 
 
-def read_by_backward(joint: fx.Graph, unread: Unread) -> set[Hashable]:
-    """The memory that eager's backward uses. Call this before any op is expanded."""
-    memory = _Memory(joint)
-    steps = [node for node in joint.nodes if aot.is_in_backward(node) or aot.must_recompute(node)]
+def read_by_backward(graph: fx.Graph, unread: Unread) -> set[Hashable]:
+    """The memory that eager's backward uses, from a joint graph in which no op has been expanded."""
+    memory = _Memory(graph)
+    steps = [node for node in graph.nodes if joint.is_in_backward(node) or joint.must_recompute(node)]
     readers = [node for node in steps if not (is_view(node) or schemas.reads_only_sizes(node.target))]
     read = memory.of(each for node in readers for each in node.all_input_nodes)
-    only_after_rules = memory.of(aot.nodes_at(joint, unread.arguments, unread.results))
-    return (read - only_after_rules) | memory.of(aot.written_in_backward(joint))
+    only_after_rules = memory.of(joint.nodes_at(graph, unread.arguments, unread.results))
+    return (read - only_after_rules) | memory.of(joint.written_in_backward(graph))
 
 
-def off_limits(joint: fx.Graph, returned: int, read: set[Hashable]) -> set[fx.Node]:
+def off_limits(graph: fx.Graph, returned: int, read: set[Hashable]) -> set[fx.Node]:
     """The nodes that may be saved only as copies. The first `returned` outputs are the forward's."""
-    memory = _Memory(joint)
-    unread = memory.of(_exposed(joint, returned)) - read
-    return {node for node in joint.nodes if tensors_of(node) and not unread.isdisjoint(memory.of([node]))}
+    memory = _Memory(graph)
+    unread = memory.of(_exposed(graph, returned)) - read
+    return {node for node in graph.nodes if tensors_of(node) and not unread.isdisjoint(memory.of([node]))}
 
 
 def _exposed(graph: fx.Graph, returned: int) -> list[Any]:
     def is_foreign(node: fx.Node) -> bool:
         known = schemas.is_trusted(node.target) or node.target in LOWERINGS or node.target is operator.getitem
-        return node.op == "call_function" and not known and not aot.is_in_backward(node)
+        return node.op == "call_function" and not known and not joint.is_in_backward(node)
 
     given = [node for node in graph.nodes if node.op in ("placeholder", "get_attr")]
     passed = [each for node in graph.nodes if is_foreign(node) for each in (node, *node.all_input_nodes)]
@@ -130,5 +130,5 @@ def _copy(node: fx.Node) -> fx.Node:
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node):
         copy = graph.call_function(torch.ops.aten.clone.default, (node,))
     value = traced.new_empty_strided(traced.shape, traced.stride()) if is_plain(traced) else traced.clone()
-    copy.meta = aot.meta_for_saved_copy(node) | {"val": value, GENERATED: True}
+    copy.meta = joint.meta_for_saved_copy(node) | {"val": value, GENERATED: True}
     return copy

@@ -14,8 +14,8 @@ from collections.abc import Collection
 import networkx
 from torch import fx
 
-from fxfuse._compat import aot, symbolic
 from fxfuse._compat import aten as schemas
+from fxfuse._compat import joint, symbolic
 from fxfuse.ir.sizes import span
 from fxfuse.lower.choice import base_of, is_plain, is_view, tensors_of, users_of
 from fxfuse.lower.table import LOWERINGS
@@ -84,7 +84,7 @@ def _is_addressed_directly(node: fx.Node) -> bool:
 
 
 def _is_checkpointed(node: fx.Node) -> bool:
-    return aot.must_recompute(node) and bool(tensors_of(node))
+    return joint.must_recompute(node) and bool(tensors_of(node))
 
 
 class _Cut:
@@ -141,7 +141,7 @@ class _Cut:
     def can_save(self, node: fx.Node) -> bool:
         traced = node.meta.get("val")
         held = not isinstance(traced, list | tuple) and node.op != "get_attr" and node not in self.overwritten
-        return held and (aot.must_save(node) or not is_view(node))
+        return held and (joint.must_save(node) or not is_view(node))
 
     def is_shared_widely(self, node: fx.Node) -> bool:
         """Kernels on both sides of an eager call use it: it is stored, and recomputing would reach far."""
@@ -151,14 +151,14 @@ class _Cut:
         )
 
     def can_recompute(self, node: fx.Node) -> bool:
-        if node.op != "call_function" or aot.must_save(node):
+        if node.op != "call_function" or joint.must_save(node):
             return node.op == "get_attr"
         if not tensors_of(node):
             return False
-        if is_view(node) or aot.must_recompute(node) or node not in self.forward:
+        if is_view(node) or joint.must_recompute(node) or node not in self.forward:
             return True
         if node.target is operator.getitem:
-            return aot.must_recompute(node.all_input_nodes[0])
+            return joint.must_recompute(node.all_input_nodes[0])
         return self.is_cheap(node) and not self.is_shared_widely(node)
 
     def is_cheap(self, node: fx.Node) -> bool:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxfuse._compat import aot, symbolic
 from fxfuse._compat import aten as schemas
+from fxfuse._compat import joint, symbolic
 from fxfuse._compat.autograd_nodes import GATE, Tangents, tangents_behind
 from fxfuse.ir.steps import leaves
 from fxfuse.lower.choice import GENERATED, is_view
@@ -33,7 +33,7 @@ class Pruned:
 def open_regions(gm: fx.GraphModule) -> None:
     """Trace through each nested compile region with several gradients: as one call, it needs them all."""
     for module in [each for each in gm.modules() if isinstance(each, fx.GraphModule)]:
-        for node in module.graph.find_nodes(op="call_function", target=aot.nested_region):
+        for node in module.graph.find_nodes(op="call_function", target=joint.nested_region):
             results = leaves(node.meta.get("example_value"))
             if sum(isinstance(each, Tensor) and each.requires_grad for each in results) > 1:
                 with module.graph.inserting_before(node):
@@ -63,7 +63,7 @@ def without_tangents(module: fx.GraphModule, positions: Collection[int]) -> Prun
 def copy_of(module: fx.GraphModule) -> fx.GraphModule:
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {})).meta = dict(module.graph.output_node().meta)
-    return aot.graph_module(module, graph)
+    return joint.graph_module(module, graph)
 
 
 def remove_gates(graph: fx.Graph) -> None:
@@ -89,7 +89,7 @@ class _Pruner:
         """Erase the absent nodes. Returns the positions of the results that stand in for None."""
         output = self.graph.output_node()
         results: Any = output.args[0]
-        stand_ins = [at for at in aot.parts_of_subclasses(output) if results[at] in self.absent]
+        stand_ins = [at for at in joint.parts_of_subclasses(output) if results[at] in self.absent]
         output.args = (
             tuple(None if x in self.absent and at not in stand_ins else x for at, x in enumerate(results)),
         )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfuse._compat import aot
+from fxfuse._compat import joint
 from fxfuse._compat.aot_cache import Boxed
 from fxfuse._compat.autograd_function import mark_stand_in
 from fxfuse._compat.autograd_nodes import is_tangent
@@ -32,7 +32,7 @@ class PlannedBackward:
         self.static, self.slot = static, slot
         arguments, output = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
         self.tangents = [at for at, node in enumerate(arguments) if is_tangent(node)]
-        self.no_gradients = None if aot.parts_of_subclasses(output) else (None,) * len(leaves(output.args))
+        self.no_gradients = None if joint.parts_of_subclasses(output) else (None,) * len(leaves(output.args))
         may_be_pruned = len(self.tangents) > 1 or self.no_gradients is None
         self.module: fx.GraphModule | bytes | None = copy_of(module) if may_be_pruned else None
         self.name_in_cache: str | None = None
@@ -99,7 +99,7 @@ class _Variant:
         stand_ins: Sequence[int] = (),
     ) -> _Variant:
         placeholders = module.graph.find_nodes(op="placeholder")
-        written = [placeholders.index(node) for node in aot.written_in_backward(module.graph)]
+        written = [placeholders.index(node) for node in joint.written_in_backward(module.graph)]
         return _Variant(planned_or_eager(module, "backward", static, slot), written, arguments, stand_ins)
 
     def function(self) -> Boxed:
