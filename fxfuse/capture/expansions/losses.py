@@ -29,7 +29,6 @@ def _classes(
     return dim, counted, safe, weights
 
 
-@expands(aten.nll_loss_forward.default, table=CPU_EXPANSIONS)
 @expands(aten.nll_loss2d_forward.default)
 def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> Any:
     dim, counted, safe, weights = _classes(x, target, weight, ignore_index)
@@ -46,11 +45,22 @@ def nll_loss_on_cuda(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
 ) -> Any:
     """The mean of a lone sample is its unweighted loss, and so is 0, not NaN, if the sample is ignored."""
-    loss, total = nll_loss(x, target, weight, reduction, ignore_index)
     if x.ndim > 1 or reduction != MEAN:
-        return loss, total
+        return nll_loss(x, target, weight, reduction, ignore_index)
+    _, total = nll_loss(x, target, weight, SUM, ignore_index)
     unweighted, counted = nll_loss(x, target, None, SUM, ignore_index)
     return torch.where((total == 0) & (counted != 0), math.nan, unweighted), total
+
+
+@expands(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default, table=CPU_EXPANSIONS)
+def nll_loss_on_cpu(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
+) -> Any:
+    """A mean is the quotient of two sums in the tensor's own dtype, where they may overflow."""
+    if reduction != MEAN:
+        return nll_loss(x, target, weight, reduction, ignore_index)
+    loss, total = (each.to(x.dtype) for each in nll_loss(x, target, weight, SUM, ignore_index))
+    return loss / total, total
 
 
 @expands(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
