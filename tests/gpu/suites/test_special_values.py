@@ -1,0 +1,1 @@
+from tests.capture.test_special_values import *  # noqa: F403
