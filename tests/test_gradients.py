@@ -312,6 +312,30 @@ def test_a_write_in_the_backward_is_noticed_by_a_node_that_saved_the_tensor(devi
         fn(x * total, total).sum().backward()
 
 
+class Averaged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, average):
+        ctx.average = average
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.average.mul_(0.5).add_(gradient + torch.rand(3, device=gradient.device))
+        ctx.average[1:].add_(1)
+        return gradient * 2, None
+
+
+def test_the_custom_backward_of_an_unused_output_neither_writes_nor_draws(device):
+    def scenario(fn):
+        x, averages, found = leaf(device, 3), [torch.ones(3, device=device) for _ in range(2)], []
+        for used in range(3):
+            fn(x, *averages)[used].sum().backward()
+            found += [torch.stack(averages), torch.rand(1, device=device)]
+        return found
+
+    assert_like_eager(scenario, lambda x, a, b: [Averaged.apply(x, each) for each in (a, a, b)])
+
+
 def test_a_second_derivative_is_refused_and_not_left_out(device):
     x, w = leaf(device, 3), leaf(device, 3)
     (slope,) = torch.autograd.grad(compiled(lambda x, w: (x + w).sin().sum())(x, w), x, create_graph=True)

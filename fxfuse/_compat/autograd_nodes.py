@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 from unittest import mock
 
@@ -21,6 +22,8 @@ from fxfuse._compat.storage import tree_leaves
 
 # In the meta of an `alias`: the tangents that it stands or falls with, whatever its operand is made from.
 GATE = "fxfuse_gate"
+# In the meta of each node of a custom backward: the tangents of which any makes autograd run it.
+RUNS_FOR = "fxfuse_runs_for"
 Tangents = frozenset[str]  # the gradients of outputs, by the names of their placeholders
 
 
@@ -74,7 +77,8 @@ def gating_gradients() -> Iterator[None]:
             for node in reachable(roots):
                 node.register_hook(gates.after)
                 if isinstance(node, BackwardCFunction):
-                    node.register_prehook(gates.before)
+                    node.register_prehook(gates.before_custom)
+                    node.register_hook(gates.after_custom)
 
     with mock.patch.object(graph_capture_wrappers, "setup_stacktrace_preservation_hooks", before_backward):
         yield
@@ -84,11 +88,19 @@ class _Gates:
     def __init__(self, tracer: Any) -> None:
         self.tracer = tracer
         self.behind: dict[fx.Node, Tangents] = {}
+        self.starts: list[fx.Node] = []  # the last node before each custom backward that is running
 
-    def before(self, incoming: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    def before_custom(self, incoming: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
         """If any output of a custom `Function` has a gradient, it is given zeros for the others."""
         reached = self.tangents(incoming)
+        self.starts.append(next(iter(reversed(self.tracer.graph.nodes))))
         return tuple(x if self.tangents([x]) == reached else self.gate(x, reached) for x in incoming)
+
+    def after_custom(self, outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
+        """Its writes and draws need not depend on a gradient."""
+        reached, start = self.tangents(incoming), self.starts.pop()
+        for node in takewhile(lambda node: node is not start, reversed(self.tracer.graph.nodes)):
+            node.meta[RUNS_FOR] = reached
 
     def after(self, outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> Any:
         """A gradient may ignore the incoming one, as that of `x ** 0` does."""

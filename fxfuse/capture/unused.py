@@ -16,7 +16,7 @@ from torch import Tensor, fx
 
 from fxfuse._compat import aten as schemas
 from fxfuse._compat import joint, symbolic
-from fxfuse._compat.autograd_nodes import GATE, Tangents, tangents_behind
+from fxfuse._compat.autograd_nodes import GATE, RUNS_FOR, Tangents, tangents_behind
 from fxfuse.ir.steps import leaves
 from fxfuse.lower.choice import GENERATED, is_view
 
@@ -48,10 +48,12 @@ def without_tangents(module: fx.GraphModule, positions: Collection[int]) -> Prun
     module = copy_of(module)
     graph = module.graph
     arguments = graph.find_nodes(op="placeholder")
-    pruner = _Pruner(graph, frozenset(arguments[at].name for at in positions))
-    stand_ins = pruner.run()
+    missing = frozenset(arguments[at].name for at in positions)
+    skipped = {node for node in graph.nodes if frozenset() < node.meta.get(RUNS_FOR, frozenset()) <= missing}
+    _skip_writes(graph, skipped)
+    stand_ins = _Pruner(graph, missing).run()
     remove_gates(graph)
-    graph.eliminate_dead_code()
+    graph.eliminate_dead_code(lambda node: node.is_impure() and node not in skipped)
     # Sizes stay even if no node uses them, as layouts are written in terms of them.
     unread = {node for node in arguments if not node.users and isinstance(node.meta.get("val"), Tensor)}
     for node in unread:
@@ -70,6 +72,19 @@ def remove_gates(graph: fx.Graph) -> None:
     for node in [node for node in graph.nodes if GATE in node.meta]:
         node.replace_all_uses_with(node.all_input_nodes[0])
         graph.erase_node(node)
+
+
+def _skip_writes(graph: fx.Graph, skipped: Collection[fx.Node]) -> None:
+    """Tracing made the writes to a tensor into a chain of new values, and one copy back."""
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        tensor, chain = write.args[0], [write.args[1]]
+        while chain[-1].all_input_nodes:
+            chain.append(chain[-1].all_input_nodes[0])
+        if chain[-1] is tensor:
+            for link in [link for link in chain if link in skipped]:
+                link.replace_all_uses_with(link.all_input_nodes[0])
+            if write.args[1] is tensor and not write.users:
+                graph.erase_node(write)
 
 
 class _Pruner:
