@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from fxfuse.ir.buffers import MOST_PIECES, Buffer, Value, memory_of
@@ -27,9 +27,11 @@ Plan = dict[Slot, list[Kernel]]
 def fuse(graph: Graph, gpu: Gpu, regroup: bool = True) -> Graph:
     fuser = _Fuser(graph, gpu, regroup)
     fuser.flow.drop_unused()
-    fuser.merge_all()
-    for _ in range(ROUNDS):
-        if not (fuser.recompute_all() | fuser.cut_all()):
+    # A copy for the backward keeps its launch, so a cast that had joined it would not be worth recomputing.
+    copies = set(filter(fuser.copies_an_argument, fuser.kernels())) if graph.name == "forward" else set()
+    fuser.merge_all(besides=copies)
+    for turn in range(ROUNDS):
+        if not (fuser.recompute_all() | fuser.cut_all() or (copies and turn == 0)):
             break
         fuser.merge_all()
     fuser.flow.drop_unused()
@@ -61,9 +63,14 @@ class _Fuser:
             slot = slot.replacement
         return slot
 
-    def merge_all(self) -> None:
+    def copies_an_argument(self, slot: Slot) -> bool:
+        values = [store.value for store in slot.kernel.stores]
+        returned = all(buffer in self.flow.outputs for buffer in slot.kernel.writes)
+        return returned and all(value.op == "load" and not self.flow.writers[value.attr] for value in values)
+
+    def merge_all(self, besides: Collection[Slot] = ()) -> None:
         recent: dict[Value, deque[Slot]] = defaultdict(lambda: deque(maxlen=SIBLINGS))
-        for slot in self.kernels():
+        for slot in (each for each in self.kernels() if each not in besides):
             reads = slot.step.reads
             producers = [
                 writer for value in reads for writer in list(self.flow.writers[value])[: MOST_PIECES * 2]
