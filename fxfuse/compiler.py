@@ -13,6 +13,7 @@ from fxfuse.ir.steps import Graph
 from fxfuse.lower.choice import choose_eager
 from fxfuse.lower.copies import adopt_layouts, remove_copies, update_in_place
 from fxfuse.lower.graph import lower
+from fxfuse.lower.write_back import make_writes_real
 from fxfuse.options import Options
 from fxfuse.program.memory import plan_memory
 from fxfuse.program.program import Program
@@ -52,6 +53,7 @@ def fused_graph(
     """What holds for every call. `failed` are nodes whose kernel didn't compile."""
     gpu = target.gpu if target else H100
     if not failed:
+        make_writes_real(module.graph, name)
         remove_copies(module.graph)
         if target is None:
             adopt_layouts(module.graph)
