@@ -125,8 +125,9 @@ def check(op, count, seed):
             for call in samples(op, dtype, 4 * count, rng) if op.supports_dtype(dtype, "cpu") else ():
                 error_of(*program(op, [call]))
     counts["valid calls tried"] = trying.tried
-    # Other ops are eager's own calls anyway, and some of them crash on operands that don't match.
-    for kind, call in suspects(op, count, rng, alters=trying.tried > 0):
+    # Other ops are eager's own calls anyway. Some, such as attention, overrun operands that don't match.
+    alters = trying.tried > 0 and "attention" not in op.name
+    for kind, call in suspects(op, count, rng, alters):
         function, tensors = program(op, [call])
         if (want := error_of(function, tensors)) is None or UNTRACED_CHECK in str(want):
             continue
