@@ -74,7 +74,7 @@ def _plain_call(name: str, own: dict[str, Any]) -> _Call | None:
         return aten.linalg_vector_norm.default, (own["self"], own.get("ord", 2)), {"dtype": own.get("dtype")}
     if name == "max":
         return aten.max.default, (own["self"],), {}
-    keywords = {key: own.pop(key) for key in ("alpha", "memory_format") if key in own}
+    keywords: dict[str, Any] = {key: own.pop(key) for key in ("alpha", "memory_format") if key in own}
     if name in ("addcmul", "addcdiv"):
         keywords["value"] = own.pop("value", own.pop("scalars", 1))
     operands = tuple(own.values())

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 
 from fxfuse._compat.aten import is_aten, is_mutable, is_random, name_of
 from fxfuse._compat.rewriting import is_plain
-from fxfuse._compat.storage import real_tensors
+from fxfuse._compat.storage import real_tensors, tree_map_only
 from fxfuse._compat.symbolic import Symbolic, seen, size_hint
 from fxfuse.ir.sizes import span
 from fxfuse.ir.steps import leaves
@@ -89,7 +89,7 @@ def _as_in_miniature(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], res
 
     small_args, small_kwargs = fx.node.map_aggregate((args, tuple(kwargs.items())), miniature)
     found = iter(_eager_layouts(op, small_args, small_kwargs))
-    return fx.node.map_aggregate(result, lambda x: _enlarged(x, next(found, None), strides))
+    return tree_map_only(Tensor, lambda x: _enlarged(x, next(found, None), strides), result)
 
 
 def _shrink(x: Tensor, shrunken: dict[int, int]) -> _Layout:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx
 
-from fxfuse._compat.aot import is_in_backward
 from fxfuse._compat.custom_ops import is_users
+from fxfuse._compat.joint import is_in_backward
 from fxfuse.lower.choice import base_of, users_of
 
 aten = torch.ops.aten
