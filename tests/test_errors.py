@@ -82,6 +82,8 @@ def stored(x, index, value):
 REJECTED_WRITES = {
     "a fraction of integers": (lambda x: x.clone().mul_(0.5) + 1, zeros(9)),
     "a fraction of a list": (lambda x: torch._foreach_mul_([x], 0.5), zeros(9)),
+    "a running sum of bools": (lambda x: x.clone().cumsum_(0), zeros(9).bool()),
+    "a mask larger than it": (lambda x, m: x.clone().masked_scatter_(m, m * 2.0), ones(3), ones(2, 3) > 0),
     "a shifted sum": (lambda x: x[1:].add_(x[:-1]), ones(9)),
     "a shifted store": (lambda x: stored(y := x * 2, slice(1, None), y[:-1]), ones(9)),
     "its own transpose": (lambda x: x.mul_(x.t()), ones(3, 3)),

@@ -30,7 +30,7 @@ def may_reject_a_write(gm: fx.GraphModule) -> bool:
         operands = tensors_in([value_of(each) for each in node.all_input_nodes])
         if not (written and all(map(compat.is_plain, operands))):
             continue
-        if _reads_what_it_writes(node, call, written[0]):
+        if _reads_what_it_writes(node, call, written[0]) or _would_grow(call, written[0]):
             return True
         if _changes_dtype(node, written) if "out" in node.kwargs else _cannot_cast(node, call, written):
             return True
@@ -65,6 +65,16 @@ def _reads_what_it_writes(node: fx.Node, call: Call, destination: Tensor) -> boo
     return compat.is_dense(destination) and bool(overlaps([destination, *dense], [0]))
 
 
+def _would_grow(call: Call, destination: Tensor) -> bool:
+    """These would broadcast the tensor that they write to, and their fake kernels don't object."""
+    if not (call.inplace and call.op in ("addr", "masked_scatter")):
+        return False
+    args, kwargs = fx.node.map_arg((call.args, call.kwargs), value_of)
+    with compat.faking(destination), torch.no_grad():
+        natural = getattr(Tensor, call.op)(*args, **kwargs)
+    return list(map(seen, natural.shape)) != list(map(seen, destination.shape))
+
+
 def _changes_dtype(node: fx.Node, written: list[Tensor]) -> bool:
     """Whether `out` has another dtype than the result would. Some ops convert to it, and others raise."""
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)
@@ -81,7 +91,8 @@ def _cannot_cast(node: fx.Node, call: Call, written: list[Tensor]) -> bool:
     """As in `integers *= 0.5`. Eager itself is asked, on one element."""
     given = leaves(fx.node.map_arg((node.args, node.kwargs), value_of))
     is_complex = any(x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex) for x in given)
-    if not _is_elementwise(call.op) or (all(x.is_floating_point() for x in written) and not is_complex):
+    takes_ones = _is_elementwise(call.op) or call.op in ("cumsum", "cumprod")
+    if not takes_ones or (all(x.is_floating_point() for x in written) and not is_complex):
         return False
 
     def one_element(operand: fx.Node) -> Any:

@@ -108,7 +108,7 @@ def error_of(function, tensors):
 
 
 def passes_tracing(function, tensors):
-    """Dynamo raises for the others, or leaves them to eager, whatever the backend."""
+    """Dynamo raises for the others, or leaves them to eager, whatever the backend. Compiling takes longer."""
     try:
         with FakeTensorMode(allow_non_fake_inputs=True) as mode, enable_python_dispatcher():
             function(*map(mode.from_tensor, tensors))
@@ -132,7 +132,7 @@ def check(op, count, seed):
         if (want := error_of(function, tensors)) is None or UNTRACED_CHECK in str(want):
             continue
         counts[f"{kind}: rejected"] += 1
-        if passes_tracing(function, tensors):
+        if kind == "error inputs" or passes_tracing(function, tensors):
             counts[f"{kind}: compiled"] += 1
             torch.compiler.reset()
             compiled = torch.compile(function, backend="fxfuse", options=OPTIONS, dynamic=False)

@@ -10,7 +10,7 @@ pytest.importorskip("expecttest", reason="torch's OpInfo database imports it")
 
 
 def sweep(*flags):
-    """How many calls passed tracing although eager rejects them, and how many valid ones were tried."""
+    """How many calls that eager rejects were compiled, and how many valid ones were tried."""
     command = [sys.executable, "-m", "tests.sweeps.errors", *flags]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
