@@ -210,3 +210,12 @@ def test_nearest_upsampling_picks_eagers_source(dtype, device):
     images, sizes = zip(*calls)
     fn = lambda *images: [F.interpolate(x, size) * 2 + 1 for x, size in zip(images, sizes)]
     assert_agrees(fn, images, exact=True)
+
+
+@pytest.mark.parametrize("loss", [F.huber_loss, F.soft_margin_loss])
+def test_a_wider_target_does_not_widen_these_losses(loss, device):
+    fn, x, y = lambda x, y: loss(x, y) * 2, torch.randn(8, device=device), torch.rand(8, device=device)
+    found = torch.compile(fn, backend="fxfuse", options=STRICT)(x, y.double())
+    torch.testing.assert_close(found, fn(x, y.double()))
+    with torch.autocast(device, torch.bfloat16):
+        assert_agrees(fn, (x.bfloat16(), y))

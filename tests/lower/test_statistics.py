@@ -85,7 +85,7 @@ STATISTICS = {
         lambda x: torch.stack([exact_mean(x), exact_variance(x)], 1).detach(),
     ),
     "rms norm": (lambda x: F.rms_norm(x, x.shape[1:], eps=EPS),) * 2,
-    "vector norm": (lambda x: torch.linalg.vector_norm(x, 2, 1),) * 2,
+    "vector norm": (lambda x: torch.linalg.vector_norm(x, 2, 1), lambda x: x.square().sum(1).sqrt()),
 }
 
 
@@ -239,3 +239,10 @@ def test_a_constant_row_has_no_spread(device):
 def test_the_cpus_spread_neither_overflows_nor_underflows(interpreter):
     signs = torch.tensor([1.0, -1, 1, -1])
     assert_agrees(lambda x, y: (x.std(), y.std() * 1e30), (signs * 1e30, signs * 1e-30))
+
+
+@pytest.mark.parametrize("norm", [torch.Tensor.norm, torch.norm, torch.linalg.norm, torch.linalg.vector_norm])
+def test_a_norm_along_a_last_dimension_of_size_one_has_eagers_shape(norm, device):
+    fn, x = lambda x: norm(x, dim=-1) * 2, torch.randn(3, 1, device=device)
+    torch.testing.assert_close(compiled(fn)(x), fn(x))
+    assert_agrees(lambda x: norm(x, 2, -1) * 2, (x.repeat(1, 2),))
