@@ -9,15 +9,18 @@ import torch
 from torch import fx
 
 from fxfuse._compat import aot
+from fxfuse._compat.fake_results import correcting
 from fxfuse._compat.fakes import fake_kernels
 from fxfuse._compat.joint import Halves, Joint
 from fxfuse.capture.cleanup import clean_up
+from fxfuse.capture.custom_ops import keeping_unused_calls, mark_writes
 from fxfuse.capture.derivatives import select_gradients
 from fxfuse.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA, LAYOUTS, MISSING_FAKES
 from fxfuse.capture.expand import expand
 from fxfuse.capture.exposure import AS_TRACED, Unread, hand_over, off_limits, read_by_backward
 from fxfuse.capture.layouts import match_layouts
 from fxfuse.capture.partition import choose_saved
+from fxfuse.capture.strides import with_eager_strides
 from fxfuse.capture.unused import open_regions
 from fxfuse.capture.writes import keep_layouts, order_foreach_writes
 from fxfuse.lower.choice import choose_eager
@@ -64,11 +67,18 @@ def capture(
 
     order_foreach_writes(gm)
     keep_layouts(gm)
+    mark_writes(gm)
     if not planning:
         match_layouts(gm)
     open_regions(gm)
     forms = AS_IN_EAGER | AS_ON_CUDA if planning else AS_IN_EAGER
     if any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs):
         forms = aot.lost_on_meta() | forms
-    with aot.overriding(forms), aot.overriding(LAYOUTS, meta=True), fake_kernels(MISSING_FAKES):
+    with (
+        aot.overriding(forms),
+        aot.overriding(LAYOUTS, meta=True),
+        fake_kernels(MISSING_FAKES),
+        correcting(inputs, with_eager_strides),
+        keeping_unused_calls(gm),
+    ):
         return aot.trace(gm, inputs, prepare, partition, compile_graph)
