@@ -23,7 +23,8 @@ TARGETS = {
     "rope_train": (2, 1.02),
     "lstm_cell_train": (3, 1.10),
     "groupnorm_silu": (3, 1.53),
-    "groupnorm_silu_train": (7, 1.70),
+    # On torch 2.11, eager saves a contiguous copy of a channels-last argument. On 2.14 this moves 1.60.
+    "groupnorm_silu_train": (7, 1.81),
     "batchnorm_relu": (3, 1.53),
     "batchnorm_relu_train": (6, 1.65),
     "cat_matmul": (4, 2.30),  # its partial products are float32. With numerics="fast": 3 and 1.43

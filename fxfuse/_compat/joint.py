@@ -53,9 +53,14 @@ class Joint:
         ):
             partition = partitioners.min_cut_rematerialization_partition
             forward, backward = partition(self.module, self.example, **self.settings)
-        backward.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=is_in_backward(node)))
+        backward.graph.eliminate_dead_code(_acts_in_backward)
         backward.recompile()
         return forward, backward
+
+
+def _acts_in_backward(node: fx.Node) -> bool:
+    """The partitioner repeats each of the forward's effects whose operands are saved."""
+    return node.is_impure() and (is_in_backward(node) or node.op != "call_function")
 
 
 def _draws_in_backward(node: fx.Node) -> bool:
