@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from fxfuse.capture.writes import order_foreach_writes
-from tests.support.scenarios import PATHS, assert_plays_alike, like_eager, random
+from tests.support.scenarios import PATHS, assert_plays_alike, like_eager, random, with_gradients
 
 # Views of written arguments
 
@@ -127,6 +127,18 @@ def test_each_position_of_a_foreach_sees_the_writes_before_it(compile, device):
         pytest.skip("eager's positions race on CUDA")
     args = *(random(device, 4) for _ in "abc"), random(device, 3, 4), random(device, 2, 4)
     return compile(fn)(*args), args
+
+
+def test_a_foreach_whose_positions_overlap_has_eagers_gradient(interpreter):
+    def fn(x):
+        a, b = x * 2, x + 1
+        torch._foreach_add_([a, b], [b, a])
+        return a * b
+
+    def scenario(compile, device):
+        return with_gradients(compile(fn)(x := random(device, 3, grad=True)), x)
+
+    assert_plays_alike(scenario, "cpu", backend="fxfuse", options=PATHS["kernels"])
 
 
 def test_separate_parts_of_a_flat_buffer_stay_in_one_foreach():

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation as TRITON_LAUNCH
+from torch._library.custom_ops import OPDEFS
 from torch._ops import HigherOrderOperator, OpOverload
 
 from fxfuse._compat.aten import is_aten
@@ -27,7 +28,7 @@ _KNOWN = {
 def is_custom(op: Any) -> bool:
     """Whether it may keep the tensors that it takes or gives, and touch them again in a later call."""
     if isinstance(op, OpOverload):
-        return not is_aten(op) and op.namespace != "fxfuse"
+        return not is_aten(op) and (op.namespace != "fxfuse" or op.name() == "fxfuse::fence")
     return isinstance(op, HigherOrderOperator)
 
 
@@ -35,6 +36,11 @@ def is_users(target: Any) -> bool:
     """Whether it is a registered op from outside torch and fxfuse."""
     name = registered_name(target)
     return name is not None and name.partition("::")[0] not in _KNOWN
+
+
+def may_return_operand(target: Any) -> bool:
+    """`torch.library.custom_op` raises if it does. Nothing checks an op that was registered otherwise."""
+    return registered_name(target) not in OPDEFS
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -83,6 +84,10 @@ def _arguments(node: fx.Node) -> list[Any]:
     return [*node.args, *(value for _, value in named)]
 
 
+def _has_gradient(nodes: Sequence[fx.Node]) -> bool:
+    return any(value_of(node).grad_fn for node in nodes)
+
+
 def _positions_overlap(node: fx.Node) -> bool:
     operands: list[Any] = []
     positions: list[int | None] = []  # None for an operand that every position reads
@@ -125,12 +130,15 @@ def _may_lose_layout(node: fx.Node) -> bool:
 def writes_untraceably(gm: fx.GraphModule) -> bool:
     """A write through `unfold` would zero what the windows skip, and one through `expand` has no inverse.
 
-    One through `detach` would give wrong gradients, and so would `as_strided_`.
+    One through `detach` would give wrong gradients, and so would `as_strided_`. Eager's gradient of a
+    `_foreach` whose positions overlap is not that of its values.
     """
     windows: set[fx.Node] = set()
     for node in gm.graph.nodes:
         results, call = _plain_results(node), call_of(node)
         if windows and not windows.isdisjoint(written_by(node, call)):
+            return True
+        if _is_foreach_write(node) and _has_gradient(_arguments(node)[0]) and _positions_overlap(node):
             return True
         op = call.op if call else None
         detaches = op == "detach" or (op == "view" and any(isinstance(x, torch.dtype) for x in node.args))

@@ -129,7 +129,9 @@ class Kernel:
             home = load.attr.home
             if home in updated and (load.attr is updated[home] or (home, load.args[0]) not in own):
                 return True
-            if any(alias.home in updated for alias in load.attr.aliases):
+            # A custom op's result that is its operand has the same addresses. A view may have any.
+            shared = (alias.home for alias in load.attr.aliases if alias.home in updated)
+            if any(load.attr.is_view or (each, load.args[0]) not in own for each in shared):
                 return True
         return False
 

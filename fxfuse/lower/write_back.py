@@ -1,13 +1,14 @@
-"""Two marks, by which a write stays a write although tracing makes every op functional.
+"""Marks by which a write stays a write although tracing makes every op functional.
 
 `place = remember(x)` stands for the memory that x is in. `write_back(place, x)` puts x's later value there.
 Both do nothing until `make_writes_real` turns them into a copy.
+`fence(x)` counts as a custom op, so no read crosses it. It follows a write that another tensor may show.
 """
 
 from __future__ import annotations
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from fxfuse._compat.custom_ops import is_users
 from fxfuse._compat.joint import is_in_backward
@@ -15,21 +16,16 @@ from fxfuse.lower.choice import base_of, users_of
 
 aten = torch.ops.aten
 
-
-@torch.library.custom_op("fxfuse::remember", mutates_args=())
-def _remember(x: Tensor) -> Tensor:
-    return x.new_empty(0)
-
-
-@torch.library.custom_op("fxfuse::write_back", mutates_args=())
-def _write_back(place: Tensor, x: Tensor) -> None:
-    return None
-
-
-_remember.register_fake(lambda x: x.new_empty(0))
-_write_back.register_fake(lambda place, x: None)
+_library = torch.library.Library("fxfuse", "FRAGMENT")
+for _schema, _kernel in {
+    "remember(Tensor x) -> Tensor": lambda x: x.new_empty(0),
+    "write_back(Tensor place, Tensor x) -> ()": lambda place, x: None,
+    "fence(Tensor x) -> ()": lambda x: None,
+}.items():
+    _library.impl(_library.define(_schema), _kernel, "CompositeExplicitAutograd")
 REMEMBER = torch.ops.fxfuse.remember.default
 WRITE_BACK = fx.node.has_side_effect(torch.ops.fxfuse.write_back.default)
+FENCE = fx.node.has_side_effect(torch.ops.fxfuse.fence.default)
 
 
 def make_writes_real(graph: fx.Graph, name: str) -> None:
@@ -50,7 +46,9 @@ def make_writes_real(graph: fx.Graph, name: str) -> None:
 
 def _drop_forward_effects(graph: fx.Graph) -> None:
     """The partitioner repeats a mark, or an unused custom op, in the backward if its operands are there."""
-    kept_for_effect = lambda node: node.target is WRITE_BACK or (is_users(node.target) and not node.users)
+    kept_for_effect = lambda node: (
+        node.target in (WRITE_BACK, FENCE) or (is_users(node.target) and not node.users)
+    )
     if any(kept_for_effect(node) and not is_in_backward(node) for node in graph.nodes):
         graph.eliminate_dead_code(
             lambda node: node.is_impure() and (is_in_backward(node) or not kept_for_effect(node))
