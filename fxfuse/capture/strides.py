@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from fxfuse._compat.aten import is_aten, is_mutable, is_random, name_of
 from fxfuse._compat.rewriting import is_plain
 from fxfuse._compat.storage import real_tensors, tree_map_only
-from fxfuse._compat.symbolic import Symbolic, seen, size_hint
+from fxfuse._compat.symbolic import Symbolic, size_hint
 from fxfuse.ir.sizes import span
 from fxfuse.ir.steps import leaves
 
@@ -141,8 +141,8 @@ def _enlarged(x: Tensor, small: _Layout | None, operand_strides: dict[int, Any])
 
 def is_row_major(x: Tensor) -> bool:
     """Contiguous, and in its dimensions of size 1 too."""
-    sizes = list(map(seen, x.shape))
-    return all(seen(stride) == math.prod(sizes[dim + 1 :]) for dim, stride in enumerate(x.stride()))
+    sizes = _hints(x.shape)
+    return None not in sizes and _hints(x.stride()) == [math.prod(sizes[dim + 1 :]) for dim in range(x.ndim)]
 
 
 def _is_known(x: Any) -> bool:

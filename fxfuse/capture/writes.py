@@ -74,8 +74,8 @@ def graph_modules(gm: fx.GraphModule) -> list[fx.GraphModule]:
 
 
 def _is_foreach_write(node: fx.Node) -> bool:
-    name = name_of(node.target)
-    return node.op == "call_function" and name.startswith("_foreach_") and name.endswith("_")
+    call = call_of(node) if name_of(node.target).startswith("_foreach_") else None  # most calls end here
+    return call is not None and call.inplace
 
 
 def _arguments(node: fx.Node) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from pathlib import Path, PurePath
 
@@ -14,7 +15,7 @@ from fxfuse.ir.steps import Origin
 
 PART_OF = "fxfuse_part_of"  # in a node's meta: the op that it was expanded from, and which call of it
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n    (?!File ")(.*))?')
-_LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1] / "modes")
+_LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1]) + os.sep
 
 
 def origin_of(node: fx.Node, position: int) -> Origin:
@@ -27,7 +28,7 @@ def origin_of(node: fx.Node, position: int) -> Origin:
 
 @functools.lru_cache(1024)
 def user_line(trace: str) -> str:
-    """The innermost frame outside torch and fxfuse.modes, as one line of printable text."""
+    """The innermost frame outside torch and fxfuse, as one line of printable text."""
     frames = _FRAME.findall(trace)
     if not frames:
         return ""

@@ -1,0 +1,47 @@
+"""Results have all of eager's strides, those of dimensions of size 1 included."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.agree import watching
+from tests.support.scenarios import PATHS
+
+
+def results(x, y, i):
+    elementwise = x + y, x + 1, y[0] * x, x.sin(), torch.where(x > 0, y, 0), x.masked_fill(y > 0, 1)
+    reshaped = (x * 2).reshape(1, *x.shape), (x * 3).flatten(1, 2)
+    indexed = x[:, i], (x + 2)[:, i], x.cos()[i, :, i], x.relu().view(x.shape)[:, :, i]
+    rectified = F.rrelu(x, training=True), F.rrelu(y)
+    others = torch.zeros_like(x), x.flip(0), x.tril(), x.roll(1, 0), x.roll((1, 2), (1, 2)), (x + 3).mul_(y)
+    return *elementwise, *reshaped, *indexed, *rectified, *others
+
+
+def shuffled(sizes, draw, device):
+    """A slice of a tensor with its dimensions in any order."""
+    order = draw.sample(range(len(sizes)), len(sizes))
+    whole = torch.randn([sizes[dim] * draw.choice([1, 1, 2]) for dim in order]).to(device)
+    return whole.permute([order.index(dim) for dim in range(len(sizes))])[tuple(map(slice, sizes))]
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.sweep) for n in range(2, 16))])
+def test_dimensions_of_size_1_have_eagers_strides(seed, path, device):
+    draw = random.Random(seed)
+    sizes = draw.sample([1, draw.choice([1, 7]), 2, 9], 4)
+    args = shuffled(sizes, draw, device), shuffled(sizes, draw, device), torch.tensor([0, 0], device=device)
+    compiled = torch.compile(
+        results, backend="fxfuse", options=PATHS[path], fullgraph=True, dynamic=seed % 4 == 3
+    )
+    with watching() as built:
+        torch.manual_seed(0)
+        got = compiled(*args)
+    torch.manual_seed(0)
+    want = results(*args)
+    assert built.kernels if path == "kernels" else built.plans
+    assert {
+        at: (a.stride(), b.stride()) for at, (a, b) in enumerate(zip(got, want)) if a.stride() != b.stride()
+    } == {}
+    torch.testing.assert_close(got, want)

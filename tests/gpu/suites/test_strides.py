@@ -1,0 +1,1 @@
+from tests.capture.test_strides import *  # noqa: F403
