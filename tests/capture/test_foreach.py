@@ -1,5 +1,7 @@
 """Every `_foreach` form, against the CPU's loop and against models of ATen's CUDA kernels."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -22,7 +24,7 @@ def foreach(name):
 @pytest.mark.parametrize(
     "dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.sweep)], ids=str
 )
-def test_arithmetic_gives_eagers_bits(dtype, device):
+def test_arithmetic_gives_the_bits_of_the_cpus_loop(dtype, interpreter):
     binary = [foreach(name) for name in ("add", "sub", "mul", "div", "maximum", "clamp_max")]
     unary = list(map(foreach, EXACT))
 
@@ -37,7 +39,7 @@ def test_arithmetic_gives_eagers_bits(dtype, device):
         torch._foreach_zero_([c])
         return found
 
-    assert_agrees(fn, tuple(torch.randn(256, device=device).to(dtype) for _ in "abc"), exact=True)
+    assert_agrees(fn, tuple(torch.randn(256).to(dtype) for _ in "abc"), exact=True)
 
 
 @pytest.mark.sweep
@@ -100,9 +102,11 @@ def test_kernels_give_the_bits_of_atens_cuda_kernels(device, dtype, monkeypatch)
     everything = lambda a, b: [call(a, b)[0] for call, _ in cases.values()]
     with watching() as built:
         compiled = torch.compile(everything, backend="fxfuse", options=STRICT, fullgraph=True)
-        results = compiled(*(x.to(device) for x in operands))
+        results = compiled(*(given := [x.to(device) for x in operands]))
     assert len(built.kernels) == 1 and not built.eager_calls
-    for (name, (_, model)), got in zip(cases.items(), results):
+    if device != "cpu" and "Stand-in" not in torch.cuda.get_device_name():  # which runs the CPU's loop
+        results += everything(*given)
+    for (name, (_, model)), got in zip(itertools.cycle(cases.items()), results):
         want = model(*(x.float() for x in operands), lambda x: x.to(dtype).float()).to(dtype)
         seen = lambda x, name=name: {name: [x.cpu()], "argument": [], "output": []}
         within = {"rtol": 2 * torch.finfo(torch.float32).eps, "atol": 0}
