@@ -135,6 +135,9 @@ for _op in aten.native_batch_norm_backward.default, aten.native_layer_norm_backw
     TWINS[_op] = functools.partial(_norm_backward, _op)
 for _op in aten.native_group_norm.default, aten.native_group_norm_backward.default:
     TWINS[_op] = functools.partial(_contiguous, _op)
+for _name in "reflection_pad2d", "replication_pad2d", "reflection_pad3d", "replication_pad3d":
+    for _op in getattr(aten, _name).default, getattr(aten, f"{_name}_backward").default:
+        TWINS[_op] = functools.partial(_contiguous, _op)
 for _packet in aten.mm, aten.addmm, aten.bmm, aten.baddbmm:
     TWINS |= dict.fromkeys(
         [_packet.dtype, _packet.dtype_out], functools.partial(_in_float32, _packet.default)
