@@ -83,7 +83,6 @@ REJECTED_WRITES = {
     "a fraction of integers": (lambda x: x.clone().mul_(0.5) + 1, zeros(9)),
     "a fraction of a list": (lambda x: torch._foreach_mul_([x], 0.5), zeros(9)),
     "a running sum of bools": (lambda x: x.clone().cumsum_(0), zeros(9).bool()),
-    "a mask larger than it": (lambda x, m: x.clone().masked_scatter_(m, m * 2.0), ones(3), ones(2, 3) > 0),
     "a shifted sum": (lambda x: x[1:].add_(x[:-1]), ones(9)),
     "a shifted store": (lambda x: stored(y := x * 2, slice(1, None), y[:-1]), ones(9)),
     "its own transpose": (lambda x: x.mul_(x.t()), ones(3, 3)),
@@ -240,10 +239,21 @@ def test_a_number_from_a_tensor_fuses_and_raises_if_it_overflows(interpreter):
         compiled(fn)(x, fitting[0] * 1e300)
 
 
-@pytest.mark.filterwarnings("ignore:fxfuse runs a graph in eager")
-def test_the_cpu_pools_no_integers_in_one_dimension():
-    fn = lambda x: F.max_pool1d(x, 2)
-    assert_raises_alike(fn, torch.compile(fn, backend="fxfuse"), [zeros(1, 2, 8)])
+TRACED_OTHERWISE = {
+    "integers pooled on the CPU": (lambda x: F.max_pool1d(x, 2), zeros(1, 2, 8)),
+    "too large a mask": (lambda x, m: (x * 2).masked_scatter_(m, m * 2.0), ones(3), ones(2, 3) > 0),
+    "an outer product into a row": (lambda x: (x * 2).addr_(x, x), zeros(3)),
+    "dropout of integers": (lambda x: F.dropout3d(x), zeros(2, 2, 2, 2)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:fxfuse runs a graph in eager", "ignore:An output with one or more")
+@pytest.mark.parametrize("name", TRACED_OTHERWISE)
+def test_an_op_whose_traced_form_checks_less_raises(name):
+    fn, *args = TRACED_OTHERWISE[name]
+    for run in fn, torch.compile(fn, backend="fxfuse"):
+        with pytest.raises(RuntimeError):
+            run(*args)
 
 
 def test_common_dynamic_programs_get_no_check(device):

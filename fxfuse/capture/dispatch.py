@@ -44,6 +44,14 @@ def _bernoulli_in_place(x: Tensor, p: float = 0.5, *, generator: Any = None) -> 
     return x.copy_(drawn.permute([order.index(dim) for dim in range(x.ndim)]))
 
 
+def _in_place(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """torch's traced form would let the tensor grow. If this raises, the graph runs in eager, which decides."""
+    result = op(x, *args, **kwargs)
+    if result.shape != x.shape or result.dtype != x.dtype:
+        raise RuntimeError(f"{op} in place would change its tensor's shape or dtype")
+    return x.copy_(result)
+
+
 def _one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
     """torch's traced forms skip eager's checks. A gather checks the classes, and still fuses."""
     if x.dtype != torch.int64 or num_classes <= 0:
@@ -62,6 +70,8 @@ def _max_pool1d(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 # While tracing, torch swaps these for Python decompositions, which are slower, give other bits or check less.
 AS_IN_EAGER: dict[Any, Any] = {
     aten.bernoulli_.float: _bernoulli_in_place,
+    aten.addr_.default: functools.partial(_in_place, aten.addr.default),
+    aten.masked_scatter_.default: functools.partial(_in_place, aten.masked_scatter.default),
     aten.max_pool1d.default: _max_pool1d,
     aten.one_hot.default: _one_hot,
     aten.dropout.default: None,

@@ -24,17 +24,24 @@ from fxfuse.rewrite.spelling import Call, has_tag
 def may_reject_a_write(gm: fx.GraphModule) -> bool:
     for node in (node for module in graph_modules(gm) for node in module.graph.nodes):
         call = call_of(node)
+        if call and _drops_out_integers(node, call):
+            return True
         if not call or "::" in call.op or not (call.inplace or "out" in node.kwargs):
             continue
         written = tensors_in([value_of(each) for each in written_by(node, call)])
         operands = tensors_in([value_of(each) for each in node.all_input_nodes])
         if not (written and all(map(compat.is_plain, operands))):
             continue
-        if _reads_what_it_writes(node, call, written[0]) or _would_grow(call, written[0]):
+        if _reads_what_it_writes(node, call, written[0]):
             return True
         if _changes_dtype(node, written) if "out" in node.kwargs else _cannot_cast(node, call, written):
             return True
     return False
+
+
+def _drops_out_integers(node: fx.Node, call: Call) -> bool:
+    """Eager scales its noise in place, in the operand's dtype."""
+    return "dropout" in call.op and not all(x.is_floating_point() for x in tensors_in(value_of(node))[:1])
 
 
 def _is_elementwise(op: str) -> bool:
@@ -63,16 +70,6 @@ def _reads_what_it_writes(node: fx.Node, call: Call, destination: Tensor) -> boo
     others = [x for x in sources if not (copies and place(x) == place(destination))]
     dense = list(filter(compat.is_dense, others))
     return compat.is_dense(destination) and bool(overlaps([destination, *dense], [0]))
-
-
-def _would_grow(call: Call, destination: Tensor) -> bool:
-    """These would broadcast the tensor that they write to, and their fake kernels don't object."""
-    if not (call.inplace and call.op in ("addr", "masked_scatter")):
-        return False
-    args, kwargs = fx.node.map_arg((call.args, call.kwargs), value_of)
-    with compat.faking(destination), torch.no_grad():
-        natural = getattr(Tensor, call.op)(*args, **kwargs)
-    return list(map(seen, natural.shape)) != list(map(seen, destination.shape))
 
 
 def _changes_dtype(node: fx.Node, written: list[Tensor]) -> bool:

@@ -34,8 +34,8 @@ from tests.sweeps.opinfo import MOST_ELEMENTS, as_call, in_place, observe, progr
 OPTIONS = {"interpret": True, "fusion_threshold": 1}
 FUSED = {*ELEMENTWISE, *LOWERINGS, *EXPANSIONS}
 ALL_DTYPES = sorted(DTYPES, key=str)
-# Eager checks the values of this gradient, and torch leaves that check out of a trace.
-UNTRACED_CHECK = "linalg_eig_backward"
+# Errors in torch's own gradient formulas, which it leaves out of a trace. The second only on torch 2.11.
+UNTRACED = re.compile(r"linalg.eig: linalg_eig_backward|addcdiv: result type Float can't be cast")
 OTHER_DTYPES = torch.float64, torch.bfloat16, torch.int32, torch.bool
 
 
@@ -129,7 +129,7 @@ def check(op, count, seed):
     alters = trying.tried > 0 and "attention" not in op.name
     for kind, call in suspects(op, count, rng, alters):
         function, tensors = program(op, [call])
-        if (want := error_of(function, tensors)) is None or UNTRACED_CHECK in str(want):
+        if (want := error_of(function, tensors)) is None or UNTRACED.match(f"{op.full_name}: {want}"):
             continue
         counts[f"{kind}: rejected"] += 1
         if kind == "error inputs" or passes_tracing(function, tensors):
