@@ -24,6 +24,7 @@ from fxfuse.lower.table import LOWERINGS
 ACCESS = 100
 HELD = 20  # in memory until the backward; it breaks ties toward less memory
 RECOMPUTED = 2  # for each element and op: most of an instruction's time hides under the traffic
+NORMALIZING = 8  # ops: more than a softmax or a norm takes for each element, given its row's statistics
 UNWANTED = 1 << 80  # saving what the user checkpointed
 UNSAVABLE = 1 << 100
 LITTLE, WORTH_A_KERNEL = 16, 1 << 20  # how many times larger than its sources a value is, and its bytes
@@ -66,14 +67,15 @@ def _nbytes(node: fx.Node) -> int:
     )
 
 
-def _copying_cost(node: fx.Node) -> int:
+def _copying_cost(node: fx.Node, is_reduced: bool) -> int:
     """A copy keeps its source's strides, and so its gaps, but not its place in a storage."""
     (traced,) = tensors_of(node)
     if not is_plain(traced) or _is_addressed_directly(node):
         return UNWANTED
     sizes, strides = (list(map(symbolic.seen, each)) for each in (traced.shape, traced.stride()))
-    # The last 1 breaks a tie toward a computed value.
-    return _nbytes(node) * 2 * ACCESS + span(sizes, strides) * traced.dtype.itemsize * HELD + 1
+    cost = _nbytes(node) * 2 * ACCESS + span(sizes, strides) * traced.dtype.itemsize * HELD
+    # A tie goes to the computed value, unless a long row would have to be read a second time to store it.
+    return cost - math.prod(sizes) * NORMALIZING * RECOMPUTED if is_reduced else cost + 1
 
 
 def _is_addressed_directly(node: fx.Node) -> bool:
@@ -165,13 +167,24 @@ class _Cut:
         cheap = node.target not in LOWERINGS or LOWERINGS[node.target].recomputable
         return cheap and self.is_fused(node) and not schemas.is_mutable(node.target)
 
+    def feeds_a_reduction(self, node: fx.Node) -> bool:
+        reached, pending = set(), [node]
+        while pending:
+            for user in users_of(pending.pop()):
+                if user in self.forward and self.is_fused(user) and user not in reached:
+                    if not self.is_cheap(user):
+                        return True
+                    reached.add(user)
+                    pending.append(user)
+        return False
+
     def saving_cost(self, node: fx.Node) -> int:
         if not self.can_save(node):
             return UNSAVABLE
         if _is_checkpointed(node):
             return UNWANTED + _nbytes(node)
         if node in self.only_as_copies:
-            return _copying_cost(node)
+            return _copying_cost(node, self.feeds_a_reduction(node))
         users = [user for user in users_of(node) if user in self.forward or user.op == "output"]
         kept = (
             node.op == "placeholder"
