@@ -45,7 +45,7 @@ def _bernoulli_in_place(x: Tensor, p: float = 0.5, *, generator: Any = None) -> 
 
 
 def _in_place(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """torch's traced form would let the tensor grow. If this raises, the graph runs in eager, which decides."""
+    """torch's traced form would let the tensor grow. If this raises, the graph runs in eager."""
     result = op(x, *args, **kwargs)
     if result.shape != x.shape or result.dtype != x.dtype:
         raise RuntimeError(f"{op} in place would change its tensor's shape or dtype")
