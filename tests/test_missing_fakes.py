@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.agree import assert_agrees, assert_same, observe
+from tests.support.agree import STRICT, assert_agrees, assert_same, observe, watching
 from tests.support.scenarios import random
 
 library = torch.library.Library("fxfuse_unfaked", "DEF")
@@ -51,3 +51,12 @@ def test_any_other_runs_its_graph_in_eager_even_under_fullgraph(dynamic, device)
     fn, x = lambda x: unfaked.triple(x.sin()) + 1, random(device, 5, grad=True)
     compiled = torch.compile(fn, backend="fxfuse", fullgraph=True, dynamic=dynamic)
     assert_same(observe(compiled, (x,)), observe(fn, (x,)))
+
+
+def test_without_fullgraph_the_functions_that_it_calls_still_fuse(device):
+    inner = lambda x: x.sin() * 2 + 1
+    fn, x = lambda x: unfaked.triple(inner(x)), random(device, 5, grad=True)
+    with watching() as built:
+        compiled = torch.compile(fn, backend="fxfuse", options=STRICT | {"on_error": "eager"})
+        assert_same(observe(compiled, (x,)), observe(fn, (x,)))
+    assert built.kernels

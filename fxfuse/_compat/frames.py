@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torch import fx
-from torch._dynamo import exc
+from torch._dynamo import exc, symbolic_convert
 
 
 def skip_if_streams_switch(gm: fx.GraphModule) -> None:
@@ -17,5 +17,8 @@ def skip_if_streams_switch(gm: fx.GraphModule) -> None:
 
 
 def is_for_dynamo(error: Exception) -> bool:
-    """Whether Dynamo answers it by tracing again. On an op with no fake kernel, `fullgraph` would raise."""
+    """Whether Dynamo answers it by tracing again, or by compiling the functions that the frame calls."""
+    if isinstance(error, exc.exceptions_allowed_to_be_fallback):  # such as an op with no fake kernel
+        tracer = getattr(symbolic_convert.tls, "current_tx", None)
+        return tracer is not None and not (tracer.one_graph or tracer.error_on_graph_break)
     return isinstance(error, exc.TorchDynamoException)
