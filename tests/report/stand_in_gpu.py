@@ -32,22 +32,18 @@ def events(monkeypatch):
         events.clear()
         yield types.SimpleNamespace(events=lambda: events)
 
-    def launched(launch, interpret=gpu.interpret):
+    def launched(launch, *rest, execute=gpu.execute):
         record("cuLaunchKernel", DeviceType.CPU)
         record(launch.binary.source.name)
-        interpret(launch)
+        execute(launch, *rest)
 
     def flush(meter, flush=meters.Cuda.flush):
         record("reduce_kernel")
         flush(meter)
 
     marker = lambda *_: record("at::cuda::(anonymous namespace)::spin_kernel(long)")
-    for name in (
-        "cudaLaunchKernel",
-        "__cudaLaunchKernel",
-    ):  # the marker is the only ATen kernel that gets here
-        monkeypatch.setattr(gpu, name, marker, raising=False)
-    monkeypatch.setattr(gpu, "interpret", launched)
+    monkeypatch.setattr(gpu, "cudaLaunchKernel", marker)  # the only ATen kernel that gets here
+    monkeypatch.setattr(gpu, "execute", launched)
     monkeypatch.setattr(meters.Cuda, "flush", flush)
     monkeypatch.setattr(torch.profiler, "profile", profile)
     monkeypatch.setattr(meters, "COPY_BYTES", 1 << 20)
