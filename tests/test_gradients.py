@@ -240,6 +240,16 @@ def test_arguments_and_results_may_be_refilled_before_the_backward(fuse, dynamic
     assert_like_eager(scenario, reads_neither, dynamic, fuse=fuse)
 
 
+def test_a_rule_may_fire_where_the_base_of_a_split_is_written_to(device):
+    def fn(x):
+        base = x * 1 + 1
+        swapped = torch.cat(base.chunk(2, 1)[::-1], 1)
+        base[1:].copy_(base[:-1] + 1)
+        return (swapped * base).sum()
+
+    assert_like_eager(lambda fn: torch.autograd.grad(fn(x := leaf(device, 3, 4)), x), fn)
+
+
 def saved_bytes(fn, *args, **options):
     """Beyond the arguments and the one result."""
     return fxfuse.explain(fn, args, backward=True, options=options).programs[0].kept_bytes - args[-1].nbytes

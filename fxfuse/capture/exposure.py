@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from fxfuse._compat import aten as schemas
 from fxfuse._compat import joint, tensors
 from fxfuse._compat.autograd_nodes import saved_tensors
-from fxfuse._compat.storage import storage_of
+from fxfuse._compat.storage import storage_of, view_base
 from fxfuse.ir.steps import leaves
 from fxfuse.lower.choice import GENERATED, is_plain, is_view, tensors_of
 from fxfuse.lower.graph import PRIVATE
@@ -48,7 +48,9 @@ class BeforeRules:
         self.unknown = traced(each for node in regions for each in (node, *node.all_input_nodes))
 
     def unread(self) -> Unread:
-        differentiable = [x for x in leaves(self.values) if isinstance(x, Tensor) and x.grad_fn]
+        # A view saves nothing, and may refuse to give its `grad_fn` once its base has been written to.
+        bases = (view_base(x) for x in leaves(self.values) if isinstance(x, Tensor))
+        differentiable = [x for x in bases if x.grad_fn]
         if not differentiable:
             return AS_TRACED
         read = _storages([list(saved_tensors(differentiable)), self.unknown])
