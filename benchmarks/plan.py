@@ -24,6 +24,7 @@ from benchmarks.cases import CASES, SET_OF, VARIATIONS, Case
 from benchmarks.models import MODELS, Model
 from benchmarks.targets import TARGETS, is_library_call
 from fxfuse.report.caches import caches_in
+from fxfuse.report.files import write_whole
 from fxfuse.report.tables import Table, duration, size
 from fxfuse.report.timing import cause
 from fxfuse.runtime import cache
@@ -199,7 +200,7 @@ def write_baseline(path: Path, rows: list[Row]) -> None:
         r.name: {key: r.ours[key] for key in ("launches", "bytes")} for r in rows if "error" not in r.ours
     }
     lines = [f" {json.dumps(name)}: {json.dumps(baseline[name])}" for name in CASES if name in baseline]
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    write_whole(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 def failures(rows: list[Row], baseline: dict[str, Counts]) -> Iterator[str]:
