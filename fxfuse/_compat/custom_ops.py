@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation as TRITON_LAUNCH
 from torch._library.custom_ops import OPDEFS
 from torch._ops import HigherOrderOperator, OpOverload
@@ -41,6 +42,19 @@ def is_users(target: Any) -> bool:
 def may_return_operand(target: Any) -> bool:
     """`torch.library.custom_op` raises if it does. Nothing checks an op that was registered otherwise."""
     return registered_name(target) not in OPDEFS
+
+
+def written_by_kernel(launch: fx.Node) -> list[fx.Node]:
+    """The operands that a user's Triton kernel stores to, or all if torch can't tell."""
+    named: dict[str, Any] = dict(launch.kwargs)
+    traced: Any = fx.map_arg(named, lambda each: each.meta["example_value"])
+    names = get_mutated_tensors(
+        named["kernel_idx"],
+        named["constant_args_idx"],
+        dict(traced["kwargs"]),
+        traced["tma_descriptor_metadata"],
+    )
+    return [named["kwargs"][name] for name in names]
 
 
 @contextlib.contextmanager

@@ -7,36 +7,40 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import fx
 
-from fxfuse._compat.custom_ops import is_users, may_return_operand, never_dead
+from fxfuse._compat.custom_ops import (
+    TRITON_LAUNCH,
+    is_users,
+    may_return_operand,
+    never_dead,
+    written_by_kernel,
+)
 from fxfuse._compat.rewriting import is_plain
 from fxfuse._compat.storage import storage_of
 from fxfuse._compat.symbolic import is_expanded, to_size
 from fxfuse.capture.overlap import may_overlap
+from fxfuse.capture.writes import graph_modules
 from fxfuse.ir.sizes import Size
-from fxfuse.ir.steps import leaves
 from fxfuse.lower.write_back import FENCE, REMEMBER, WRITE_BACK
-from fxfuse.rewrite.facts import call_of, value_of, written_by
-
-# A kernel for one of these updates an argument in place as it is. A mark would make it copy the whole.
-_PARTIAL = ("setitem", "index_put", "index_copy", "index_add", "index_fill", "scatter", "scatter_add")
+from fxfuse.rewrite.facts import tensors_in, value_of, written_by
 
 
 def mark_writes(gm: fx.GraphModule) -> None:
     """Marks the last write to such a tensor before each custom op, and before the end."""
     graph = gm.graph
-    if not any(is_users(node.target) for node in graph.nodes):
+    if not any(is_users(node.target) for node in _all_nodes(gm)):
         return
     held = _Held(graph)
     pending: dict[fx.Node, fx.Node] = {}  # the last write to each tensor
     writes: list[tuple[fx.Node, fx.Node]] = []
     fenced: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
-        if is_users(node.target):
+        if _runs_custom_op(node):
             writes += pending.items()
             pending.clear()
         held.visit(node)
@@ -47,7 +51,7 @@ def mark_writes(gm: fx.GraphModule) -> None:
                 pending.pop(tensor, None)
                 writes.append((tensor, node))
                 fenced[node] = tensor
-            elif tensor.op != "placeholder" or _replaces_whole(node, destination, tensor):
+            else:
                 pending[tensor] = node
     writes += [(tensor, write) for tensor, write in pending.items() if tensor.op != "placeholder"]
     places = {tensor: _after(held.since[tensor], REMEMBER, tensor) for tensor in dict(writes)}
@@ -80,7 +84,7 @@ class _Held:
 
     def visit(self, node: fx.Node) -> None:
         call = node.all_input_nodes[0] if node.target is operator.getitem and node.all_input_nodes else node
-        if not is_users(call.target):
+        if not _runs_custom_op(call):
             return
         operands = list(filter(_can_be_marked, call.all_input_nodes))
         for operand in operands:
@@ -88,7 +92,7 @@ class _Held:
         if not _can_be_marked(node):
             return
         self.add(node, node)
-        for operand in operands if may_return_operand(call.target) else ():
+        for operand in operands if is_users(call.target) and may_return_operand(call.target) else ():
             if _nbytes(operand) == _nbytes(node):
                 self.twins[_storage(operand)].add(_storage(node))
                 self.twins[_storage(node)].add(_storage(operand))
@@ -102,16 +106,78 @@ def keeping_unused_calls(gm: fx.GraphModule) -> AbstractContextManager[None]:
 
 
 def overwrites_its_operand(gm: fx.GraphModule) -> bool:
-    """Whether a custom op writes to memory that it reads as another operand. Traced, it writes to a copy."""
-    for node in (node for node in gm.graph.nodes if is_users(node.target)):
-        written = list(dict.fromkeys(written_by(node)))
-        read = [each for each in leaves((node.args, node.kwargs)) if isinstance(each, fx.Node)]
-        for each in written:
-            read.remove(each)
-        pairs = may_overlap(list(map(value_of, written + read)), range(len(written)))
-        if any(max(pair) >= len(written) for pair in pairs):
+    """Whether a custom op or a Triton kernel writes to memory that it also takes as another operand.
+
+    Traced, it writes to a copy.
+    """
+    return any(_op_overwrites_operand(node) or _kernel_overwrites_operand(node) for node in _all_nodes(gm))
+
+
+def _op_overwrites_operand(node: fx.Node) -> bool:
+    if not is_users(node.target):
+        return False
+    written = list(dict.fromkeys(written_by(node)))
+    read = _operands(node)
+    for each in written:
+        read.remove(each)
+    pairs = may_overlap(list(map(value_of, written + read)), range(len(written)))
+    return any(max(pair) >= len(written) for pair in pairs)
+
+
+def _kernel_overwrites_operand(node: fx.Node) -> bool:
+    if node.target is not TRITON_LAUNCH:
+        return False
+    operands = _operands(node)
+    pairs = may_overlap(list(map(value_of, operands)), range(len(operands)))
+    overlapping = {operands[at] for pair in pairs for at in pair}
+    return bool(overlapping) and not overlapping.isdisjoint(written_by_kernel(node))
+
+
+def hides_a_write(gm: fx.GraphModule) -> bool:
+    """Whether a custom op may hold a tensor whose write no mark can make real."""
+    calls = [node for node in _all_nodes(gm) if is_users(node.target)]
+    return bool(calls) and (_writes_in_a_subgraph(gm, calls) or _writes_a_gradient_to_an_argument(gm.graph))
+
+
+def _writes_in_a_subgraph(gm: fx.GraphModule, calls: list[fx.Node]) -> bool:
+    held = [*gm.graph.find_nodes(op="placeholder"), *calls, *(x for call in calls for x in _operands(call))]
+    inner = (node for node in _all_nodes(gm) if node.graph is not gm.graph and not is_users(node.target))
+    return not _storages(held).isdisjoint(_storages(each for node in inner for each in written_by(node)))
+
+
+def _writes_a_gradient_to_an_argument(graph: fx.Graph) -> bool:
+    """Before a custom op. AOTAutograd traces such a write on a clone, and copies it back after the graph."""
+    arguments = graph.find_nodes(op="placeholder")
+    tracked = _storages(node for node in arguments if getattr(value_of(node), "grad_fn", None))
+    is_written = False
+    for node in graph.nodes:
+        if is_written and _runs_custom_op(node):
             return True
+        is_written |= not tracked.isdisjoint(_storages(written_by(node)))
     return False
+
+
+def _all_nodes(gm: fx.GraphModule) -> list[fx.Node]:
+    return [node for module in graph_modules(gm) for node in module.graph.nodes]
+
+
+def _operands(node: fx.Node) -> list[fx.Node]:
+    """One that is passed twice is there twice."""
+    operands: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), operands.append)
+    return operands
+
+
+def _runs_custom_op(node: fx.Node) -> bool:
+    """Itself, or in one of its subgraphs."""
+    names = (str(each.target) for each in node.all_input_nodes if each.op == "get_attr")
+    attributes = (operator.attrgetter(name)(node.graph.owning_module) for name in names)
+    inner = (each for body in attributes if isinstance(body, fx.GraphModule) for each in _all_nodes(body))
+    return any(is_users(each.target) for each in (node, *inner))
+
+
+def _storages(nodes: Iterable[fx.Node]) -> set[int]:
+    return {storage_of(x) for node in nodes for x in tensors_in(value_of(node)) if is_plain(x)}
 
 
 def _storage(node: fx.Node) -> int:
@@ -123,14 +189,8 @@ def _nbytes(node: fx.Node) -> Size:
 
 
 def _can_be_marked(node: fx.Node) -> bool:
-    """The backward may need the old value of a tensor that has a gradient."""
     traced = value_of(node)
-    return is_plain(traced) and not traced.requires_grad and not is_expanded(traced)
-
-
-def _replaces_whole(write: fx.Node, destination: fx.Node, argument: fx.Node) -> bool:
-    call = call_of(write)
-    return _nbytes(destination) == _nbytes(argument) and not (call and call.op in _PARTIAL)
+    return is_plain(traced) and not is_expanded(traced)
 
 
 def _after(node: fx.Node, op: Any, *operands: fx.Node) -> fx.Node:

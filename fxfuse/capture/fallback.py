@@ -14,11 +14,12 @@ from torch import fx
 from fxfuse._compat import tensors
 from fxfuse._compat.custom_ops import TRITON_LAUNCH
 from fxfuse._compat.storage import storage_of
-from fxfuse.capture.custom_ops import overwrites_its_operand
+from fxfuse.capture.custom_ops import hides_a_write, overwrites_its_operand
+from fxfuse.capture.derivatives import has_product_of_one
 from fxfuse.capture.misshapen import has_misshapen_result
 from fxfuse.capture.overlap import Overlap, overlap_test, overlaps
 from fxfuse.capture.rejected_writes import may_reject_a_write
-from fxfuse.capture.writes import writes_untraceably
+from fxfuse.capture.writes import graph_modules, writes_untraceably
 from fxfuse.rewrite.facts import value_of, written_by
 
 Function = Callable[..., Any]
@@ -33,6 +34,8 @@ def needs_eager(gm: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     if tensors.in_forward_mode() or any(map(tensors.is_fake, inputs)) or writes_untraceably(gm):
         return True
     if may_reject_a_write(gm) or overwrites_its_operand(gm) or has_misshapen_result(gm):
+        return True
+    if hides_a_write(gm) or any(map(has_product_of_one, graph_modules(gm))):
         return True
     arguments = gm.graph.find_nodes(op="placeholder")
     if not ((written := _written(gm, arguments)) and _traced_overlaps(inputs, written)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -69,12 +70,14 @@ def adopt_layouts(graph: fx.Graph) -> None:
 def update_in_place(graph: fx.Graph) -> None:
     """Tracing turned `x.add_(y)` into a new tensor and a copy of it back. Eager calls need neither."""
     order = {node: position for position, node in enumerate(graph.nodes)}
+    in_place: set[fx.Node] = set()
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         argument, chain = write.args[0], [write.args[1]]
-        while chain[-1] is not argument and _updates_its_operand(chain[-1], write, order):
+        while chain[-1] is not argument and _updates_its_operand(chain[-1], write, order, in_place):
             chain.append(chain[-1].args[0])
         if len(chain) == 1 or chain[-1] is not argument:
             continue
+        in_place.update(chain[:-1])
         for node in chain[-2::-1]:
             node.replace_all_uses_with(argument)
             if node.target in _SLICES:
@@ -85,16 +88,19 @@ def update_in_place(graph: fx.Graph) -> None:
         graph.erase_node(write)
 
 
-def _updates_its_operand(node: fx.Node, write: fx.Node, order: dict[fx.Node, int]) -> bool:
+def _updates_its_operand(
+    node: fx.Node, write: fx.Node, order: dict[fx.Node, int], in_place: set[fx.Node]
+) -> bool:
+    """`in_place` are the earlier updates, whose results nothing uses."""
     op: Any = node.target
     scatters = getattr(op, "overloadpacket", None) in _SCATTERS
     if not (op in _SLICES or ((scatters or bindings.is_elementwise(op)) and bindings.in_place_form(op))):
         return False
     old, *others = leaves((node.args, node.kwargs))
-    if not (isinstance(old, fx.Node) and _same_layout(node, old) and _is_only_read(node, write)):
+    if not (isinstance(old, fx.Node) and _same_layout(node, old) and _is_only_read(node, [write])):
         return False
     read_twice = any(isinstance(each, fx.Node) and base_of(each) is old for each in others)
-    if read_twice or not _is_only_read(old, write):
+    if read_twice or not _is_only_read(old, {write, *in_place}):
         return False
     return all(user is write or order.get(user, len(order)) <= order[node] for user in users_of(old))
 
@@ -118,12 +124,12 @@ def _same_layout(a: fx.Node, b: fx.Node) -> bool:
     return layout(a.meta.get("val")) == layout(b.meta.get("val"))
 
 
-def _is_only_read(node: fx.Node, write: fx.Node | None = None) -> bool:
+def _is_only_read(node: fx.Node, writes: Collection[fx.Node] = ()) -> bool:
     """Whether its users look at its elements, and neither keep it nor look past them."""
 
     def reads(user: fx.Node) -> bool:
         keeps = schemas.launches_nothing(user.target) and not schemas.only_allocates(user.target)
-        return user is write or (
+        return user in writes or (
             schemas.is_aten(user.target) and not keeps and not schemas.is_mutable(user.target)
         )
 

@@ -15,6 +15,7 @@ from fxfuse._compat.joint import is_in_backward
 from fxfuse.lower.choice import base_of, users_of
 
 aten = torch.ops.aten
+EARLY = "fxfuse_early"  # in the meta of a copy that a mark became: the graph goes on after it
 
 _library = torch.library.Library("fxfuse", "FRAGMENT")
 for _schema, _kernel in {
@@ -68,7 +69,7 @@ def _write(old: fx.Node, new: fx.Node, mark: fx.Node, is_returned: bool) -> fx.N
     """Later nodes read the new value from the old one's memory, as in eager."""
     with mark.graph.inserting_before(mark):
         write = mark.graph.call_function(aten.copy_.default, (old, new))
-    write.meta = mark.meta | {"val": old.meta["val"]}
+    write.meta = mark.meta | {"val": old.meta["val"], EARLY: True}
     first = old
     while first.target is aten.copy_.default:
         first = first.all_input_nodes[0]

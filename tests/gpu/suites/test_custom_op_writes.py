@@ -1,0 +1,1 @@
+from tests.test_custom_op_writes import *  # noqa: F403
