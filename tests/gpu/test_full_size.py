@@ -13,7 +13,7 @@ import fxfuse
 from benchmarks.targets import is_library_call
 from benchmarks.workloads import SIZES, WORKLOADS, build
 from fxfuse.schedule.launches import Launch
-from tests.support.agree import observe, watching
+from tests.support.agree import tensors, watching
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 OPTIONS = {"on_error": "raise"}
@@ -68,21 +68,34 @@ def test_a_workload_is_right_at_sizes_that_divide_nothing(name):
 
 
 def assert_as_close_to_float32_as_eager(workload, has_kernels):
-    def run(fn, widen=False):
+    def forward(fn, widen=False):
         torch.manual_seed(0)
         wide = lambda x: x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
         args = workload.real_inputs("cuda")
-        seen = observe(fn, tree_map_only(torch.Tensor, wide, args) if widen else args)
-        return [t.detach() for role in seen.values() for t in role]
+        args = tree_map_only(torch.Tensor, wide, args) if widen else args
+        return tensors(fn(*args)), tensors(args)
+
+    def finish(outputs, args):
+        if not workload.train:
+            return outputs + args
+        given = [seed.to(x.dtype) for seed, x in zip(seeds, outputs)]
+        return (
+            outputs + args + list(torch.autograd.grad(outputs, [x for x in args if x.requires_grad], given))
+        )
 
     torch.compiler.reset()
     with watching() as built:
-        ours = run(torch.compile(workload.fn, backend="fxfuse", options=OPTIONS))
+        ours = forward(torch.compile(workload.fn, backend="fxfuse", options=OPTIONS))
     assert built.plans and bool(built.kernels) == has_kernels
     assert all(is_library_call(op) or "accumulating" in reason for op, reason in built.eager_calls.items())
-    for got, eager, want in zip(ours, run(workload.fn), run(workload.fn, widen=True), strict=True):
-        error, allowed = ((each.float() - want).norm() for each in (got, eager))
-        assert got.dtype == eager.dtype and error <= 2 * allowed + 1e-5 * want.float().norm()
+    exact = forward(workload.fn, widen=True)
+    # A ReLU's gradient jumps where a last bit puts its operand on the other side of zero.
+    at_kink = lambda a, b: ((a == 0) != (b == 0)) & ((a - b).abs() < 1e-5)
+    pairs = zip(ours[0], exact[0]) if workload.train else ()
+    seeds = [torch.randn_like(a).masked_fill_(at_kink(a.detach(), b.detach()), 0) for a, b in pairs]
+    for got, eager, want in zip(finish(*ours), finish(*forward(workload.fn)), finish(*exact), strict=True):
+        error, allowed = ((each.detach().float() - want.detach()).norm() for each in (got, eager))
+        assert got.dtype == eager.dtype and error <= 2 * allowed + 1e-5 * want.detach().float().norm()
 
 
 def test_more_than_two_to_the_31_elements():
