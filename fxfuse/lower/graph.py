@@ -25,6 +25,7 @@ from fxfuse.lower.positions import BARRIER
 from fxfuse.lower.scope import Scope
 from fxfuse.lower.size_checks import PendingChecks
 from fxfuse.lower.table import LOWERINGS, Builder, Index, need
+from fxfuse.lower.write_back import EARLY
 from fxfuse.target import Target
 
 aten = torch.ops.aten
@@ -162,7 +163,8 @@ class _Lowerer:
         """`argument.copy_(source)`, which is how every write to an argument arrives."""
         need(argument.is_whole and argument.has_distinct_elements(), "writes to overlapping elements")
         old, new = argument.buffer, source.buffer
-        if not (source.is_whole and self.can_move(node) and self.uses.move_into(old, new, self.outputs())):
+        movable = source.is_whole and self.can_move(node)
+        if not (movable and self.uses.move_into(old, new, self.needed_after(node))):
             # Fusion removes the temporary wherever no element could be read after it is overwritten.
             new = replace(old.next_version(self.scope.name(node.name)), traced_as=(b.origin.position, 0))
             held = replace(new, name=self.scope.name(node.name), overwrites=None).view()
@@ -176,10 +178,14 @@ class _Lowerer:
         """Whether no later node could hand the source of a write to someone who keeps it."""
         settled = all(each in self.env or each.target is aten.copy_.default for each in self.returned)
         users = users_of(write.all_input_nodes[-1])
-        return settled and all(user.op == "output" or schemas.is_trusted(user.target) for user in users)
+        unkept = all(user.op == "output" or schemas.is_trusted(user.target) for user in users)
+        return unkept and (settled or EARLY in write.meta)
 
-    def outputs(self) -> set[Value]:
-        return set(values_in([self.env.get(each) for each in self.returned]))
+    def needed_after(self, write: fx.Node) -> set[Value]:
+        nodes = self.returned
+        if EARLY in write.meta:
+            nodes = [node for node in self.env if any(user > write for user in node.users)]
+        return set(values_in([self.env.get(each) for each in nodes]))
 
 
 def _is_dense(buffer: Buffer) -> bool:
