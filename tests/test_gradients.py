@@ -207,6 +207,20 @@ def test_compiled_autograd_accepts_an_unused_output():
     assert x.grad.tolist() == [2, 2, 2]
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_an_unused_cond_still_draws(training, device):
+    def fn(x, w):
+        torch.cond(x.sum() > 0, lambda x: x + torch.rand_like(x), lambda x: x * 2, (x,))
+        return (x * w).sin() + torch.rand_like(x)
+
+    def scenario(fn):
+        w = leaf(device, 3).requires_grad_(training)
+        result = fn(torch.ones(3, device=device), w)
+        return result, training and torch.autograd.grad(result.sum(), w), torch.rand(1, device=device)
+
+    assert_like_eager(scenario, fn)
+
+
 # What the backward reads
 
 
@@ -238,6 +252,38 @@ def test_arguments_and_results_may_be_refilled_before_the_backward(fuse, dynamic
         return torch.autograd.grad(loss, w)
 
     assert_like_eager(scenario, reads_neither, dynamic, fuse=fuse)
+
+
+def refilling_the_second_row(device):
+    def scenario(fn):
+        w, x = leaf(device, 6), torch.randn(2, 6, device=device)
+        loss, result = fn(w, x)
+        x.data[1].fill_(7)
+        result.data[1].fill_(7)
+        return torch.autograd.grad(loss, w)
+
+    return scenario
+
+
+def reads_the_first_rows(w, x):
+    result = (x * 3).cumsum(1)
+    return (x[0] * w + (x[1] + w).sin() + result[0] * w + (result[1] + w).cos()).sum(), result
+
+
+def copies_the_second_row(w, x):
+    return (x[0] * w + (x[1] * 1) * w).sum(), x + 1
+
+
+@pytest.mark.parametrize("fn", [reads_the_first_rows, copies_the_second_row])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_slice_may_be_refilled_although_the_backward_reads_another(fn, dynamic, device):
+    assert_like_eager(refilling_the_second_row(device), fn, dynamic)
+
+
+@pytest.mark.parametrize("fn", [reads_the_first_rows, lambda w, x: ((x + w).sin().sum(), x * 2)])
+def test_an_argument_may_be_refilled_under_a_memory_budget(fn, device):
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        assert_like_eager(refilling_the_second_row(device), fn)
 
 
 def test_a_rule_may_fire_where_the_base_of_a_split_is_written_to(device):
@@ -352,3 +398,11 @@ def test_a_second_derivative_is_refused_and_not_left_out(device):
     assert_close(slope, (x + w).cos())
     with pytest.raises(RuntimeError, match="double backward"):
         torch.autograd.grad(slope.square().sum() + w.sum(), w)
+
+
+def test_a_second_derivative_is_refused_for_a_tensor_that_is_no_leaf(device):
+    hidden = leaf(device, 3) * 2
+    loss = compiled(lambda x: (x + 1).exp().sum())(hidden * 3)
+    (slope,) = torch.autograd.grad(loss, hidden, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(slope.sum() + hidden.sum(), hidden)

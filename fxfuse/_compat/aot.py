@@ -20,6 +20,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxfuse._compat.autograd_function import adapting_functions
 from fxfuse._compat.autograd_nodes import gating_gradients
+from fxfuse._compat.draws import keeping_inner_draws
 from fxfuse._compat.joint import Halves, Joint
 from fxfuse._compat.storage import real_tensors
 
@@ -73,6 +74,7 @@ def trace(
         ),
         # FX asks this setting whether an unused random op is dead code.
         inductor_config.patch(fallback_random=True),
+        keeping_inner_draws(),
         gating_gradients(),
         adapting_functions(),
     ):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -97,8 +98,18 @@ class _Undifferentiable(torch.autograd.Function):
 
 def _refusing_a_second_derivative(ctx: Any, gradients: Sequence[Tensor | None]) -> Any:
     """AOTAutograd ties its refusal only to the saved arguments, so autograd may never come across it."""
-    leaves = [node.variable for node in reachable([ctx]) if type(node) is torch._C._functions.AccumulateGrad]
-    return _Undifferentiable.apply(len(gradients), *gradients, *leaves)
+    nodes = reachable([ctx])
+    leaves = [node.variable for node in nodes if type(node) is torch._C._functions.AccumulateGrad]
+    return _Undifferentiable.apply(len(gradients), *gradients, *leaves, *_live_results_of(nodes))
+
+
+def _live_results_of(nodes: set[Any]) -> Iterator[Tensor]:
+    """A node doesn't know its tensors. This search is slow, but noting them would slow every forward."""
+    for each in gc.get_objects():
+        if issubclass(type(each), Tensor):
+            with contextlib.suppress(RuntimeError):
+                if each.grad_fn in nodes:  # a view may refuse to tell, once its base has been written to
+                    yield each
 
 
 def _with_subclasses(function: Any) -> Callable[..., Any]:

@@ -14,12 +14,13 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOu
 from torch._ops import HigherOrderOperator
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from fxfuse._compat.aten import is_random
 from fxfuse._compat.autograd_nodes import is_tangent
+from fxfuse._compat.draws import draws
 from fxfuse._compat.storage import tree_leaves
 
 # The graph, the nodes that its forward needs and those that need a gradient, to the nodes to save.
-Chooser = Callable[[fx.Graph, set[fx.Node], set[fx.Node]], list[fx.Node]]
+# Its last argument is torch's own choice, if the user has asked torch to trade time for memory.
+Chooser = Callable[[fx.Graph, set[fx.Node], set[fx.Node], list[fx.Node] | None], list[fx.Node]]
 Halves = tuple[fx.GraphModule, fx.GraphModule]
 _HALF, _IN_BACKWARD = "partitioner_tag", "fxfuse_in_backward"  # keys of a node's meta
 graph_module = _LazyGraphModule  # it writes its code only if it is run
@@ -38,9 +39,8 @@ class Joint:
 
     def split(self, choose_saved: Chooser) -> Halves:
         def saved(graph: fx.Graph, found: Any, memory_budget: float = 1) -> list[fx.Node]:
-            if memory_budget < 1:  # the user has asked torch to trade time for memory
-                return _by_budget(graph, found, memory_budget)
-            return choose_saved(graph, set(found.required_fw_nodes), set(found.required_bw_nodes))
+            budgeted = _by_budget(graph, found, memory_budget) if memory_budget < 1 else None
+            return choose_saved(graph, set(found.required_fw_nodes), set(found.required_bw_nodes), budgeted)
 
         # The partitioner puts a draw in each half that has its operands. It belongs in the one that made it.
         for node in filter(_draws_in_backward, self.module.graph.nodes):
@@ -64,7 +64,7 @@ def _acts_in_backward(node: fx.Node) -> bool:
 
 
 def _draws_in_backward(node: fx.Node) -> bool:
-    return is_random(node.target) and is_in_backward(node)
+    return draws(node) and is_in_backward(node)
 
 
 def _reordered(backward: fx.GraphModule) -> fx.GraphModule:

@@ -17,9 +17,9 @@ from fxfuse.capture.custom_ops import keeping_unused_calls, mark_writes
 from fxfuse.capture.derivatives import select_gradients
 from fxfuse.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA, LAYOUTS, MISSING_FAKES
 from fxfuse.capture.expand import expand
-from fxfuse.capture.exposure import AS_TRACED, Unread, hand_over, off_limits, read_by_backward
+from fxfuse.capture.exposure import AS_TRACED, Limits, Unread, hand_over, off_limits, read_by_backward
 from fxfuse.capture.layouts import match_layouts
-from fxfuse.capture.partition import choose_saved
+from fxfuse.capture.partition import can_copy, choose_saved
 from fxfuse.capture.strides import with_eager_strides
 from fxfuse.capture.unused import open_regions
 from fxfuse.capture.writes import keep_layouts, order_foreach_writes
@@ -54,11 +54,18 @@ def capture(
         prepare(joint.module)
         copied: set[str] = set()
 
-        def saved(graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node]) -> list[fx.Node]:
+        def saved(
+            graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node], budgeted: list[fx.Node] | None
+        ) -> list[fx.Node]:
+            limits = Limits() if options.fast else off_limits(graph, joint.returned, read)
+            if budgeted is not None:  # torch may recompute anything from what it saves
+                exposed = (limits.only_as_copies | limits.partly_read).intersection(budgeted)
+                if all(map(can_copy, exposed)):
+                    copied.update(node.name for node in exposed)
+                    return budgeted
+            copied.update(node.name for node in limits.only_as_copies)
             eager = choose_eager(graph, target, options.fusion_threshold)
-            only_as_copies = set() if options.fast else off_limits(graph, joint.returned, read)
-            copied.update(node.name for node in only_as_copies)
-            return choose_saved(graph, forward, backward, eager, only_as_copies)
+            return choose_saved(graph, forward, backward, eager, limits)
 
         forward, backward = joint.split(saved)
         hand_over(forward.graph, backward.graph, joint.returned, copied)

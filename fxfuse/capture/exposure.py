@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat import aten as schemas
-from fxfuse._compat import joint, tensors
+from fxfuse._compat import joint, symbolic, tensors
 from fxfuse._compat.autograd_nodes import saved_tensors
 from fxfuse._compat.storage import storage_of, view_base
 from fxfuse.ir.steps import leaves
@@ -23,13 +23,19 @@ from fxfuse.lower.choice import GENERATED, is_plain, is_view, tensors_of
 from fxfuse.lower.graph import PRIVATE
 from fxfuse.lower.table import LOWERINGS
 
+Window = str  # the elements of a storage that a tensor covers
+Reads = dict[Hashable, set[Window]]  # for each block of memory
+Positions = tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class Unread:
     """The positions of the arguments and results of Dynamo's graph that eager's backward doesn't read."""
 
-    arguments: tuple[int, ...] = ()
-    results: tuple[int, ...] = ()
+    arguments: Positions = ()
+    results: Positions = ()
+    # Arguments and results of which it reads only these windows.
+    but_for: tuple[tuple[Positions, Positions, tuple[Window, ...]], ...] = ()
 
 
 AS_TRACED = Unread()  # for a graph that no rule has changed
@@ -53,13 +59,49 @@ class BeforeRules:
         differentiable = [x for x in bases if x.grad_fn]
         if not differentiable:
             return AS_TRACED
-        read = _storages([list(saved_tensors(differentiable)), self.unknown])
-        positions = lambda values: tuple(at for at, x in enumerate(values) if _storages(x).isdisjoint(read))
-        return Unread(positions(self.arguments), positions(self.results))
+        read: Reads = {}
+        for part in _parts([list(saved_tensors(differentiable)), self.unknown]):
+            read.setdefault(storage_of(part), set()).add(_window(part))
+        windows_of = lambda x: {window for storage in _storages(x) for window in read.get(storage, ())}
+        positions = lambda values: tuple(at for at, x in enumerate(values) if not windows_of(x))
+        places: list[tuple[Positions, Positions, Any]] = [
+            ((at,), (), x) for at, x in enumerate(self.arguments)
+        ]
+        places += [((), (at,), x) for at, x in enumerate(self.results)]
+        partly = tuple(
+            (arguments, results, tuple(sorted(windows)))
+            for arguments, results, x in places
+            if (windows := windows_of(x)) and not _windows(x) <= windows
+        )
+        return Unread(positions(self.arguments), positions(self.results), partly)
+
+
+def _parts(tree: Any) -> list[Tensor]:
+    return [part for each in leaves([tree]) for part in tensors.parts(each)]
 
 
 def _storages(tree: Any) -> set[int]:
-    return {storage_of(part) for each in leaves([tree]) for part in tensors.parts(each)}
+    return set(map(storage_of, _parts(tree)))
+
+
+def _windows(tree: Any) -> set[Window]:
+    return set(map(_window, _parts(tree)))
+
+
+def _window(tensor: Tensor) -> Window:
+    """The same for a tensor that is permuted, reshaped or expanded."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "all"
+    in_bytes = lambda count: symbolic.expression(count) * tensor.dtype.itemsize
+    runs = [(tensor.dtype.itemsize, 1)]  # lengths and strides, fastest first
+    for dim in reversed(symbolic.slowest_first(tensor)):
+        size, stride = symbolic.expression(tensor.shape[dim]), in_bytes(tensor.stride(dim))
+        length, step = runs[-1]
+        if stride == length * step:
+            runs[-1] = length * size, step
+        elif size != 1 and stride != 0:
+            runs.append((size, stride))
+    return f"{runs} from {in_bytes(tensor.storage_offset())}"
 
 
 class _Memory:
@@ -82,22 +124,67 @@ class _Memory:
     def of(self, nodes: Iterable[Any]) -> set[Hashable]:
         return {block for node in nodes if isinstance(node, fx.Node) for block in self.blocks[node]}
 
+    def windows(self, nodes: Iterable[fx.Node]) -> Reads:
+        found: Reads = {}
+        for node in set(nodes):
+            for block in self.blocks[node]:
+                found.setdefault(block, set()).update(_windows(node.meta["val"]))
+        return found
 
-def read_by_backward(graph: fx.Graph, unread: Unread) -> set[Hashable]:
+
+def _is_reader(node: fx.Node) -> bool:
+    passes_on = is_view(node) or node.target is operator.getitem or node.op == "output"
+    return not (passes_on or schemas.reads_only_sizes(node.target))
+
+
+def read_by_backward(graph: fx.Graph, unread: Unread) -> Reads:
     """The memory that eager's backward uses, from a joint graph in which no op has been expanded."""
     memory = _Memory(graph)
     steps = [node for node in graph.nodes if joint.is_in_backward(node) or joint.must_recompute(node)]
-    readers = [node for node in steps if not (is_view(node) or schemas.reads_only_sizes(node.target))]
-    read = memory.of(each for node in readers for each in node.all_input_nodes)
+    read = memory.windows(each for node in filter(_is_reader, steps) for each in node.all_input_nodes)
     only_after_rules = memory.of(joint.nodes_at(graph, unread.arguments, unread.results))
-    return (read - only_after_rules) | memory.of(joint.written_in_backward(graph))
+    for arguments, results, windows in unread.but_for:
+        blocks = memory.of(joint.nodes_at(graph, arguments, results))
+        only_after_rules |= {block for block in blocks if not read.get(block, set()).issubset(windows)}
+    kept = {block: windows for block, windows in read.items() if block not in only_after_rules}
+    return kept | memory.windows(joint.written_in_backward(graph))
 
 
-def off_limits(graph: fx.Graph, returned: int, read: set[Hashable]) -> set[fx.Node]:
-    """The nodes that may be saved only as copies. The first `returned` outputs are the forward's."""
+@dataclass(frozen=True)
+class Limits:
+    """What keeps a backward from reading more than eager's."""
+
+    only_as_copies: frozenset[fx.Node] = frozenset()  # eager's backward reads none of their memory
+    only_in_forward: frozenset[fx.Node] = frozenset()  # these read a slice that it doesn't
+    partly_read: frozenset[fx.Node] = frozenset()  # the tensors that have such a slice, and their views
+
+
+def off_limits(graph: fx.Graph, returned: int, read: Reads) -> Limits:
+    """The first `returned` outputs are the forward's."""
     memory = _Memory(graph)
-    unread = memory.of(_exposed(graph, returned)) - read
-    return {node for node in graph.nodes if tensors_of(node) and not unread.isdisjoint(memory.of([node]))}
+    exposed = memory.of(_exposed(graph, returned))
+
+    def is_read(node: fx.Node, block: Hashable) -> bool:
+        if _windows(node.meta["val"]) <= read[block]:
+            return True
+        stays_inside = is_view(node) and "as_strided" not in str(node.target)
+        return stays_inside and is_read(node.all_input_nodes[0], block)
+
+    def within(blocks: set[Hashable]) -> frozenset[fx.Node]:
+        return frozenset(node for node in graph.nodes if tensors_of(node) and blocks & memory.blocks[node])
+
+    strays = [
+        (node, block)
+        for node in filter(_is_reader, graph.nodes)
+        for operand in node.all_input_nodes
+        for block in memory.blocks[operand]
+        if block in exposed and block in read and not is_read(operand, block)
+    ]
+    return Limits(
+        only_as_copies=within(exposed - read.keys()),
+        only_in_forward=frozenset(node for node, _ in strays),
+        partly_read=within({block for _, block in strays}),
+    )
 
 
 def _exposed(graph: fx.Graph, returned: int) -> list[Any]:

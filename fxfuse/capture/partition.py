@@ -16,6 +16,7 @@ from torch import fx
 
 from fxfuse._compat import aten as schemas
 from fxfuse._compat import joint, symbolic
+from fxfuse.capture.exposure import Limits
 from fxfuse.ir.sizes import span
 from fxfuse.lower.choice import base_of, is_plain, is_view, tensors_of, users_of
 from fxfuse.lower.table import LOWERINGS
@@ -35,10 +36,10 @@ def choose_saved(
     forward: set[fx.Node],
     backward: set[fx.Node],
     eager: Collection[fx.Node],
-    only_as_copies: Collection[fx.Node],
+    limits: Limits,
 ) -> list[fx.Node]:
     """The outputs need the `forward` nodes. The `backward` ones are gradients, or need one."""
-    cut = _Cut(graph, forward, backward, eager, only_as_copies)
+    cut = _Cut(graph, forward, backward, eager, limits)
     saved, recomputed = cut.solve()
     # A value that an eager call reads is saved, but a kernel may still do better to recompute it.
     in_backward = recomputed | cut.late
@@ -67,11 +68,15 @@ def _nbytes(node: fx.Node) -> int:
     )
 
 
-def _copying_cost(node: fx.Node, is_reduced: bool) -> int:
+def can_copy(node: fx.Node) -> bool:
     """A copy keeps its source's strides, and so its gaps, but not its place in a storage."""
-    (traced,) = tensors_of(node)
-    if not is_plain(traced) or _is_addressed_directly(node):
+    return all(map(is_plain, tensors_of(node))) and not _is_addressed_directly(node)
+
+
+def _copying_cost(node: fx.Node, is_reduced: bool) -> int:
+    if not can_copy(node):
         return UNWANTED
+    (traced,) = tensors_of(node)
     sizes, strides = (list(map(symbolic.seen, each)) for each in (traced.shape, traced.stride()))
     cost = _nbytes(node) * 2 * ACCESS + span(sizes, strides) * traced.dtype.itemsize * HELD
     # A tie goes to the computed value, unless a long row would have to be read a second time to store it.
@@ -96,16 +101,17 @@ class _Cut:
         forward: set[fx.Node],
         backward: set[fx.Node],
         eager: Collection[fx.Node],
-        only_as_copies: Collection[fx.Node],
+        limits: Limits,
     ) -> None:
-        self.graph, self.forward, self.eager, self.only_as_copies = graph, forward, eager, only_as_copies
+        self.graph, self.forward, self.eager, self.limits = graph, forward, eager, limits
         self.late: set[fx.Node] = set()  # these can only run in the backward
         self.depth: dict[fx.Node, int] = {}  # eager calls on the longest path to each node
         for node in graph.nodes:
             sources = node.all_input_nodes
             opaque = node in eager and bool(tensors_of(node))
             self.depth[node] = max((self.depth[each] for each in sources), default=0) + opaque
-            tied = node in backward or opaque or not self.late.isdisjoint(sources)
+            movable = node not in limits.only_in_forward
+            tied = node in backward or (opaque and movable) or not self.late.isdisjoint(sources)
             if tied and node not in forward and node.op != "output":
                 self.late.add(node)
         writes = [node for node in forward if schemas.is_mutable(node.target)]
@@ -155,7 +161,7 @@ class _Cut:
     def can_recompute(self, node: fx.Node) -> bool:
         if node.op != "call_function" or joint.must_save(node):
             return node.op == "get_attr"
-        if not tensors_of(node):
+        if not tensors_of(node) or node in self.limits.only_in_forward:
             return False
         if is_view(node) or joint.must_recompute(node) or node not in self.forward:
             return True
@@ -183,7 +189,7 @@ class _Cut:
             return UNSAVABLE
         if _is_checkpointed(node):
             return UNWANTED + _nbytes(node)
-        if node in self.only_as_copies:
+        if node in self.limits.only_as_copies:
             return _copying_cost(node, self.feeds_a_reduction(node))
         users = [user for user in users_of(node) if user in self.forward or user.op == "output"]
         kept = (
