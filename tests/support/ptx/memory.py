@@ -46,7 +46,7 @@ class Memory:
         cells, index = self._locate(request, is_store=True)
         values = np.ascontiguousarray(rows).view(cells.dtype)[:, 0]
         changed = _differ(cells.take(index), values)
-        cells.put(index, values)
+        cells[index] = values  # `put` would copy a window that has `values` in one of its gaps
         if _differ(cells.take(index), values).any():
             raise Race("two threads store different values at one address")
         self._record(request, changed)
@@ -57,7 +57,7 @@ class Memory:
         places, which = np.unique(index, return_inverse=True)
         totals = floats.decode(cells.take(places).view(rows.dtype), type).reshape(len(places), -1)
         np.add.at(totals, which, floats.decode(rows, type))
-        cells.put(places, floats.encode(totals, type).view(cells.dtype))
+        cells[places] = floats.encode(totals, type).view(cells.dtype)
         self._record(request, None)
 
     def _locate(self, request, is_store):
