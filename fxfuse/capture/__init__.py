@@ -14,7 +14,7 @@ from fxfuse._compat.fakes import fake_kernels
 from fxfuse._compat.joint import Halves, Joint
 from fxfuse.capture.cleanup import clean_up
 from fxfuse.capture.custom_ops import keeping_unused_calls, mark_writes
-from fxfuse.capture.derivatives import select_gradients
+from fxfuse.capture.derivatives import BACKWARD_FORMS, divide_products, select_gradients
 from fxfuse.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA, LAYOUTS, MISSING_FAKES
 from fxfuse.capture.expand import expand
 from fxfuse.capture.exposure import AS_TRACED, Limits, Unread, hand_over, off_limits, read_by_backward
@@ -43,6 +43,7 @@ def capture(
     """
 
     def prepare(module: fx.GraphModule) -> None:
+        divide_products(module.graph)
         if not planning:
             select_gradients(module.graph)
         if target:
@@ -82,7 +83,7 @@ def capture(
     if any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs):
         forms = aot.lost_on_meta() | forms
     with (
-        aot.overriding(forms),
+        aot.overriding(forms | BACKWARD_FORMS),
         aot.overriding(LAYOUTS, meta=True),
         fake_kernels(MISSING_FAKES),
         correcting(inputs, with_eager_strides),

@@ -1,0 +1,1 @@
+from tests.capture.test_product_gradients import *  # noqa: F403
