@@ -18,6 +18,7 @@ from torch import nn
 
 from fxfuse import backend
 from fxfuse._compat import triton_source
+from fxfuse.lower import trial
 from fxfuse.runtime import build, graph, platforms
 from fxfuse.runtime.errors import BuildError
 from tests.support.agree import STRICT, assert_same, observe, watching
@@ -223,6 +224,7 @@ def test_compilations_leave_nothing_behind(count):
 
     def census():
         """torch keeps a few records of each compilation, but none of these."""
+        trial._attempt.cache_clear()  # it is bounded, and holds no tensor
         kinds = map(type, gc.get_objects())
         heavy = torch.Tensor, torch.fx.Graph, torch.nn.Module
         return Counter(kind for kind in kinds if issubclass(kind, heavy) or "fxfuse" in str(kind.__module__))

@@ -19,6 +19,7 @@ from fxfuse._compat.graph_pickle import FrozenGraph
 from fxfuse._compat.storage import real_tensors
 from fxfuse.capture.unused import copy_of, remove_gates, without_tangents
 from fxfuse.ir.steps import leaves
+from fxfuse.lower.graph import PRIVATE
 from fxfuse.runtime.failures import planned_or_eager
 from fxfuse.runtime.warm import Slot, dumps, loads
 
@@ -29,15 +30,17 @@ class PlannedBackward:
     """As `Planned`. Only the graph for calls that have every gradient is planned at once."""
 
     def __init__(self, module: fx.GraphModule, static: Sequence[int], slot: Slot) -> None:
-        self.static, self.slot = static, slot
         arguments, output = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
+        # A saved copy of a parameter has its name, but another address on each call.
+        self.static = [at for at in static if not arguments[at].meta.get(PRIVATE)]
+        self.slot = slot
         self.tangents = [at for at, node in enumerate(arguments) if is_tangent(node)]
         self.no_gradients = None if joint.parts_of_subclasses(output) else (None,) * len(leaves(output.args))
         may_be_pruned = len(self.tangents) > 1 or self.no_gradients is None
         self.module: fx.GraphModule | bytes | None = copy_of(module) if may_be_pruned else None
         self.name_in_cache: str | None = None
         remove_gates(module.graph)
-        self.whole = _Variant.of(module, static, slot)
+        self.whole = _Variant.of(module, self.static, slot)
 
     def __getstate__(self) -> dict[str, Any]:
         assert not isinstance(self.module, bytes)

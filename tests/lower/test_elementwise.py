@@ -27,6 +27,12 @@ CANCELLING = ["gelu", "gelu_backward", "silu_backward", "mish_backward", "logadd
 EXCUSES = ("an integer power needs", "from element to element", "may overflow", "no kernel for", "by zero")
 
 
+@pytest.fixture(autouse=True)
+def atens_own_kernels(monkeypatch):
+    """oneDNN's GELU of infinity is NaN on some CPUs, and infinity on others."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
 def tolerance(name, dtype):
     if not dtype.is_floating_point or name not in TRANSCENDENTAL + CANCELLING:
         return (("exact", True),)
