@@ -14,9 +14,9 @@ import torch
 from benchmarks import plan, timed, workers
 from benchmarks.cases import SETS, select
 from fxfuse.options import MODES
-from fxfuse.report import formats
-from fxfuse.report.meters import Cpu
-from fxfuse.report.tables import Table, clipped, header
+from fxfuse.tools.compare import formats
+from fxfuse.tools.compare.meters import Cpu
+from fxfuse.tools.compare.tables import Table, clipped, header
 
 MINUTES = 7.0  # which leaves time for the imports and the table, within 8
 MOST_SECONDS = 150  # for one case; Inductor's slowest takes about half of that

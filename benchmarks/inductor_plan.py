@@ -32,7 +32,7 @@ from benchmarks.inductor_wrappers import Wrappers, sources
 from benchmarks.mock_h100 import mock_h100
 from benchmarks.workers import serve
 from fxfuse._compat.measuring import forget_compilations
-from fxfuse.report.isolation import private_compile
+from fxfuse.tools.isolation import private_compile
 
 
 class _Planned(Exception):

@@ -19,19 +19,18 @@ from tqdm import tqdm
 import fxfuse
 from benchmarks import plan, sass, sectors
 from benchmarks.cases import CASES, select
-from fxfuse.codegen.indexing import Pointer, Scalar
-from fxfuse.codegen.kernel import Generated, write_kernel
-from fxfuse.codegen.kernel import Table as PointerTable
-from fxfuse.ir.buffers import SECTOR, Buffer
-from fxfuse.ir.sizes import example, symbols_of
+from fxfuse.backends.triton.build import Binary, build
+from fxfuse.backends.triton.codegen.kernel import TritonKernel, write_kernel
+from fxfuse.backends.triton.gpu import H100, SECTOR
+from fxfuse.backends.triton.tiling.packing import TritonLaunch
+from fxfuse.backends.triton.tiling.tile import WARP
+from fxfuse.ir.buffers import Buffer
+from fxfuse.ir.launches import ArgumentTable, Pointer, Scalar
+from fxfuse.ir.sizes import hint, symbols_of
 from fxfuse.ir.steps import Graph
-from fxfuse.report.formats import markdown_table
-from fxfuse.report.tables import Table
-from fxfuse.runtime.build import Binary, build
-from fxfuse.schedule.facts import Questions
-from fxfuse.schedule.launches import Launch
-from fxfuse.schedule.tile import WARP
-from fxfuse.target import H100
+from fxfuse.schedule.specialization_keys import SpecializationKeys
+from fxfuse.tools.compare.formats import markdown_table
+from fxfuse.tools.compare.tables import Table
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,15 @@ def ours(name: str) -> Iterator[Launched]:
     kernels = iter(report.kernels)
     build([kernel.compiled_from for kernel in report.kernels], H100.capability)
     for program in report.programs:
-        questions = Questions.of(program.graph)
-        facts = questions.facts(questions.traced_key())
-        for launch, kernel in zip((each for each in program.commands if isinstance(each, Launch)), kernels):
-            alone = [write_kernel(Launch((each,), launch.warps), (), facts, False) for each in launch.members]
+        specialization_keys = SpecializationKeys.of(program.graph)
+        specialization = specialization_keys.specialization(specialization_keys.traced_key())
+        for launch, kernel in zip(
+            (each for each in program.commands if isinstance(each, TritonLaunch)), kernels
+        ):
+            alone = [
+                write_kernel(TritonLaunch((each,), launch.warps), (), specialization, False)
+                for each in launch.members
+            ]
             sources = [each.source for each in alone] if len(alone) > 1 else [kernel.compiled_from]
             # All but the last program take the branch that has no mask.
             sources = [
@@ -67,27 +71,27 @@ def ours(name: str) -> Iterator[Launched]:
             ]
             parts = []
             for member, binary in zip(launch.members, build(sources, H100.capability)):
-                trips = -(-example(member.loop.size) // member.loop.block) if member.loop else 1
-                parts.append(sass.work(binary.sass, example(member.programs) * launch.warps * WARP, trips))
+                trips = -(-hint(member.loop.size) // member.loop.block) if member.loop else 1
+                parts.append(sass.work(binary.sass, hint(member.programs) * launch.warps * WARP, trips))
             used = kernel.registers, kernel.spills, launch.warps, kernel.binary.shared
-            touched = _sectors(write_kernel(launch, (), facts, False), kernel.binary, program.graph)
+            touched = _sectors(write_kernel(launch, (), specialization, False), kernel.binary, program.graph)
             yield Launched(kernel.name, *used, parts, *touched)
 
 
-def _sectors(generated: Generated, binary: Binary, graph: Graph) -> tuple[float, float]:
+def _sectors(generated: TritonKernel, binary: Binary, graph: Graph) -> tuple[float, float]:
     tensors = sectors.Tensors()
     given = (size for each in graph.inputs if isinstance(each, Buffer) for size in each.sizes + each.strides)
-    symbols = {symbol.text: symbol.example for size in given for symbol in symbols_of(size)}
+    symbols = {symbol.text: symbol.hint for size in given for symbol in symbols_of(size)}
 
-    def value(argument: Pointer | Scalar | PointerTable) -> int:
-        if isinstance(argument, PointerTable):
+    def value(argument: Pointer | Scalar | ArgumentTable) -> int:
+        if isinstance(argument, ArgumentTable):
             return tensors.address("table", list(map(value, argument.entries)))
         if isinstance(argument, Pointer):
-            return tensors.address(argument.buffer.home) + argument.offset * argument.buffer.dtype.itemsize
+            return tensors.address(argument.buffer.storage) + argument.offset * argument.buffer.dtype.itemsize
         return 0 if argument.dtype.is_floating_point else eval(argument.source, {}, symbols)
 
     arguments = list(map(value, generated.arguments))
-    return sectors.count(binary.ptx, (example(generated.grid), 1, 1), arguments, binary.shared, tensors)
+    return sectors.count(binary.ptx, (hint(generated.grid), 1, 1), arguments, binary.shared, tensors)
 
 
 def theirs(found: dict[str, Any]) -> Iterator[Launched]:

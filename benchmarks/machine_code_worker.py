@@ -15,7 +15,7 @@ from benchmarks.inductor_plan import built_kernels, compile_to_source, tracing
 from benchmarks.inductor_wrappers import launches
 from benchmarks.mock_h100 import mock_h100
 from benchmarks.workers import serve
-from fxfuse._compat.triton_compiler import dump, usage
+from fxfuse.backends.triton.triton_compiler import dump, usage
 
 
 def work(name: str) -> dict[str, Any]:

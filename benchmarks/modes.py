@@ -27,7 +27,7 @@ from tabulate import tabulate
 import fxfuse
 from benchmarks import workers
 from fxfuse import modes
-from fxfuse.report.result import Arm
+from fxfuse.tools.compare.result import Arm
 
 BUDGET = 0.15  # seconds of steady calls for each arm
 HOST_CALLS = 200

@@ -23,11 +23,11 @@ from benchmarks import workers
 from benchmarks.cases import CASES, SET_OF, VARIATIONS, Case
 from benchmarks.models import MODELS, Model
 from benchmarks.targets import TARGETS, is_library_call
-from fxfuse.report.caches import caches_in
-from fxfuse.report.files import write_whole
-from fxfuse.report.tables import Table, duration, size
-from fxfuse.report.timing import cause
-from fxfuse.runtime import cache
+from fxfuse import cache
+from fxfuse.tools.compare.caches import caches_in
+from fxfuse.tools.compare.tables import Table, duration, size
+from fxfuse.tools.compare.timing import cause
+from fxfuse.tools.files import write_whole
 
 HERE = Path(__file__).parent
 BASELINE = HERE / "baseline.json"

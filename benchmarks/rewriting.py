@@ -22,11 +22,12 @@ from tqdm import tqdm
 import fxfuse
 from benchmarks.models import MODELS
 from fxfuse._compat.rewriting import faking, to_fake
+from fxfuse.backends.triton.backend import TritonBackend
+from fxfuse.frontend.rewrite import rewrite
+from fxfuse.frontend.rewrite.patch import Patch
+from fxfuse.frontend.rewrite.record import Recorder
+from fxfuse.frontend.rules import steps_for
 from fxfuse.options import Options
-from fxfuse.rewrite import rewrite
-from fxfuse.rewrite.patch import Patch
-from fxfuse.rewrite.record import Recorder
-from fxfuse.target import H100, Target
 
 LAYERS = (150, 600)  # about 5,000 and 20,000 nodes
 
@@ -69,11 +70,11 @@ def measure(layers):
 
         return run
 
-    gm, target = stacked(layers), Target(torch.device("cpu"), H100, like_cuda=True, fast=True)
+    gm, target = stacked(layers), TritonBackend(torch.device("cpu"), like_cuda=True, fast=True)
     nodes = len(gm.graph.nodes)
     with mock.patch.multiple(Patch, build=timed(Patch.build), commit=timed(Patch.commit)):
         start = time.process_time()
-        fired = rewrite(gm, Options(numerics="fast"), target)
+        fired = rewrite(gm, steps_for(Options(numerics="fast")), Options(numerics="fast"), target)
         seconds = time.process_time() - start
     return nodes, len(fired), seconds - replacing, replacing
 

@@ -20,7 +20,7 @@ from tabulate import tabulate
 from benchmarks import workers
 from benchmarks.cases import select
 from benchmarks.models import LARGE_BATCH
-from fxfuse.report.caches import VARIABLES
+from fxfuse.tools.compare.caches import VARIABLES
 
 DEFAULT = [f"{build.__name__}_b{batch}*" for build, batch in LARGE_BATCH.items()]
 FIRST = "layernorm_train"  # the function that a new process compiles

@@ -22,7 +22,7 @@ from benchmarks.inductor_plan import built_kernels, compile_to_source, tracing
 from benchmarks.mock_h100 import mock_h100
 from benchmarks.models import Model
 from benchmarks.workers import serve
-from fxfuse.report.caches import caches_in
+from fxfuse.tools.compare.caches import caches_in
 
 aten = torch.ops.aten
 WARM_UP = "bias_gelu_train@small"
@@ -59,14 +59,15 @@ def fxfuse(case: Case) -> Times:
     times, graphs = Times(), []
 
     def backend(gm: fx.GraphModule, inputs: list[Any]) -> None:
-        from fxfuse import backend
-        from fxfuse._compat import triton_compiler
-        from fxfuse.runtime import cuda, graph, platforms
+        from fxfuse import backend, compiler
+        from fxfuse.backends.triton import platforms, triton_compiler
+        from fxfuse.backends.triton.launch import cuda
+        from fxfuse.runtime.compiled_graph import CompiledGraph
 
         launcher = SimpleNamespace(direct=None, spell=lambda name, *args: f"{name}({', '.join(args[2])})")
         with (
-            mock.patch.object(backend.Deferred, "__init__", lambda self, _: graphs.append(self)),
-            mock.patch.object(graph.Planned, "__init__", times.of("planning")(graph.Planned.__init__)),
+            mock.patch.object(compiler.Deferred, "__init__", lambda self, _: graphs.append(self)),
+            mock.patch.object(CompiledGraph, "__init__", times.of("planning")(CompiledGraph.__init__)),
             mock.patch.object(platforms, "build", times.of("building")(platforms.build)),
             mock.patch.object(
                 triton_compiler, "compile_kernel", times.counting(triton_compiler.compile_kernel)
@@ -76,7 +77,7 @@ def fxfuse(case: Case) -> Times:
         ):
             backend.backend(gm, inputs, options={"on_error": "raise"})
             for each in graphs:
-                if isinstance(each.make, backend.PlannedBackward):
+                if isinstance(each.make, compiler.CompiledBackward):
                     each.make.whole.function()  # as its first call would
 
     times.compile(case, backend)
@@ -136,19 +137,22 @@ def aten_graph(kind: str, nodes: int, device: str) -> fx.GraphModule:
 
 def from_aten(module: fx.GraphModule) -> Times:
     """From cleaning up to the cache's entry and the host function."""
-    from fxfuse.capture.cleanup import clean_up
+    from fxfuse.backends.triton import interpreter
+    from fxfuse.backends.triton.backend import InterpreterBackend
+    from fxfuse.compiler import Compiler
+    from fxfuse.frontend.capture.cleanup import clean_up
     from fxfuse.options import Options
-    from fxfuse.runtime import graph, platforms, warm
-    from fxfuse.target import H100, Target
+    from fxfuse.runtime.compiled_graph import CompiledGraph
+    from fxfuse.runtime.graph_cache import GraphCacheEntry
 
-    times, target = Times(), Target(torch.device("meta"), H100, like_cuda=True)
-    with times.of("all"), mock.patch.object(platforms.interpreter, "launcher", lambda source: None):
+    times, compiler = Times(), Compiler(InterpreterBackend(torch.device("meta"), like_cuda=True), Options())
+    with times.of("all"), mock.patch.object(interpreter, "launcher", lambda source: None):
         clean_up(module.graph)
-        slot = warm.Slot(target, Options(), "key")
+        entry = GraphCacheEntry(compiler, "key")
         with times.of("planning"):
-            planned = graph.Planned(module, "inference", (), target, Options(), slot.discard)
-        slot.keep(planned)
-        slot.read()()
+            planned = CompiledGraph(module, "inference", (), compiler, entry.discard)
+        entry.keep(planned)
+        entry.read()()
     return times
 
 

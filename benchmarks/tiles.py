@@ -16,8 +16,8 @@ import torch
 
 from benchmarks import workers
 from benchmarks.cases import select
-from fxfuse.report.formats import text_table
-from fxfuse.report.tables import Table, clipped, duration
+from fxfuse.tools.compare.formats import text_table
+from fxfuse.tools.compare.tables import Table, clipped, duration
 
 MINUTES = 7.0  # which leaves time for the imports and the table, within 8
 MOST_SECONDS = 120  # for one case

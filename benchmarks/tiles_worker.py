@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.cases import CASES
 from benchmarks.workers import serve
 from fxfuse.backend import backend
-from fxfuse.runtime import autotune, graph
-from fxfuse.runtime.tuning import Tuner
+from fxfuse.backends.triton import autotune
 
 SCALES = (1, 2, 0.5, 4, 0.25)
 
@@ -23,7 +22,7 @@ def survey(name: str) -> dict[str, Any]:
     """Runs the case as `autotune` would, with more candidates, and keeps all their times."""
     launches: dict[Any, dict[str, Any]] = {}
 
-    class Surveyor(Tuner):
+    class Surveyor(autotune.Autotuner):
         scales = tuple(itertools.product(SCALES, SCALES))[1:]
 
         def choose(self, at: int, grids: list[int], args: Sequence[Any]) -> int:
@@ -31,7 +30,7 @@ def survey(name: str) -> dict[str, Any]:
             default = candidates[0].source
             if len(candidates) > 1 and (default, grids[0]) not in launches:
                 timed = [(each.source, grid) for each, grid in zip(candidates, grids)]
-                times = autotune.timings(timed, args, self.target.device)
+                times = autotune.timings(timed, args, self.device)
                 seconds = {
                     candidates[index].tile: milliseconds / 1e3 for index, milliseconds in times.items()
                 }
@@ -47,7 +46,7 @@ def survey(name: str) -> dict[str, Any]:
     case = CASES[name]
     fn, args = case.make("cuda")
     compiled = torch.compile(fn, backend=backend, options={"autotune": True, "on_error": "raise"})
-    with mock.patch.object(graph, "Tuner", Surveyor), torch.set_grad_enabled(case.train):
+    with mock.patch("fxfuse.backends.triton.backend.Autotuner", Surveyor), torch.set_grad_enabled(case.train):
         results = [x for x in tree_leaves(compiled(*args)) if isinstance(x, torch.Tensor) and x.requires_grad]
         torch.autograd.backward(results, list(map(torch.randn_like, results)))
     return {"launches": list(launches.values())}

@@ -15,10 +15,10 @@ import fxfuse
 from benchmarks.cases import CASES, SET_OF
 from benchmarks.workers import serve
 from fxfuse.options import MODES
-from fxfuse.report import formats
-from fxfuse.report.result import Comparison
-from fxfuse.report.statistics import Estimate
-from fxfuse.report.tables import Table, duration, faults
+from fxfuse.tools.compare import formats
+from fxfuse.tools.compare.result import Comparison
+from fxfuse.tools.compare.statistics import Estimate
+from fxfuse.tools.compare.tables import Table, duration, faults
 
 BUDGET = 0.2  # seconds of steady calls for each arm: hundreds of rounds on a GPU
 BOUND_BY_ARITHMETIC = {"box_iou"}  # so these are also timed with numerics="fast"

@@ -9,14 +9,14 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "fxfuse.report.compare": ["compare"],
-    "fxfuse.report.explain": ["explain"],
-    "fxfuse.report.why": ["why"],
-    "fxfuse.rewrite.check": ["check_rule"],
-    "fxfuse.rewrite.definitions": ["Pass", "rule"],
-    "fxfuse.rewrite.guards": ["Bool", "Const", "Dim", "Float", "Half", "Int", "require"],
-    "fxfuse.rewrite.ops": ["barrier"],
-    "fxfuse.rules.chains": ["analyze_sequence", "should_fuse"],
+    "fxfuse.tools.compare.compare": ["compare"],
+    "fxfuse.tools.explain.explain": ["explain"],
+    "fxfuse.tools.explain.why": ["why"],
+    "fxfuse.tools.check_rule.check": ["check_rule"],
+    "fxfuse.frontend.rewrite.definitions": ["Pass", "rule"],
+    "fxfuse.frontend.rewrite.guards": ["Bool", "Const", "Dim", "Float", "Half", "Int", "require"],
+    "fxfuse.lower.barrier": ["barrier"],
+    "fxfuse.ir.chains": ["analyze_sequence", "should_fuse"],
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted([*_HOME_OF, "modes"])

@@ -1,5 +1,5 @@
 import sys
 
-from fxfuse.cli import main
+from fxfuse.tools.cli import main
 
 sys.exit(main())

@@ -1,77 +1,129 @@
-"""The compiler, from an ATen graph to source: each stage is a function of the one before."""
+"""The driver: every stage by name, in the order in which they run."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import fx
 
-from fxfuse.codegen.kernel import Generated, write_kernel
+from fxfuse._compat import aot
+from fxfuse._compat.aot_cache import Deferred, caching
+from fxfuse._compat.tensors import allowing_subclasses
 from fxfuse.collection import without_collection
-from fxfuse.ir.steps import Graph
+from fxfuse.frontend.capture import capture
+from fxfuse.frontend.capture.cleanup import clean_up
+from fxfuse.frontend.capture.decompose import decompose
+from fxfuse.frontend.capture.exposure import AS_TRACED, BeforeRules, Unread
+from fxfuse.frontend.capture.fallback import guarding_overlap
+from fxfuse.frontend.rewrite import rewrite
+from fxfuse.frontend.rules import steps_for
+from fxfuse.fusion.fuse import fuse
+from fxfuse.fusion.half_casts import elide_half_casts
+from fxfuse.fusion.peak_memory import reduce_peak_memory
+from fxfuse.fusion.split import split_reductions
+from fxfuse.ir.backend import Backend, Boxed
+from fxfuse.ir.steps import Graph, leaves
 from fxfuse.lower.choice import choose_eager
 from fxfuse.lower.copies import adopt_layouts, remove_copies, update_in_place
 from fxfuse.lower.graph import lower
 from fxfuse.lower.write_back import make_writes_real
 from fxfuse.options import Options
-from fxfuse.program.memory import plan_memory
-from fxfuse.program.program import Program
-from fxfuse.schedule.facts import Facts, Key, Questions
-from fxfuse.schedule.fuse import fuse
-from fxfuse.schedule.launches import Launch
+from fxfuse.runtime.backward import CompiledBackward
+from fxfuse.runtime.compiled_graph import CompiledGraph
+from fxfuse.runtime.failures import compiled_or_eager, give_up
+from fxfuse.runtime.graph_cache import GraphCacheEntry
+from fxfuse.schedule.memory import plan_memory
 from fxfuse.schedule.order import order_steps
-from fxfuse.schedule.relax import relax
-from fxfuse.schedule.shed import shed
-from fxfuse.schedule.split import split_reductions
-from fxfuse.target import H100, Target
+from fxfuse.schedule.plan import Plan
+from fxfuse.schedule.specialization_keys import Key, SpecializationKeys
 
 
 @dataclass(frozen=True)
-class Plan:
-    program: Program
-    kernels: Mapping[Launch, Generated]
-    questions: Questions
-    key: Key  # the answers that it was made for
-    facts: Facts
-    fast: bool
+class Compiler:
+    """A graph goes through `rewrite`, `capture`, `fuse` and `specialize`, and then to the runtime."""
 
-    def written(self, launch: Launch) -> Generated:
-        homes = (self.program.homes[value.home] for value in launch.writes)
-        overwriting = {each.value for each in homes if each.reuses and each.reuses.last == each.first}
-        return write_kernel(launch, overwriting, self.facts, self.fast)
+    backend: Backend
+    options: Options
+
+    def compile(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """Dynamo's graph, to a function."""
+        guarded = guarding_overlap(gm, inputs)
+        _, unread = self.rewrite(gm, inputs)
+        # The graph now holds all that the rules did, and they can't be pickled.
+        entry = GraphCacheEntry(replace(self, options=replace(self.options, rules=())), context=unread)
+
+        def compile_graph(module: fx.GraphModule, name: str, static: Sequence[int]) -> Deferred:
+            if name == "backward":  # whose kernels are built at its first call, which may never come
+                return Deferred(CompiledBackward(module, static, entry))
+            first.append(Deferred(compiled_or_eager(module, name, static, entry)))
+            return first[-1]
+
+        try:
+            with caching(None if self.options.verify else entry) as first:
+                compiled = capture(gm, inputs, self.backend, self.options, compile_graph, unread=unread)
+        except Exception as error:
+            give_up(error, self.options)
+            return gm.forward
+        for graph in first:
+            graph.start()
+        return guarded(allowing_subclasses(inputs, compiled))
+
+    def rehearse(self, gm: fx.GraphModule, inputs: Sequence[Any], study: aot.Compiler) -> list[str]:
+        """Show `study` the ATen graphs that CUDA would get, and build nothing. Gives the rules that fired."""
+        fired, unread = self.rewrite(gm, inputs)
+        capture(gm, inputs, self.backend, self.options, study, planning=True, unread=unread)
+        return fired
+
+    def compile_aten(self, module: fx.GraphModule, name: str) -> Boxed:
+        """A graph that the caller has traced itself, to a function."""
+        decompose(module.graph, self.backend)
+        clean_up(module.graph)
+        return CompiledGraph(module, name, (), self)()
+
+    def rewrite(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> tuple[list[str], Unread]:
+        before = BeforeRules(gm.graph)
+        fired = rewrite(gm, steps_for(self.options), self.options, self.backend, inputs=inputs)
+        return fired, before.unread() if fired else AS_TRACED
+
+    @without_collection()
+    def fuse(self, module: fx.GraphModule, name: str, failed: Mapping[fx.Node, str] = {}) -> Graph:
+        """An ATen graph, to kernels and eager calls. `failed` are nodes whose kernel didn't compile."""
+        if not failed:  # else this is done already
+            make_writes_real(module.graph, name)
+            remove_copies(module.graph)
+            if not self.backend.generates_kernels:
+                adopt_layouts(module.graph)
+                update_in_place(module.graph)
+        eager = {**choose_eager(module.graph, self.backend, self.options.fusion_threshold), **failed}
+        graph = lower(module, name, self.backend, eager)
+        graph = fuse(graph, self.backend)
+        if (split := split_reductions(graph, self.backend)) is not graph:
+            graph = fuse(split, self.backend, regroup=False)
+        if self.options.fast:
+            graph = elide_half_casts(graph)
+        return reduce_peak_memory(graph)
+
+    @without_collection()
+    def specialize(self, graph: Graph, key: Key | None = None) -> Plan:
+        """To a program and its kernels' code, for calls with this key: by default, like the one traced."""
+        keys = SpecializationKeys.of(graph)
+        key = key or keys.traced_key()
+        specialization = keys.specialization(key)
+        commands = order_steps(graph, self.backend, specialization)
+        program = plan_memory(graph, commands, self.options.memory)
+        kernels = {
+            launch: self.backend.render(launch, program.overwriting(launch), specialization)
+            for launch in program.launches.values()
+        }
+        return Plan(program, kernels, keys, key)
 
 
-@without_collection()
-def fused_graph(
-    module: fx.GraphModule,
-    name: str,
-    target: Target | None,
-    options: Options,
-    failed: Mapping[fx.Node, str] = {},
-) -> Graph:
-    """What holds for every call. `failed` are nodes whose kernel didn't compile."""
-    gpu = target.gpu if target else H100
-    if not failed:
-        make_writes_real(module.graph, name)
-        remove_copies(module.graph)
-        if target is None:
-            adopt_layouts(module.graph)
-            update_in_place(module.graph)
-    eager = {**choose_eager(module.graph, target, options.fusion_threshold), **failed}
-    kernels = fuse(lower(module, name, target, eager), gpu)
-    if (split := split_reductions(kernels, gpu)) is not kernels:
-        kernels = fuse(split, gpu, regroup=False)
-    return shed(relax(kernels) if options.fast else kernels)
-
-
-@without_collection()
-def plan(graph: Graph, target: Target | None, options: Options, key: Key | None = None) -> Plan:
-    """The program and kernels for the calls that have this key: by default, those like the one traced."""
-    questions = Questions.of(graph)
-    facts = questions.facts(key := key or questions.traced_key())
-    commands = order_steps(graph, target.gpu if target else H100, facts)
-    empty = Plan(plan_memory(graph, commands, options.memory), {}, questions, key, facts, options.fast)
-    return replace(
-        empty, kernels={each: empty.written(each) for each in commands if isinstance(each, Launch)}
-    )
+def devices_in(gm: fx.GraphModule, inputs: Sequence[Any]) -> list[torch.device]:
+    """Those that the graph's tensors are on, the most used first."""
+    traced = leaves([list(inputs), [node.meta.get("example_value") for node in gm.graph.nodes]])
+    counts = Counter(each.device for each in traced if isinstance(each, torch.Tensor))
+    return [device for device, _ in counts.most_common()]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fxfuse import backend
-from fxfuse.runtime import warm
+from fxfuse.runtime import graph_cache
 
 # pytest captures any logger that doesn't propagate, and torch then writes out every graph for this one.
 logging.getLogger("torch.__trace").handlers.clear()
@@ -79,4 +79,4 @@ def cold_starts(session_cache, monkeypatch):
     folder = Path(tempfile.mkdtemp(dir=session_cache))
     (folder / "kernels").symlink_to(session_cache / "kernels")
     monkeypatch.setenv("FXFUSE_CACHE_DIR", str(folder))  # for the processes that it starts
-    monkeypatch.setattr(warm.Slot, "read", lambda slot: None)
+    monkeypatch.setattr(graph_cache.GraphCacheEntry, "read", lambda slot: None)

@@ -25,7 +25,7 @@ import sys, torch
 x = torch.randn(4)
 assert torch.equal(torch.compile(lambda x: x * 2 + 1, backend="fxfuse")(x), x * 2 + 1)
 assert "fxfuse.backend" in sys.modules
-assert not {"matplotlib", "fxfuse.report", "fxfuse._compat.triton_compiler"} & set(sys.modules)
+assert not {"matplotlib", "fxfuse.tools.compare", "fxfuse.backends.triton.triton_compiler"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxfuse.capture.writes import order_foreach_writes
+from fxfuse.frontend.capture.writes import order_foreach_writes
 from tests.support.scenarios import PATHS, assert_plays_alike, like_eager, random, with_gradients
 
 # Views of written arguments

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 
 import fxfuse
+from fxfuse.backends.triton import interpreter as interpreter_module
 from fxfuse.lower import size_checks, trial
 from fxfuse.lower.miniature import Signature
-from fxfuse.runtime import interpreter as interpreting
-from fxfuse.runtime import warm
+from fxfuse.runtime import graph_cache
 from tests.support.agree import STRICT, assert_agrees, watching
 
 aten = torch.ops.aten
-READ_FROM_CACHE = warm.Slot.read  # which the other tests turn off
+READ_FROM_CACHE = graph_cache.GraphCacheEntry.read  # which the other tests turn off
 LONG = 300  # so that a miniature differs from the call
 
 
@@ -170,7 +170,7 @@ def test_a_reduction_of_a_selection_fuses_and_raises_if_that_is_empty(name, devi
 
 
 def test_a_graph_from_the_cache_keeps_its_checks(device, monkeypatch):
-    monkeypatch.setattr(warm.Slot, "read", READ_FROM_CACHE)
+    monkeypatch.setattr(graph_cache.GraphCacheEntry, "read", READ_FROM_CACHE)
     fn, x = SELECTIONS["max"], torch.ones(3, device=device)
     compiled(fn)(x)
     torch.compiler.reset()
@@ -307,6 +307,6 @@ def test_the_last_of_repeated_indices_wins_as_on_the_cpu(interpreter):
         across = x.t().scatter(1, i.t().contiguous(), v.t())
         return rows, rows[i[:, 0]] + 1, x.scatter(0, i, v), across, x.index_put((i[:, 0],), v)
 
-    with interpreting.recording() as launches:
+    with interpreter_module.recording() as launches:
         assert_agrees(fn, (torch.randn(12, 5), torch.randint(10, (500, 5)), torch.randn(500, 5)), exact=True)
     assert any(launch.source.scatters and launch.grid > 1 for launch in launches)

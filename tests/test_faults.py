@@ -16,11 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fxfuse import backend
-from fxfuse._compat import triton_source
+from fxfuse.backends.triton import build, triton_source
+from fxfuse.backends.triton.backend import CudaBackend, InterpreterBackend
+from fxfuse.compiler import Compiler
+from fxfuse.errors import BuildError, LoadError, warn_once
 from fxfuse.lower import trial
-from fxfuse.runtime import build, graph, platforms
-from fxfuse.runtime.errors import BuildError
 from tests.support.agree import STRICT, assert_same, observe, watching
 from tests.support.scenarios import PATHS, assert_plays_alike, random, with_gradients
 
@@ -28,22 +28,26 @@ from tests.support.scenarios import PATHS, assert_plays_alike, random, with_grad
 @contextlib.contextmanager
 def failing(chosen, tmp_path):
     """Triton rejects each kernel whose name is `chosen`. Even the interpreter's kernels are shown to it."""
-    load, rejected = platforms.load, []
+    kinds, rejected = {kind: kind.load for kind in (CudaBackend, InterpreterBackend)}, []
 
     def compile_kernel(source, *_):
         raise RuntimeError("planted")
 
-    def load_some(sources, target):
-        bad = {at: source for at, source in sources.items() if chosen(source.name)}
+    def load_some(backend, kernels):
+        bad = {at: kernel.source for at, kernel in kernels.items() if chosen(kernel.name)}
         if not bad:
-            return load(sources, target)
+            return kinds[type(backend)](backend, kernels)
         rejected.extend(bad.values())
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("FXFUSE_CACHE_DIR", str(tmp_path))
             patch.setattr(build._compiler(), "compile_kernel", compile_kernel)
-            raise platforms.Failed(dict(zip(bad, build.build(list(bad.values()), 90))))
+            raise LoadError(dict(zip(bad, build.build(list(bad.values()), 90))))
 
-    with mock.patch.object(platforms, "load", load_some), warnings.catch_warnings(record=True) as said:
+    with (
+        mock.patch.object(CudaBackend, "load", load_some),
+        mock.patch.object(InterpreterBackend, "load", load_some),
+        warnings.catch_warnings(record=True) as said,
+    ):
         warnings.simplefilter("always")
         yield rejected, said
 
@@ -114,9 +118,11 @@ def test_a_graph_that_cannot_be_traced_runs_in_eager():
 
 @pytest.mark.parametrize("name", ["forward", "backward"])
 def test_a_graph_that_cannot_be_planned_runs_in_eager(name, monkeypatch):
-    plan = graph.plan
+    specialize = Compiler.specialize
     monkeypatch.setattr(
-        graph, "plan", lambda loops, *rest: {}[name] if loops.name == name else plan(loops, *rest)
+        Compiler,
+        "specialize",
+        lambda self, graph: {}[name] if graph.name == name else specialize(self, graph),
     )
     fn, args = lambda x: (x * 2).sin(), (torch.randn(8, requires_grad=True),)
     with pytest.warns(RuntimeWarning, match=f"runs a graph in eager.*{name}"):
@@ -131,7 +137,7 @@ def test_a_failure_is_raised_on_request(device, tmp_path):
 
 def test_a_missing_triton_is_said_once(monkeypatch):
     monkeypatch.setattr(triton_source, "importlib", mock.Mock(**{"util.find_spec.return_value": None}))
-    backend.warn_once.cache_clear()
+    warn_once.cache_clear()
     x = torch.randn(4)
     with pytest.warns(RuntimeWarning) as said:
         for fn in (lambda x: x * 2 + 1, lambda x: x.sin() * 3):

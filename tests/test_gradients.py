@@ -11,10 +11,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import fxfuse
-from fxfuse.runtime import warm
+from fxfuse.runtime import graph_cache
 from tests.support.agree import STRICT, watching
 
-READ = warm.Slot.read
+READ = graph_cache.GraphCacheEntry.read
 
 
 def compiled(fn, dynamic=None, **options):
@@ -164,7 +164,7 @@ def test_an_unused_head_gets_no_gradient_across_a_graph_break(device):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_warm_start_leaves_out_outputs_that_no_earlier_start_did(dynamic, device, monkeypatch):
-    monkeypatch.setattr(warm.Slot, "read", READ)
+    monkeypatch.setattr(graph_cache.GraphCacheEntry, "read", READ)
 
     def start(used):
         def scenario(fn):

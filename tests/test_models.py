@@ -9,7 +9,7 @@ from torch import nn
 
 import fxfuse
 from benchmarks.models import TINY_MODELS
-from fxfuse.runtime.build import build
+from fxfuse.backends.triton.build import build
 from tests.support.agree import assert_same, observe, watching
 
 OPTIONS = {"interpret": True, "on_error": "raise"}

@@ -9,7 +9,7 @@ import fxfuse
 from benchmarks.cases import CASES, select
 from benchmarks.targets import TARGETS, is_library_call
 from benchmarks.workloads import TINY, WORKLOADS
-from fxfuse.runtime.build import build
+from fxfuse.backends.triton.build import build
 from tests.support.agree import STRICT, assert_same, observe, watching
 from tests.support.gpus import SMALL, planning_for
 

@@ -10,9 +10,8 @@ import torch
 
 from fxfuse.ir.expr import Expr, bitcast
 from fxfuse.ir.index import affine
-from fxfuse.ir.sizes import Size, at_most, example, product, span
+from fxfuse.ir.sizes import Size, at_most, hint, product, span
 
-SECTOR = 32  # the bytes that a GPU moves to or from memory at a time
 MOST_PIECES = 4  # past this many, a buffer written in pieces is read from memory: q, k, v and four gates fit
 
 
@@ -25,7 +24,7 @@ class Value:
     overwrites: Value | None = None  # it is the next contents of that value's memory
 
     @property
-    def home(self) -> Value:
+    def storage(self) -> Value:
         """The first value to have had this memory."""
         value = self
         while value.overwrites:
@@ -56,7 +55,7 @@ class Buffer(Value):
 
     @property
     def nbytes(self) -> int:
-        return max(example(self.span), 0) * self.dtype.itemsize
+        return max(hint(self.span), 0) * self.dtype.itemsize
 
     def view(self) -> View:
         return View(self, self.dtype, self.sizes, self.strides)
@@ -101,7 +100,7 @@ class View:
     @property
     def nbytes(self) -> int:
         distinct = product(size for size, stride in zip(self.sizes, self.strides) if stride != 0)
-        return min(example(distinct) * self.dtype.itemsize, self.buffer.nbytes)
+        return min(hint(distinct) * self.dtype.itemsize, self.buffer.nbytes)
 
     @property
     def is_whole(self) -> bool:
@@ -130,9 +129,9 @@ class View:
 
     def has_distinct_elements(self) -> bool:
         reach: Size = 0
-        for stride, size in sorted(zip(self.strides, self.sizes), key=lambda dim: example(dim[0])):
+        for stride, size in sorted(zip(self.strides, self.sizes), key=lambda dim: hint(dim[0])):
             if not at_most(size, 1):
-                if example(stride) <= example(reach):
+                if hint(stride) <= hint(reach):
                     return False
                 reach = reach + (size - 1) * stride
         return True

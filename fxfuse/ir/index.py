@@ -24,7 +24,7 @@ import torch
 
 from fxfuse.ir.expr import INDEX, TRUE, Expr, apply, bitcast, cast, const, reduce, walk, where
 from fxfuse.ir.primitives import PRIMITIVES
-from fxfuse.ir.sizes import Size, at_most, example
+from fxfuse.ir.sizes import Size, at_most, hint
 
 _ids = itertools.count()
 
@@ -88,7 +88,7 @@ def bounds(x: Expr) -> tuple[Size, Size]:
     """The least and greatest value of an affine index."""
     low = high = x.attr[0]
     for term, stride in zip(x.args, x.attr[1]):
-        if example(stride) < 0:
+        if hint(stride) < 0:
             low = low + stride * (extent(term) - 1)
         else:
             high = high + stride * (extent(term) - 1)

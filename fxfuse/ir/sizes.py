@@ -15,7 +15,7 @@ class Symbol:
     """An integer that the host can compute before a launch."""
 
     text: str  # Python source, safe as an operand: `s0`, or `((s0 + 1) // 2)`
-    example: int = field(compare=False)
+    hint: int = field(compare=False)
     least: int | None = 0
     early: bool = True  # known from the arguments, so not from any tensor's data
 
@@ -59,8 +59,8 @@ class Poly:
 Size = int | Poly
 
 
-def symbol(text: str, example: int, least: int | None = 0, early: bool = True) -> Poly:
-    return Poly((((Symbol(text, example, least, early),), 1),))
+def symbol(text: str, hint: int, least: int | None = 0, early: bool = True) -> Poly:
+    return Poly((((Symbol(text, hint, least, early),), 1),))
 
 
 def _terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
@@ -87,11 +87,11 @@ def span(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
     return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
 
 
-def example(size: Size) -> int:
+def hint(size: Size) -> int:
     """The value seen while tracing. It may steer a choice, but never decide what is correct."""
     if isinstance(size, int):
         return size
-    return sum(scale * math.prod(s.example for s in symbols) for symbols, scale in size.terms)
+    return sum(scale * math.prod(s.hint for s in symbols) for symbols, scale in size.terms)
 
 
 def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
@@ -158,18 +158,18 @@ def ceil_div(a: Size, b: int) -> Size:
         return -(-a // b)
     if (exact := exact_quotient(a, b)) is not None:
         return exact
-    return symbol(f"(({a} + {b - 1}) // {b})", -(-example(a) // b), int(at_most(1, a)), is_early(a))
+    return symbol(f"(({a} + {b - 1}) // {b})", -(-hint(a) // b), int(at_most(1, a)), is_early(a))
 
 
 def modulo(a: Size, b: Size) -> Size:
     if isinstance(a, int) and isinstance(b, int):
         return a % b
-    return symbol(f"({a} % max({b}, 1))", example(a) % max(example(b), 1), 0, is_early(a) and is_early(b))
+    return symbol(f"({a} % max({b}, 1))", hint(a) % max(hint(b), 1), 0, is_early(a) and is_early(b))
 
 
 def magnitude(size: Size) -> Size:
     """The absolute value of a stride, whose sign doesn't change from call to call."""
-    return -size if example(size) < 0 else size
+    return -size if hint(size) < 0 else size
 
 
 def power_of_two_above(n: int) -> int:

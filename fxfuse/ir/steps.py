@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 from fxfuse.ir.buffers import Buffer, Value, View
 from fxfuse.ir.expr import Expr, in_order, walk
 from fxfuse.ir.index import ZERO, axis, extent, is_strided, strides_of, substitute
-from fxfuse.ir.sizes import Size, example, product
+from fxfuse.ir.sizes import Size, hint, product
 
 
 @dataclass(frozen=True, order=True)
@@ -121,16 +121,16 @@ class Kernel:
 
     def races(self) -> bool:
         """Whether one element's store could reach another element's load, or another store."""
-        updated = {store.buffer.home: store.buffer for store in self.stores}
+        updated = {store.buffer.storage: store.buffer for store in self.stores}
         if len(updated) < len(self.writes):
             return True
-        own = {(store.buffer.home, store.address) for store in self.stores if is_strided(store.address)}
+        own = {(store.buffer.storage, store.address) for store in self.stores if is_strided(store.address)}
         for load in self.loads:
-            home = load.attr.home
-            if home in updated and (load.attr is updated[home] or (home, load.args[0]) not in own):
+            storage = load.attr.storage
+            if storage in updated and (load.attr is updated[storage] or (storage, load.args[0]) not in own):
                 return True
             # A custom op's result that is its operand has the same addresses. A view may have any.
-            shared = (alias.home for alias in load.attr.aliases if alias.home in updated)
+            shared = (alias.storage for alias in load.attr.aliases if alias.storage in updated)
             if any(load.attr.is_view or (each, load.args[0]) not in own for each in shared):
                 return True
         return False
@@ -176,7 +176,7 @@ def volume(axes: Iterable[Expr]) -> int:
     """How many positions the axes have, at the sizes seen while tracing."""
     count = 1
     for each in axes:
-        count *= max(example(each.attr[0]), 1)
+        count *= max(hint(each.attr[0]), 1)
     return count
 
 
@@ -198,7 +198,9 @@ class Call:
     result: Any  # Values and None, nested as the op returns them
     origin: Origin
     reason: str | None  # why it wasn't fused; None if it launches nothing
-    binds: tuple[tuple[str, str], ...] = ()  # the name and source of each size that its result decides
+    symbol_bindings: tuple[
+        tuple[str, str], ...
+    ] = ()  # the name and source of each size that its result decides
     mutates: tuple[Value, ...] = ()  # the new versions of what it writes to
     ordered: bool = False  # it has effects, so it is never dropped and keeps its place among its kind
     fence: bool = False  # everything later waits for it
@@ -230,7 +232,7 @@ class Graph:
     name: str  # "inference", "forward" or "backward"
     inputs: tuple[Value, ...]
     constants: Mapping[Value, Any]
-    binds: tuple[tuple[str, str], ...]  # the name and source of each size that the inputs decide
+    symbol_bindings: tuple[tuple[str, str], ...]  # the name and source of each size that the inputs decide
     steps: tuple[Step, ...]  # in an order that they could run in
     outputs: tuple[Any, ...]
     saved: frozenset[Value] = frozenset()  # inputs that the forward made, and that a backward frees

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat import aten as schemas
-from fxfuse._compat import symbolic
 from fxfuse._compat.custom_ops import is_custom
 from fxfuse._compat.storage import shares_memory
+from fxfuse.ir import symbolic
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.steps import Call, Origin, leaves, values_in
 from fxfuse.lower.choice import GENERATED, is_view, tensors_of
@@ -29,7 +29,7 @@ def eager_call(
     args, kwargs, traced = resolve(node.args), resolve(node.kwargs), node.meta.get("val")
     results = [] if traced is None and schemas.returns_nothing(op) else leaves([traced])
     names = [scope.name(node.name) for _ in results]
-    binds = scope.bind(zip(names, results))
+    symbol_bindings = scope.bind(zip(names, results))
     values = [scope.value(name, result, "call") for name, result in zip(names, results)]
     for value, result in zip(values, results):
         _note_sharing(node, value, result, resolve)
@@ -44,10 +44,10 @@ def eager_call(
         result=_nested_like(traced, values),
         origin=origin,
         reason=reason if on_tensors and not is_view(node) and not schemas.launches_nothing(op) else None,
-        binds=binds,
+        symbol_bindings=symbol_bindings,
         mutates=tuple(_next_version(old, scope.name(node.name)) for old in written),
         ordered=not pure or only_checks or schemas.is_random(op),
-        fence=bool(binds) or only_checks,
+        fence=bool(symbol_bindings) or only_checks,
         trusted=schemas.is_trusted(op),
         custom=is_custom(op),
         exact_layout=bool(node.meta.get(GENERATED)),

@@ -12,14 +12,21 @@ import torch
 from torch import fx
 
 from fxfuse._compat import aten as schemas
-from fxfuse._compat.symbolic import example_strides, is_zero
+from fxfuse.ir.backend import WORTH_A_KERNEL, Backend
 from fxfuse.ir.dtypes import DTYPES
 from fxfuse.ir.steps import leaves
-from fxfuse.lower import gathers, pieces, positions, reductions, windows  # noqa: F401  They fill LOWERINGS.
+from fxfuse.ir.symbolic import is_zero, stride_hints
+from fxfuse.lower import (
+    barrier,  # noqa: F401  They fill LOWERINGS.
+    gathers,  # noqa: F401  They fill LOWERINGS.
+    pieces,  # noqa: F401  They fill LOWERINGS.
+    positions,  # noqa: F401  They fill LOWERINGS.
+    reductions,  # noqa: F401  They fill LOWERINGS.
+    windows,  # noqa: F401  They fill LOWERINGS.
+)
 from fxfuse.lower.elementwise import ELEMENTWISE
 from fxfuse.lower.table import ALWAYS, LOWERINGS
 from fxfuse.lower.trial import TRIAL, rejection
-from fxfuse.target import WORTH_A_KERNEL, Target
 
 aten = torch.ops.aten
 GENERATED = "fxfuse_generated"  # in a node's meta: it is part of a larger op, so eager would be slower
@@ -65,13 +72,13 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not special
 
 
-def refusal(node: fx.Node, target: Target | None) -> str | None:
+def refusal(node: fx.Node, backend: Backend) -> str | None:
     """Why no kernel can compute this node."""
-    if target is None:
+    if not backend.generates_kernels:
         return "no kernels are generated"
     if node.target in ELEMENTWISE or node.target in LOWERINGS or node.target is aten.copy_.default:
-        return tensor_refusal(node, target) or rejection(node, target)
-    if TRIAL in node.meta and (reason := rejection(node, target)):  # which kept it from being expanded
+        return tensor_refusal(node, backend) or rejection(node, backend)
+    if TRIAL in node.meta and (reason := rejection(node, backend)):  # which kept it from being expanded
         return reason
     return _why_no_lowering(node)
 
@@ -84,7 +91,7 @@ def _why_no_lowering(node: fx.Node) -> str:
 
 
 def tensor_refusal(
-    node: fx.Node, target: Target, expanding: bool = False, host_operands: bool = False
+    node: fx.Node, backend: Backend, decomposing: bool = False, host_operands: bool = False
 ) -> str | None:
     """Why no kernel can touch this node's tensors."""
     results = tensors_of(node)
@@ -96,10 +103,10 @@ def tensor_refusal(
             return f"a {str(tensor.dtype).removeprefix('torch.')} tensor"
     takes_host_scalars = host_operands or node.target in ELEMENTWISE or node.target is aten.copy_.default
     moved = [t for t in operands if not (takes_host_scalars and t.ndim == 0 and t.device.type == "cpu")]
-    if elsewhere := [tensor.device for tensor in results + moved if tensor.device != target.device]:
+    if elsewhere := [tensor.device for tensor in results + moved if tensor.device != backend.device]:
         return f"a tensor on {elsewhere[0]}"
     # A cat skips empty operands, and composite ops use empty tensors for statistics that they don't keep.
-    if expanding:
+    if decomposing:
         filled = results[:1] + operands[:1]
     else:
         filled = results if node.target is aten.cat.default else results + operands
@@ -123,7 +130,7 @@ def _changes_layout(node: fx.Node) -> bool:
     """Whether its full-sized tensors are contiguous along different dimensions, or it only packs one."""
     result = node.meta["val"]
     operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
-    layouts = [example_strides(tensor) for tensor in (result, *operands) if tensor.ndim == result.ndim]
+    layouts = [stride_hints(tensor) for tensor in (result, *operands) if tensor.ndim == result.ndim]
     full = [each for each in layouts if each and each.keys() == layouts[0].keys() and all(each.values())]
     if node.target is aten.clone.default and len(layouts) == 2 and layouts[0] != layouts[1]:
         return True
@@ -141,14 +148,14 @@ def users_of(node: fx.Node) -> Iterator[fx.Node]:
                 yield user
 
 
-def choose_eager(graph: fx.Graph, target: Target | None, threshold: int) -> dict[fx.Node, str]:
+def choose_eager(graph: fx.Graph, backend: Backend, threshold: int) -> dict[fx.Node, str]:
     """The reason for each node that can't be fused, or whose region is too small to be worth it."""
     computing = [
         node
         for node in graph.nodes
         if node.op == "call_function" and not is_view(node) and node.target is not operator.getitem
     ]
-    eager = {node: reason for node in computing if (reason := refusal(node, target))}
+    eager = {node: reason for node in computing if (reason := refusal(node, backend))}
     fusible = [node for node in computing if node not in eager]
     regions = networkx.utils.UnionFind(fusible)
     for node in fusible:

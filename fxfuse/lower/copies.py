@@ -12,8 +12,8 @@ from torch import fx
 from fxfuse._compat import aten as schemas
 from fxfuse._compat import bindings
 from fxfuse._compat.custom_ops import is_custom
-from fxfuse._compat.symbolic import to_size
 from fxfuse.ir.steps import leaves
+from fxfuse.ir.symbolic import to_size
 from fxfuse.lower.choice import GENERATED, base_of, is_plain, is_view, users_of
 
 aten = torch.ops.aten

@@ -11,22 +11,22 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat import aten as schemas
-from fxfuse._compat import symbolic
+from fxfuse.ir import symbolic
+from fxfuse.ir.backend import Backend
 from fxfuse.ir.buffers import Buffer, Value, View
 from fxfuse.ir.expr import Expr, host
-from fxfuse.ir.sizes import Poly, example
+from fxfuse.ir.sizes import Poly, hint
 from fxfuse.ir.steps import Graph, Origin, Python, leaves, values_in
+from fxfuse.lower.barrier import BARRIER
 from fxfuse.lower.calls import eager_call
 from fxfuse.lower.choice import is_view, users_of
 from fxfuse.lower.elementwise import ELEMENTWISE, Context, Element, Unsupported
 from fxfuse.lower.inplace import Uses
 from fxfuse.lower.origins import origin_of
-from fxfuse.lower.positions import BARRIER
 from fxfuse.lower.scope import Scope
 from fxfuse.lower.size_checks import PendingChecks
 from fxfuse.lower.table import LOWERINGS, Builder, Index, need
 from fxfuse.lower.write_back import EARLY
-from fxfuse.target import Target
 
 aten = torch.ops.aten
 # In the meta of a backward's argument: the forward made it, and showed it to nobody.
@@ -34,25 +34,25 @@ PRIVATE = "fxfuse_private"
 _SEE_STORAGE = aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default
 
 
-def lower(module: fx.GraphModule, name: str, target: Target | None, eager: Mapping[fx.Node, str]) -> Graph:
+def lower(module: fx.GraphModule, name: str, backend: Backend, eager: Mapping[fx.Node, str]) -> Graph:
     """`eager` gives the reason for each node that must not be fused."""
-    return _Lowerer(module, target, eager).run(name)
+    return _Lowerer(module, backend, eager).run(name)
 
 
 class _Lowerer:
-    def __init__(self, module: fx.GraphModule, target: Target | None, eager: Mapping[fx.Node, str]) -> None:
-        self.module, self.target, self.eager = module, target, eager
+    def __init__(self, module: fx.GraphModule, backend: Backend, eager: Mapping[fx.Node, str]) -> None:
+        self.module, self.backend, self.eager = module, backend, eager
         self.scope, self.uses = Scope(), Uses()
         self.env: dict[fx.Node, Any] = {}
         self.successors: dict[Value, Any] = {}  # the next contents of each value that was written to
-        self.checks = PendingChecks(module.graph, target, eager)
+        self.checks = PendingChecks(module.graph, backend, eager)
         self.returned = module.graph.output_node().all_input_nodes
 
     def run(self, name: str) -> Graph:
         graph, scope = self.module.graph, self.scope
         arguments = graph.find_nodes(op="placeholder")
         named = [(scope.name(node.name), node.meta.get("val")) for node in arguments]
-        binds = scope.bind(named)
+        symbol_bindings = scope.bind(named)
         inputs = tuple(scope.value(*each, "argument") for each in named)
         for node, value in zip(arguments, inputs):
             self.env[node] = scope.operand(value, node.meta.get("val"))
@@ -68,7 +68,9 @@ class _Lowerer:
         outputs = tuple(self.resolve(graph.output_node().args[0]))
         self.uses.update_dead_results(set(values_in(outputs)))
         saved = [value for node, value in zip(arguments, inputs) if node.meta.get(PRIVATE)]
-        return Graph(name, inputs, constants, binds, tuple(self.uses.useful()), outputs, frozenset(saved))
+        return Graph(
+            name, inputs, constants, symbol_bindings, tuple(self.uses.useful()), outputs, frozenset(saved)
+        )
 
     def visit(self, node: fx.Node, origin: Origin) -> Any:
         args, traced = self.resolve(node.args), node.meta.get("val")
@@ -126,13 +128,12 @@ class _Lowerer:
         return None if None in leaves([found]) else found
 
     def fuse(self, node: fx.Node, origin: Origin, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        assert self.target is not None
         need(not any(isinstance(x, Value) for x in leaves((args, kwargs))), "an operand of unknown size")
         if node.target is aten.copy_.default:
-            return self.write(node, Builder([], self.target, origin), *args[:2])
+            return self.write(node, Builder([], self.backend, origin), *args[:2])
         if node.target is BARRIER and args[0].buffer.source != "kernel" and self.passes_through(node):
             return args[0]
-        b = Builder([self.result(node, each) for each in leaves([node.meta["val"]])], self.target, origin)
+        b = Builder([self.result(node, each) for each in leaves([node.meta["val"]])], self.backend, origin)
         for index, out in enumerate(b.results):
             out.buffer.traced_as = origin.position, index
         if node.target in ELEMENTWISE:
@@ -189,7 +190,7 @@ class _Lowerer:
 
 
 def _is_dense(buffer: Buffer) -> bool:
-    return example(buffer.span) == example(buffer.view().numel)
+    return hint(buffer.span) == hint(buffer.view().numel)
 
 
 def _can_bitcast(a: torch.dtype, b: torch.dtype) -> bool:
@@ -205,11 +206,11 @@ def _elementwise(b: Builder, op: Any, args: tuple[Any, ...], kwargs: dict[str, A
         if not isinstance(x, View):
             return x
         pairs = zip(x.sizes[::-1], b.out.sizes[::-1])
-        if x.ndim > b.out.ndim or any(own != 1 and example(own) != example(out) for own, out in pairs):
+        if x.ndim > b.out.ndim or any(own != 1 and hint(own) != hint(out) for own, out in pairs):
             return None  # only its dtype and device count, as in `new_zeros`
-        if x.buffer.device != b.target.device:
+        if x.buffer.device != b.backend.device:
             return Element(x[index], "host")
         return Element(x[index], "tensor" if x.ndim else "0-d")
 
     named = {name: element(value) for name, value in kwargs.items()}
-    return ELEMENTWISE[op].lower(Context(b.out.dtype, b.target), *map(element, args), **named)
+    return ELEMENTWISE[op].lower(Context(b.out.dtype, b.backend), *map(element, args), **named)

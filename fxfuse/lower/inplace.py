@@ -33,7 +33,7 @@ class Uses:
 
     def can_overwrite(self, new: Buffer, old: Buffer) -> bool:
         """Whether nothing needs `old` once `new` starts to be written, but the element being replaced."""
-        first = new.home
+        first = new.storage
         layouts = [(each.dtype, each.device, each.sizes, each.strides) for each in (new, old)]
         if layouts[0] != layouts[1] or old in self.aliased or not isinstance(first, Buffer):
             return False
@@ -61,7 +61,7 @@ class Uses:
             pairs = list(itertools.pairwise(links))
             private = not any(new in kept or new in self.aliased for new, _ in pairs)
             if private and all(self.can_overwrite(new, old) for new, old in pairs):
-                for first, old in [(new.home, old) for new, old in pairs]:
+                for first, old in [(new.storage, old) for new, old in pairs]:
                     first.overwrites = old
                 return True
         return False
@@ -72,7 +72,7 @@ class Uses:
         for new, old in self.bases.items():
             free = old.source == "call" and old.owned and old not in kept and old not in taken
             if free and self.can_overwrite(new, old):
-                new.home.overwrites = old
+                new.storage.overwrites = old
                 taken.add(old)
 
     def useful(self) -> Iterable[Step]:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from fxfuse.ir.buffers import MOST_PIECES, SECTOR, View
+from fxfuse.ir.buffers import MOST_PIECES, View
 from fxfuse.ir.expr import Expr, const, where
 from fxfuse.ir.index import ZERO, inside, quot, rem, shifted, within
-from fxfuse.ir.sizes import Poly, Size, at_most, example
+from fxfuse.ir.sizes import Poly, Size, at_most, hint
 from fxfuse.lower.elementwise import Unsupported
 from fxfuse.lower.table import Builder, Index, lowering, need, put
 
@@ -25,8 +25,12 @@ def join(b: Builder, dim: int, pieces: Sequence[tuple[Size, Element]]) -> None:
     pieces = [piece for piece in pieces if piece[0] != 0]
     starts = itertools.accumulate((length for length, _ in pieces), initial=0)
     out = b.out
-    run = max(example(length * out.strides[dim]) for length, _ in pieces) * out.dtype.itemsize
-    if run < SECTOR and 1 < len(pieces) <= MOST_PIECES and example(out.numel) > example(out.sizes[dim]):
+    run = max(hint(length * out.strides[dim]) for length, _ in pieces) * out.dtype.itemsize
+    if (
+        run < b.backend.sector_bytes
+        and 1 < len(pieces) <= MOST_PIECES
+        and hint(out.numel) > hint(out.sizes[dim])
+    ):
         # Each piece would write parts of sectors. A copy of the whole chooses among them instead.
         out = replace(out.buffer, name=f"{out.buffer.name}__pieces").view()
     for start, (length, element) in zip(starts, pieces):

@@ -15,16 +15,8 @@ from fxfuse.ir.expr import TRUE, Expr, apply, const, where
 from fxfuse.ir.index import affine, inside, number, rem, shifted, within
 from fxfuse.ir.sizes import Size, modulo
 from fxfuse.lower.table import Builder, Index, axes, fill_value, lowering, need, opmath, put, scalar
-from fxfuse.rewrite import ops  # noqa: F401  It defines the barrier.
 
 aten = torch.ops.aten
-BARRIER = torch.ops.fxfuse.barrier.default
-
-
-@lowering(BARRIER, recomputable=False)
-def barrier(b: Builder, x: View) -> None:
-    b.out.buffer.barrier = True
-    b.copy(b.out, x)
 
 
 @lowering(aten.lift_fresh_copy.default)
@@ -46,7 +38,7 @@ def arange_to(b: Builder, end: Any, **_: Any) -> None:
 @lowering(aten.arange.start, aten.arange.start_step)
 def arange(b: Builder, start: Any, end: Any, step: Any = 1, **_: Any) -> None:
     dtype = opmath(b.out.dtype) if b.out.dtype.is_floating_point else torch.int64
-    if dtype.is_floating_point and not b.target.like_cuda:
+    if dtype.is_floating_point and not b.backend.like_cuda:
         # The CPU rounds once for each SIMD vector, so only exact steps give its bits.
         exact = all(isinstance(x, int | float) and x * 256 % 1 == 0 for x in (start, step))
         need(exact and b.out.dtype not in HALVES, "the CPU's rounding depends on its vector width")

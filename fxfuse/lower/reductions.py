@@ -146,7 +146,7 @@ reduction(aten.argmin.default, aten.min.dim)(functools.partial(_extreme, "min"))
 
 def _spread(root: bool, b: Builder, x: View, dim: Dims = None, *, correction: Any = None, **_: Any) -> None:
     over = Over(b, x, dim)
-    value = _widened(over.x) if b.target.like_cuda else over.x.to(torch.float64)  # as each device's kernel
+    value = _widened(over.x) if b.backend.like_cuda else over.x.to(torch.float64)  # as each device's kernel
     center = over("mean", value)
     variance = over("sum", (value - center) * (value - center))
     count = number(over.count, value.dtype)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fxfuse._compat import symbolic
+from fxfuse.ir import symbolic
 from fxfuse.ir.buffers import Buffer, Value, View
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.steps import Python

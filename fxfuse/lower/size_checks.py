@@ -13,15 +13,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from fxfuse._compat import symbolic
 from fxfuse._compat.aten import name_of
+from fxfuse.ir import symbolic
+from fxfuse.ir.backend import Backend
 from fxfuse.ir.sizes import Poly, Symbol, evaluate
 from fxfuse.ir.steps import Call, leaves
 from fxfuse.lower import trial
 from fxfuse.lower.elementwise import ELEMENTWISE
 from fxfuse.lower.miniature import DERIVES_SIZES, Signature
 from fxfuse.lower.origins import origin_of
-from fxfuse.target import Target
 
 HUGE = 2**48  # above any static size
 MOST_REMEMBERED = 4096
@@ -61,9 +61,9 @@ class SizeCheck:
 class PendingChecks:
     """A graph's checks. Each is made as soon as its sizes are known, so that it comes between no kernels."""
 
-    def __init__(self, graph: fx.Graph, target: Target | None, eager: Mapping[fx.Node, str]) -> None:
+    def __init__(self, graph: fx.Graph, backend: Backend, eager: Mapping[fx.Node, str]) -> None:
         self.waiting: dict[Signature, tuple[set[str], Call]] = {}
-        if target is None or not trial.can_ask(target):
+        if not backend.generates_kernels or not trial.can_ask(backend):
             return
         for position, node in enumerate(graph.nodes):
             tried = node.meta.get(trial.TRIAL)
@@ -71,8 +71,8 @@ class PendingChecks:
                 continue
             if not (symbols := set().union(*map(symbolic.symbols_in, leaves((tried.args, tried.kwargs))))):
                 continue
-            call = Signature.of(tried.op, tried.args, tried.kwargs, target.device)
-            if check := SizeCheck.of(call, target.device):
+            call = Signature.of(tried.op, tried.args, tried.kwargs, backend.device)
+            if check := SizeCheck.of(call, backend.device):
                 origin = origin_of(node, position)
                 step = Call(check, check.sizes, {}, None, origin, reason=None, ordered=True, fence=True)
                 self.waiting.setdefault(call, (symbols, step))
@@ -103,4 +103,4 @@ def _extremes(symbols: set[Symbol]) -> Iterator[dict[Symbol, int]]:
     for varied in sorted(symbols):
         least = varied.least or 0
         for value in dict.fromkeys([least, least or 1, HUGE]):
-            yield {each: each.example for each in symbols} | {varied: value}
+            yield {each: each.hint for each in symbols} | {varied: value}

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fxfuse.ir.backend import Backend
 from fxfuse.ir.buffers import Buffer, View
 from fxfuse.ir.dtypes import HALVES
 from fxfuse.ir.expr import Expr, bitcast, const, host
@@ -17,7 +18,6 @@ from fxfuse.ir.sizes import Poly, Size
 from fxfuse.ir.steps import Kernel, Origin, Python, Store
 from fxfuse.lower.elementwise import Element, Unsupported
 from fxfuse.lower.elementwise.table import checked
-from fxfuse.target import Target
 
 Index = Sequence[Expr]
 ALWAYS = math.inf  # the weight of an op that is worth a kernel by itself
@@ -28,7 +28,7 @@ class Builder:
     """Collects the kernels that compute one node's results."""
 
     results: list[View]
-    target: Target
+    backend: Backend
     origin: Origin
     kernels: list[Kernel] = field(default_factory=list)
     base: View | None = None  # the operand that the result is an updated copy of

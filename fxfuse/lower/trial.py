@@ -16,9 +16,9 @@ from torch import fx
 
 from fxfuse._compat.aten import is_random
 from fxfuse._compat.eager import bare_kernels
+from fxfuse.ir.backend import Backend
 from fxfuse.lower.elementwise import ELEMENTWISE
 from fxfuse.lower.miniature import Constant, Extent, Operand, Signature, miniature
-from fxfuse.target import Target
 
 CPU = torch.device("cpu")
 TRIAL = "fxfuse_trial"  # in a node's meta. The parts of an expanded op inherit it, and aren't tried alone
@@ -34,26 +34,26 @@ class Trial:
     error: str | None
 
 
-def rejection(node: fx.Node, target: Target) -> str | None:
+def rejection(node: fx.Node, backend: Backend) -> str | None:
     """Eager's error for the node, as a reason to leave it to eager."""
     if TRIAL not in node.meta:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-        error = traced_error(node.target, args, kwargs, target.device) if can_ask(target) else None
+        error = traced_error(node.target, args, kwargs, backend.device) if can_ask(backend) else None
         node.meta[TRIAL] = Trial(node.target, args, kwargs, error)
     return (error := node.meta[TRIAL].error) and f"eager rejects it: {error}"
 
 
 def traced_error(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> str | None:
     call = Signature.of(op, args, kwargs, device)
-    traced = {symbol: symbol.example for symbol in call.symbols()}
+    traced = {symbol: symbol.hint for symbol in call.symbols()}
     # The example of a size that depends on data is a guess, and a large one.
     modest = {symbol: value if symbol.early else 2 for symbol, value in traced.items()}
     return error_of(call.at(traced), device) and error_of(call.at(modest), device)
 
 
-def can_ask(target: Target) -> bool:
+def can_ask(backend: Backend) -> bool:
     """A plan for a GPU that holds none of its tensors takes every call to be valid: the CPU can't tell."""
-    return torch.cuda.is_initialized() if target.device.type == "cuda" else not target.like_cuda
+    return torch.cuda.is_initialized() if backend.device.type == "cuda" else not backend.like_cuda
 
 
 def error_of(call: Signature, device: torch.device) -> str | None:

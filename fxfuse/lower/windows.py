@@ -16,7 +16,7 @@ from fxfuse.ir.buffers import View
 from fxfuse.ir.expr import Expr, apply, const, where
 from fxfuse.ir.index import affine, flatten, inside, number, quot, rem, shifted, within
 from fxfuse.ir.reductions import identity
-from fxfuse.ir.sizes import Size, at_most, exact_quotient, example, product
+from fxfuse.ir.sizes import Size, at_most, exact_quotient, hint, product
 from fxfuse.lower.positions import padded
 from fxfuse.lower.table import Builder, Index, axes, lowering, need, opmath
 
@@ -201,10 +201,10 @@ def _is_channels_last(x: View) -> bool:
 
 def _ratio_dtype(b: Builder, x: View) -> torch.dtype:
     """What a position is multiplied by the ratio in. Only the CPU's general kernel follows the tensor."""
-    if x.dtype != torch.float64 or b.target.like_cuda:
+    if x.dtype != torch.float64 or b.backend.like_cuda:
         return torch.float32
     need(all(isinstance(size, int) for size in b.out.sizes[1:]), "eager's choice of kernel is dynamic")
-    channels, *positions = map(example, b.out.sizes[1:])
+    channels, *positions = map(hint, b.out.sizes[1:])
     along_channels = x.ndim > 3 and channels > FEW_CHANNELS and _is_channels_last(x)
     small_image = x.ndim == 4 and sum(positions) <= SMALL_IMAGE
     return torch.float32 if along_channels or small_image else torch.float64
@@ -225,12 +225,12 @@ def upsample_nearest(b: Builder, x: View, size: Any, *scales: float | None) -> N
     for at, small, large, scale in zip(index[2:], x.sizes[2:], b.out.sizes[2:], scales):
         need(isinstance(small, int) and isinstance(large, int), "a dynamic ratio")
         need(
-            large not in (small, 2 * small) or scale in (None, example(large) / example(small)),
+            large not in (small, 2 * small) or scale in (None, hint(large) / hint(small)),
             "an ambiguous ratio",
         )
-        ratio = 1 / scale if scale else example(small) / example(large)
+        ratio = 1 / scale if scale else hint(small) / hint(large)
         nearest = (shifted(at).to(_ratio_dtype(b, x)) * ratio).to(torch.float32).to(torch.int64)
-        source.append(within(apply("minimum", nearest, example(small) - 1), small))
+        source.append(within(apply("minimum", nearest, hint(small) - 1), small))
     b.emit((b.out, index, x[source]))
 
 

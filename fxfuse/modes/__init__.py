@@ -1,5 +1,6 @@
 """Tensor operations on named axes. See docs/modes.md."""
 
+from fxfuse.frontend.contraction.operation import Descriptor
 from fxfuse.modes.functions import (
     cache_clear,
     cache_info,
@@ -9,7 +10,6 @@ from fxfuse.modes.functions import (
     permute,
     reduce,
 )
-from fxfuse.modes.operation import Descriptor
 from fxfuse.modes.plan import Plan
 
 __all__ = [

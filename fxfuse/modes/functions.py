@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fxfuse.modes.operation import (
+from fxfuse.frontend.contraction.operation import (
     Descriptor,
     Modes,
     Operation,

@@ -10,9 +10,7 @@ from torch import Tensor, fx
 from torch.compiler import is_dynamo_compiling
 
 from fxfuse._compat.modes import is_intercepted
-from fxfuse.ir.dtypes import DTYPES
-from fxfuse.modes.contraction import may_broadcast
-from fxfuse.modes.operation import (
+from fxfuse.frontend.contraction.operation import (
     Descriptor,
     Modes,
     Operand,
@@ -23,12 +21,14 @@ from fxfuse.modes.operation import (
     packed_strides,
     validate,
 )
+from fxfuse.frontend.contraction.strategies import may_broadcast
+from fxfuse.ir.backend import WORTH_A_KERNEL, Backend
+from fxfuse.ir.dtypes import DTYPES
 from fxfuse.modes.recipe import Factors, Form, Recipe, in_own_dtypes, make_recipe, one_recipe, read_factors
 from fxfuse.options import Options
-from fxfuse.target import WORTH_A_KERNEL, Target
 
 if TYPE_CHECKING:
-    from fxfuse.modes.program import Program
+    from fxfuse.modes.compiled import CompiledOperation
 
 Dtype = torch.dtype | None
 Settings = Mapping[str, Any] | Options | None
@@ -49,11 +49,11 @@ class Plan:
         self._layouts = [(x.shape, x.strides, x.dtype, device, torch.strided) for x in self._inputs]
         self._ones = [None] * operation.terms()
         self._recipes: dict[Form, Recipe] = {}
-        self._programs: dict[Form, Program] = {}
-        self._target: Target | None = None
+        self._programs: dict[Form, CompiledOperation] = {}
+        self._backend: Backend | None = None
         if not is_dynamo_compiling():
             self._options = Options.parse(options)
-            self._target = _target(operation, self._options)
+            self._backend = _backend(operation, self._options)
 
     @staticmethod
     def contract(
@@ -149,7 +149,7 @@ class Plan:
 
     def _run(self, tensors: Sequence[Tensor], alpha: Any, beta: Any, gamma: Any) -> Tensor:
         form: Form
-        kernels = self._target is not None and not is_intercepted()
+        kernels = self._backend is not None and not is_intercepted()
         if alpha is beta is gamma is _ONE:
             form, factors = "ones", self._ones
         else:
@@ -163,11 +163,15 @@ class Plan:
     def _recipe(self, form: Form) -> Recipe:
         return self._recipes.setdefault(form, make_recipe(self._operation, form, kernels=False))
 
-    def _program(self, form: Form) -> Program:
-        from fxfuse.modes.program import Program  # the compiler takes seconds to import, and a CPU needs none
+    def _program(self, form: Form) -> CompiledOperation:
+        from fxfuse.modes.compiled import (
+            CompiledOperation,  # the compiler takes seconds to import, and a CPU needs none
+        )
 
-        assert self._target is not None
-        return self._programs.setdefault(form, Program(self._operation, form, self._target, self._options))
+        assert self._backend is not None
+        return self._programs.setdefault(
+            form, CompiledOperation(self._operation, form, self._backend, self._options)
+        )
 
     def _check(self, tensors: Sequence[Tensor]) -> None:
         if len(tensors) != len(self._inputs):
@@ -193,23 +197,25 @@ def _ready(request: Request, descriptors: Sequence[Descriptor], options: Setting
     operation = plan._operation
     forms: list[Form] = ["ones", "numbers", "no addend"]
     wanted = tuple([each.requires_grad and each.dtype.is_floating_point for each in descriptors])
-    for form in forms[: 3 if operation.addend else 2] if plan._target else ():
+    for form in forms[: 3 if operation.addend else 2] if plan._backend else ():
         program = plan._program(form)
         if any(wanted) and operation.out_dtype.is_floating_point:
             program.gradient(wanted)
     return plan
 
 
-def _target(operation: Operation, options: Options) -> Target | None:
+def _backend(operation: Operation, options: Options) -> Backend | None:
     """None where there would be no kernel to generate."""
     kind = operation.device.type
     if not (options.interpret if kind == "cpu" else kind == "cuda" and torch.cuda.is_available()):
         return None
-    from fxfuse.backend import target_for
+    from fxfuse.backends.choice import backend_for
 
     dtypes = {operation.compute_dtype, operation.out_dtype, *(x.dtype for x in operation.inputs())}
     fusible = dtypes <= set(DTYPES) and all(operation.extents.values())
-    return target_for([operation.device], options) if fusible else None
+    return (
+        chosen if fusible and (chosen := backend_for([operation.device], options)).generates_kernels else None
+    )
 
 
 def _difference(operand: Operand, device: torch.device, tensor: Tensor) -> str | None:

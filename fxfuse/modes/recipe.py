@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from fxfuse._compat.modes import any_autocast, is_static
+from fxfuse.frontend.contraction import strategies
+from fxfuse.frontend.contraction.chain import Chain, opened
+from fxfuse.frontend.contraction.operation import Mode, Operation, category, widened
 from fxfuse.ir.dtypes import HALVES
-from fxfuse.modes import contraction
-from fxfuse.modes.chain import Chain, opened
-from fxfuse.modes.operation import Mode, Operation, category, widened
 
 Factors = Sequence[Any]  # one for each term; None leaves it as it is
 Recipe = Callable[[Sequence[Tensor], Factors], Tensor]
@@ -84,7 +84,7 @@ def make_recipe(operation: Operation, form: Form, kernels: bool) -> Recipe:
     for_gradients = one_recipe(operation, form, kernels, broadcasts=False)
 
     def either(tensors: Sequence[Tensor], factors: Factors) -> Tensor:
-        broadcasts = contraction.may_broadcast(tensors, operation.out_dtype)
+        broadcasts = strategies.may_broadcast(tensors, operation.out_dtype)
         return (recipe if broadcasts else for_gradients)(tensors, factors)
 
     return either
@@ -190,9 +190,9 @@ def _contraction(
 ) -> tuple[Recipe, Chain]:
     pair, addends, extents = chains[:2], chains[2:], op.extents
     way = _way(op, pair, out, kernels)
-    one_sided = [contraction.one_sided(chain, pair, out) for chain in pair]
+    one_sided = [strategies.one_sided(chain, pair, out) for chain in pair]
     whole = way == "matmul" and form != "tensors"  # BLAS takes the factors and the addend too
-    one_op = form == "ones" and not addends and not (way == "fused" and contraction.summed_modes(pair, out))
+    one_op = form == "ones" and not addends and not (way == "fused" and strategies.summed_modes(pair, out))
     dtype = _working_dtype(op, (whole or one_op) and not any(one_sided))
     # BLAS has no booleans, but a sum of 0s and 1s in float32 is 0 only if they all are.
     dtype = torch.float32 if dtype == torch.bool and way != "fused" else dtype
@@ -207,14 +207,14 @@ def _contraction(
             if form == "no addend":  # BLAS ignores it, but its gradient would be 0 times the result's
                 chain.then(lambda c: _ignored(c) if c.requires_grad and torch.is_grad_enabled() else c)
         addend = addends[0] if addends else None
-        gemm, after = contraction.matmul(pair[0], pair[1], addend, out, extents, broadcasts)
+        gemm, after = strategies.matmul(pair[0], pair[1], addend, out, extents, broadcasts)
         return lambda tensors, factors: gemm(tensors, *factors), after
     if way == "matmul":
-        product, after = contraction.matmul(pair[0], pair[1], None, out, extents, broadcasts)
+        product, after = strategies.matmul(pair[0], pair[1], None, out, extents, broadcasts)
     elif way == "fused":
-        product, after = contraction.fused(pair, out, extents)
+        product, after = strategies.fused(pair, out, extents)
     else:
-        product, after = contraction.by_einsum(pair, out)
+        product, after = strategies.by_einsum(pair, out)
     return _with_addend(op, form, product, after, addends, out)
 
 
@@ -222,20 +222,20 @@ def _way(op: Operation, pair: list[Chain], out: list[Mode], kernels: bool | None
     on_cpu = op.device.type == "cpu"
     if any(size == 0 for size in op.extents.values()) or (category(op.compute_dtype) == 1 and not on_cpu):
         return "fused"  # cuBLAS has no product of integers
-    if not contraction.is_memory_bound(pair, out, op.extents):
+    if not strategies.is_memory_bound(pair, out, op.extents):
         return "matmul"
     if kernels or not (on_cpu or op.compute_dtype.is_complex):
         return "fused"
     # With no kernel, the products would be written to memory before they were summed.
     if kernels is False:
         by_blas = "matmul" if out else "einsum"  # which calls `dot`, several times as fast as `mm` here
-        return by_blas if contraction.summed_modes(pair, out) else "fused"
+        return by_blas if strategies.summed_modes(pair, out) else "fused"
     # Dynamo's graph may or may not get kernels, and fxfuse's rule for einsum knows which.
     return "einsum" if any(mode not in out for chain in pair for mode in chain.modes) else "fused"
 
 
 def _with_addend(
-    op: Operation, form: Form, start: contraction.Product, chain: Chain, addends: list[Chain], out: list[Mode]
+    op: Operation, form: Form, start: strategies.Product, chain: Chain, addends: list[Chain], out: list[Mode]
 ) -> tuple[Recipe, Chain]:
     """`alpha * result + beta * addend`."""
     chain.align(out)

@@ -1,1 +1,1 @@
-"""Compile, launch or interpret generated kernels."""
+"""Makes a planned graph callable: its host function, specialisations and cache."""

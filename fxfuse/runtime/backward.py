@@ -12,35 +12,35 @@ import torch
 from torch import fx
 
 from fxfuse._compat import joint
-from fxfuse._compat.aot_cache import Boxed
 from fxfuse._compat.autograd_function import mark_stand_in
 from fxfuse._compat.autograd_nodes import is_tangent
 from fxfuse._compat.graph_pickle import FrozenGraph
 from fxfuse._compat.storage import real_tensors
-from fxfuse.capture.unused import copy_of, remove_gates, without_tangents
+from fxfuse.frontend.capture.unused import copy_of, remove_gates, without_tangents
+from fxfuse.ir.backend import Boxed
 from fxfuse.ir.steps import leaves
 from fxfuse.lower.graph import PRIVATE
-from fxfuse.runtime.failures import planned_or_eager
-from fxfuse.runtime.warm import Slot, dumps, loads
+from fxfuse.runtime.failures import compiled_or_eager
+from fxfuse.runtime.graph_cache import GraphCacheEntry, dumps, loads
 
 _planning = threading.Lock()
 
 
-class PlannedBackward:
+class CompiledBackward:
     """As `Planned`. Only the graph for calls that have every gradient is planned at once."""
 
-    def __init__(self, module: fx.GraphModule, static: Sequence[int], slot: Slot) -> None:
+    def __init__(self, module: fx.GraphModule, static: Sequence[int], entry: GraphCacheEntry) -> None:
         arguments, output = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
         # A saved copy of a parameter has its name, but another address on each call.
         self.static = [at for at in static if not arguments[at].meta.get(PRIVATE)]
-        self.slot = slot
+        self.entry = entry
         self.tangents = [at for at, node in enumerate(arguments) if is_tangent(node)]
         self.no_gradients = None if joint.parts_of_subclasses(output) else (None,) * len(leaves(output.args))
         may_be_pruned = len(self.tangents) > 1 or self.no_gradients is None
         self.module: fx.GraphModule | bytes | None = copy_of(module) if may_be_pruned else None
         self.name_in_cache: str | None = None
         remove_gates(module.graph)
-        self.whole = _Variant.of(module, self.static, slot)
+        self.whole = _Variant.of(module, self.static, entry)
 
     def __getstate__(self) -> dict[str, Any]:
         assert not isinstance(self.module, bytes)
@@ -69,21 +69,21 @@ class PlannedBackward:
             return self.whole.function()
         if len(missing) == len(self.tangents) and self.no_gradients is not None:
             return lambda args: self.no_gradients
-        slot = Slot(self.slot.target, self.slot.options)
-        variant = self.name_in_cache and slot.find(f"{self.name_in_cache} without {missing}")
+        entry = GraphCacheEntry(self.entry.planner)
+        variant = self.name_in_cache and entry.find(f"{self.name_in_cache} without {missing}")
         if not variant:
-            variant = self.pruned(missing, slot)
+            variant = self.pruned(missing, entry)
             if self.name_in_cache:
-                slot.keep(variant)
+                entry.keep(variant)
         return variant.function()
 
-    def pruned(self, missing: tuple[int, ...], slot: Slot) -> _Variant:
+    def pruned(self, missing: tuple[int, ...], entry: GraphCacheEntry) -> _Variant:
         assert self.module is not None
         with real_tensors():
             module = loads(self.module).thawed() if isinstance(self.module, bytes) else self.module
             pruned = without_tangents(module, missing)
             static = [new for new, old in enumerate(pruned.arguments) if old in self.static]
-            return _Variant.of(pruned.module, static, slot, pruned.arguments, pruned.stand_ins)
+            return _Variant.of(pruned.module, static, entry, pruned.arguments, pruned.stand_ins)
 
 
 @dataclass(frozen=True)
@@ -97,13 +97,13 @@ class _Variant:
     def of(
         module: fx.GraphModule,
         static: Sequence[int],
-        slot: Slot,
+        entry: GraphCacheEntry,
         arguments: Sequence[int] | None = None,
         stand_ins: Sequence[int] = (),
     ) -> _Variant:
         placeholders = module.graph.find_nodes(op="placeholder")
         written = [placeholders.index(node) for node in joint.written_in_backward(module.graph)]
-        return _Variant(planned_or_eager(module, "backward", static, slot), written, arguments, stand_ins)
+        return _Variant(compiled_or_eager(module, "backward", static, entry), written, arguments, stand_ins)
 
     def function(self) -> Boxed:
         compiled = self.planned()

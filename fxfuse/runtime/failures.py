@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
 from collections.abc import Callable, Sequence
 
 from torch import fx
 
-from fxfuse._compat.aot_cache import Boxed
 from fxfuse._compat.frames import is_for_dynamo
+from fxfuse.errors import warn_once
+from fxfuse.ir.backend import Boxed
 from fxfuse.options import Options
-from fxfuse.runtime.graph import Planned
-from fxfuse.runtime.warm import Slot
+from fxfuse.runtime.compiled_graph import CompiledGraph
+from fxfuse.runtime.graph_cache import GraphCacheEntry
 
 
-def planned_or_eager(
-    module: fx.GraphModule, name: str, static: Sequence[int], slot: Slot
+def compiled_or_eager(
+    module: fx.GraphModule, name: str, static: Sequence[int], entry: GraphCacheEntry
 ) -> Callable[[], Boxed]:
     try:
-        return Planned(module, name, static, slot.target, slot.options, slot.discard)
+        return CompiledGraph(module, name, static, entry.planner, entry.discard)
     except Exception as error:
-        give_up(error, slot.options)
+        give_up(error, entry.planner.options)
         return lambda: lambda args: module(*args)
 
 
@@ -32,8 +31,3 @@ def give_up(error: Exception, options: Options) -> None:
     warn_once(
         f"fxfuse runs a graph in eager instead (on_error='raise' shows why): {type(error).__name__}: {cause}"
     )
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxfuse.compiler import Plan
 from fxfuse.errors import VerifyError
+from fxfuse.frontend.rewrite.agreement import Fault, in_float64, value_fault
 from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.expr import walk
+from fxfuse.ir.launches import Launch
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import span
 from fxfuse.ir.steps import Call, leaves
 from fxfuse.lower.choice import GENERATED, is_view, tensors_of
 from fxfuse.lower.table import LOWERINGS
-from fxfuse.rewrite.agreement import Fault, in_float64, value_fault
-from fxfuse.schedule.launches import Launch
+from fxfuse.schedule.plan import Plan
 
 aten = torch.ops.aten
 FLIPPED = 0.01  # of the integers and booleans that are computed from rounded values may differ
@@ -35,7 +35,7 @@ class Verifier:
         self.last_writer = {
             value: at for at, each in enumerate(plan.program.commands) for value in each.writes
         }
-        written = {value.home for value in self.last_writer}
+        written = {value.storage for value in self.last_writer}
         arguments = zip(module.graph.find_nodes(op="placeholder"), plan.program.graph.inputs, args)
         self.known = {node: _copy(arg) if value in written else arg for node, value, arg in arguments}
 
@@ -73,10 +73,8 @@ class Verifier:
         if place is not None:
             kernel = self.plan.kernels[launch]
             lines = "".join(f"\n  {line}" for line in kernel.lines)
-            message = (
-                f"kernel {kernel.source.name} differs from eager: {Fault(node.name, place, want, got)}{lines}"
-            )
-            raise VerifyError(message, kernel.source.name)
+            message = f"kernel {kernel.name} differs from eager: {Fault(node.name, place, want, got)}{lines}"
+            raise VerifyError(message, kernel.name)
 
     def needed(self, root: fx.Node) -> list[fx.Node]:
         """The nodes between it and the known values, in order."""

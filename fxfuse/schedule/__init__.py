@@ -1,1 +1,1 @@
-"""Groups loops into kernels and kernels into launches, by bytes and launches, and chooses tiles."""
+"""The order of a graph's steps, and where each buffer lives."""

@@ -8,55 +8,60 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
 from itertools import islice
 
+from fxfuse.fusion.dependencies import DependencyGraph, Node
+from fxfuse.ir.backend import Backend, Packer
 from fxfuse.ir.buffers import Value, memory_of
+from fxfuse.ir.launches import Command
+from fxfuse.ir.specialization import Specialization
 from fxfuse.ir.steps import Call, Graph, Kernel
-from fxfuse.schedule.facts import Facts
-from fxfuse.schedule.flow import Flow, Slot
-from fxfuse.schedule.launches import Command, Packer
-from fxfuse.target import Gpu
 
 SMALL_SHARE = 16  # memory is too little to matter under a sixteenth of the graph's largest buffer
 TRIVIAL = 1 << 20  # bytes that a kernel may add to the peak, to save a launch
 LOOK_AHEAD = 512  # waiting steps that are considered at a time, beyond those that are needed
-Slots = dict[Slot, None]
+Nodes = dict[Node, None]
 
 
-def order_steps(graph: Graph, gpu: Gpu, facts: Facts) -> list[Command]:
-    return list(_Orderer(graph, Packer(gpu, facts)).commands())
+def order_steps(graph: Graph, backend: Backend, specialization: Specialization) -> list[Command]:
+    return list(_Orderer(graph, backend, specialization).commands())
 
 
-def _place(slot: Slot) -> int:
+def _place(node: Node) -> int:
     """Where eager would have finished it."""
-    return slot.step.origin.position if isinstance(slot.step, Call) else max(slot.step.origins).position
+    return node.step.origin.position if isinstance(node.step, Call) else max(node.step.origins).position
 
 
 class _Orderer:
-    def __init__(self, graph: Graph, packer: Packer) -> None:
-        self.flow, self.packer = Flow(graph), packer
-        self.waiting = {slot: self.flow.waits_for(slot) for slot in self.flow.slots}
-        self.followers: dict[Slot, list[Slot]] = defaultdict(list)
-        for slot, earlier in self.waiting.items():
+    def __init__(self, graph: Graph, backend: Backend, specialization: Specialization) -> None:
+        self.dependencies, self.backend, self.specialization = DependencyGraph(graph), backend, specialization
+        self.waiting = {node: self.dependencies.waits_for(node) for node in self.dependencies.nodes}
+        self.followers: dict[Node, list[Node]] = defaultdict(list)
+        for node, earlier in self.waiting.items():
             for other in earlier:
-                self.followers[other].append(slot)
-        self.ready = dict.fromkeys(slot for slot, earlier in self.waiting.items() if not earlier)
-        self.overdue: Slots = {}  # kernels that eager would have run by now
+                self.followers[other].append(node)
+        self.ready = dict.fromkeys(node for node, earlier in self.waiting.items() if not earlier)
+        self.overdue: Nodes = {}  # kernels that eager would have run by now
         self.unread = Counter(value for step in graph.steps for value in step.reads)
         self.made = set(graph.saved)
         self.live = self.peak = 0
         largest = max((memory_of([value]) for step in graph.steps for value in step.writes), default=0)
         self.small = largest // SMALL_SHARE
 
+    @cached_property
+    def packer(self) -> Packer:
+        return self.backend.packer(self.specialization)
+
     def commands(self) -> Iterator[Command]:
-        for slot in sorted(self.waiting, key=_place):
-            if slot in self.waiting and isinstance(slot.step, Kernel):
-                self.overdue[slot] = None
-            elif slot in self.waiting:
-                yield from self.run(self.waiting[slot])
-                if self.live + memory_of(slot.step.writes) > self.peak:
+        for node in sorted(self.waiting, key=_place):
+            if node in self.waiting and isinstance(node.step, Kernel):
+                self.overdue[node] = None
+            elif node in self.waiting:
+                yield from self.run(self.waiting[node])
+                if self.live + memory_of(node.step.writes) > self.peak:
                     yield from self.free_memory()
-                yield from self.run([slot])
+                yield from self.run([node])
         self.overdue = dict.fromkeys(self.waiting)
         yield from self.run(self.overdue)
         assert not self.waiting, "steps wait for each other, and would be left out"
@@ -64,10 +69,10 @@ class _Orderer:
     def free_memory(self) -> Iterator[Command]:
         while True:
             ready = list(islice(reversed(self.ready), LOOK_AHEAD))
-            calls = [slot for slot in ready if isinstance(slot.step, Call) and not slot.step.ordered]
+            calls = [node for node in ready if isinstance(node.step, Call) and not node.step.ordered]
             # A call costs no more for running early, so it need only bring a large buffer nearer its end.
-            chosen = [slot for slot in calls if self.dying([slot]) > self.small and self.growth([slot]) <= 0]
-            kernels = [slot for slot in ready if isinstance(slot.step, Kernel) and self.growth([slot]) < 0]
+            chosen = [node for node in calls if self.dying([node]) > self.small and self.growth([node]) <= 0]
+            kernels = [node for node in ready if isinstance(node.step, Kernel) and self.growth([node]) < 0]
             kernels += islice(reversed(self.overdue), LOOK_AHEAD)
             if not chosen and self.growth(self.with_needs(kernels)) < -self.small:
                 chosen = kernels
@@ -75,8 +80,8 @@ class _Orderer:
                 return
             yield from self.run(chosen)
 
-    def with_needs(self, slots: Iterable[Slot]) -> Slots:
-        found = dict.fromkeys(slot for slot in slots if slot in self.waiting)
+    def with_needs(self, nodes: Iterable[Node]) -> Nodes:
+        found = dict.fromkeys(node for node in nodes if node in self.waiting)
         pending = list(found)
         while pending:
             new = [other for other in self.waiting[pending.pop()] if other not in found]
@@ -84,53 +89,62 @@ class _Orderer:
             pending += new
         return found
 
-    def run(self, wanted: Iterable[Slot]) -> Iterator[Command]:
+    def run(self, wanted: Iterable[Node]) -> Iterator[Command]:
         needed = self.with_needs(wanted)
-        wave = [slot for slot in needed if not self.waiting[slot]]
-        while wave := sorted((slot for slot in wave if slot in self.waiting), key=lambda slot: slot.position):
-            batches: list[tuple[Command, list[Slot]]]
-            batches = [(slot.step, [slot]) for slot in wave if isinstance(slot.step, Call)]
-            worth_a_launch = lambda slots: self.growth(slots) < -self.small
-            for command, slots in batches or self.packer.pack(wave, self.riders(needed), worth_a_launch):
+        wave = [node for node in needed if not self.waiting[node]]
+        while wave := sorted((node for node in wave if node in self.waiting), key=lambda node: node.position):
+            batches: list[tuple[Command, list[Node]]]
+            batches = [(node.step, [node]) for node in wave if isinstance(node.step, Call)]
+            for command, nodes in batches or self.launches(wave, needed):
                 yield command
-                wave += [follower for follower in self.finish(slots) if follower in needed]
+                wave += [follower for follower in self.finish(nodes) if follower in needed]
 
-    def finish(self, slots: list[Slot]) -> Iterator[Slot]:
+    def launches(self, due: list[Node], needed: Nodes) -> list[tuple[Command, list[Node]]]:
+        optional = self.horizontal_candidates(needed)
+        node_of = {node.kernel: node for node in due + optional}
+        nodes = lambda kernels: [node_of[kernel] for kernel in kernels]
+        frees_memory = lambda kernels: self.growth(nodes(kernels)) < -self.small
+        packed = self.packer.pack(
+            [node.kernel for node in due], [node.kernel for node in optional], frees_memory
+        )
+        return [(launch, nodes(kernels)) for launch, kernels in packed]
+
+    def finish(self, nodes: list[Node]) -> Iterator[Node]:
         """Yields the steps that these let start."""
-        growth = self.growth(slots)
-        self.peak = max(self.peak, self.live + growth + self.dying(slots))
+        growth = self.growth(nodes)
+        self.peak = max(self.peak, self.live + growth + self.dying(nodes))
         self.live += growth
-        for slot in slots:
-            del self.waiting[slot], self.ready[slot]
-            self.overdue.pop(slot, None)
-            self.unread.subtract(slot.step.reads)
-            self.made.update(slot.step.writes)
-            for follower in self.followers[slot]:
-                del self.waiting[follower][slot]
+        for node in nodes:
+            del self.waiting[node], self.ready[node]
+            self.overdue.pop(node, None)
+            self.unread.subtract(node.step.reads)
+            self.made.update(node.step.writes)
+            for follower in self.followers[node]:
+                del self.waiting[follower][node]
                 if not self.waiting[follower]:
                     self.ready[follower] = None
                     yield follower
 
-    def new(self, slots: Collection[Slot]) -> set[Value]:
-        return {v for slot in slots for v in slot.step.writes if v not in self.made and not v.overwrites}
+    def new(self, nodes: Collection[Node]) -> set[Value]:
+        return {v for node in nodes for v in node.step.writes if v not in self.made and not v.overwrites}
 
-    def dying(self, slots: Collection[Slot]) -> int:
+    def dying(self, nodes: Collection[Node]) -> int:
         """The bytes that nothing else will read."""
-        reads, new = Counter(value for slot in slots for value in slot.step.reads), self.new(slots)
+        reads, new = Counter(value for node in nodes for value in node.step.reads), self.new(nodes)
         last = (v for v, count in reads.items() if count == self.unread[v] and (v in self.made or v in new))
-        return memory_of(value for value in last if not self.flow.is_pinned(value))
+        return memory_of(value for value in last if not self.dependencies.is_pinned(value))
 
-    def growth(self, slots: Collection[Slot]) -> int:
+    def growth(self, nodes: Collection[Node]) -> int:
         """The bytes that running them now would add to those in use."""
-        return memory_of(self.new(slots)) - self.dying(slots)
+        return memory_of(self.new(nodes)) - self.dying(nodes)
 
-    def riders(self, needed: Slots) -> list[Slot]:
+    def horizontal_candidates(self, needed: Nodes) -> list[Node]:
         """Kernels that aren't needed yet, but are overdue or take little memory."""
         found, room = [], min(self.small, max(self.peak - self.live, TRIVIAL))
-        waiting = (slot for slot in self.ready if slot not in needed and isinstance(slot.step, Kernel))
-        for slot in islice(waiting, LOOK_AHEAD):
-            growth = 0 if slot in self.overdue else max(self.growth([slot]), 0)
+        waiting = (node for node in self.ready if node not in needed and isinstance(node.step, Kernel))
+        for node in islice(waiting, LOOK_AHEAD):
+            growth = 0 if node in self.overdue else max(self.growth([node]), 0)
             if growth <= room:
                 room -= growth
-                found.append(slot)
+                found.append(node)
         return found

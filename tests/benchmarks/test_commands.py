@@ -9,8 +9,8 @@ from benchmarks.cases import CASES, SETS, select
 from benchmarks.models import TINY_MODELS
 from benchmarks.targets import TARGETS, is_library_call
 from benchmarks.workloads import TINY, WORKLOADS
-from fxfuse.report import formats
-from tests.report.sample import sample
+from fxfuse.tools.compare import formats
+from tests.tools.sample import sample
 
 
 def test_cases_are_chosen_by_name_pattern_or_set():

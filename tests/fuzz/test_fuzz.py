@@ -7,8 +7,8 @@ import torch
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
-from fxfuse.runtime.build import build
-from fxfuse.target import INTERPRETER
+from fxfuse.backends.triton.build import build
+from fxfuse.backends.triton.gpu import INTERPRETER
 from tests.fuzz.programs import EAGERS_ERRORS, generate
 from tests.support.agree import assert_same, watching
 from tests.support.gpus import SMALL, planning_for
@@ -63,7 +63,7 @@ def compare(program, device, **keywords):
 
 def assert_builds(built, fully):
     """The interpreter takes some code that Triton's compiler doesn't."""
-    from fxfuse._compat.triton_compiler import front_end
+    from fxfuse.backends.triton.triton_compiler import front_end
 
     sources = list({kernel.source for kernel in built.kernels})
     for source in sources:

@@ -81,7 +81,7 @@ def test_a_result_takes_memory_that_other_warps_still_read(unrelated):
         return (y * t).bfloat16(), unrelated(y, t)
 
     built = assert_agrees(fn, (whole(4096, 8), whole(8)), exact=True, eager={"mv"}, launches=1)
-    assert any(home.reuses for home in built.plans[0].program.homes.values())
+    assert any(home.reuses for home in built.plans[0].program.storages.values())
 
 
 def test_an_argument_is_overwritten_beside_a_narrower_result():

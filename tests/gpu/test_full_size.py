@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 import fxfuse
 from benchmarks.targets import is_library_call
 from benchmarks.workloads import SIZES, WORKLOADS, build
-from fxfuse.schedule.launches import Launch
+from fxfuse.ir.launches import Launch
 from tests.support.agree import tensors, watching
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -1,4 +1,4 @@
-"""The runtime on CUDA. With no GPU, tests/runtime/test_stand_in.py runs these against the stand-in driver."""
+"""The runtime on CUDA. With no GPU, test_stand_in.py runs these against the stand-in driver."""
 
 import gc
 import logging
@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fxfuse.runtime import cuda, interpreter, replay
-from fxfuse.runtime.autotune import fastest
-from fxfuse.runtime.build import build
-from fxfuse.runtime.replay import replayed
-from fxfuse.runtime.table import PointerTable, Table
-from tests.runtime.sources import kernel, scale
+from fxfuse.backends.triton import interpreter
+from fxfuse.backends.triton.autotune import fastest
+from fxfuse.backends.triton.build import build
+from fxfuse.backends.triton.cudagraphs import replay
+from fxfuse.backends.triton.cudagraphs.replay import replayed
+from fxfuse.backends.triton.launch import cuda
+from fxfuse.backends.triton.launch.table import PointerTable, TensorTable
+from tests.backends.triton.sources import kernel, scale
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 DEVICE = torch.device("cuda", 0)
@@ -326,5 +328,5 @@ def test_tuning_disturbs_nothing(tmp_path, monkeypatch):
     broken = kernel("x:*fp32 out:*fp32 n:i32 factor:fp32", "tl.arange(0, 3)")
     candidates = [(broken, 1), (scale(block=512), 2), (scale(block=1024), 1)]
     assert fastest(candidates, [x, x, 1024, 2.0], DEVICE) in (1, 2)
-    assert fastest([(INCREMENT, 2), (INCREMENT, 2)], [Table([x[0], x[1]])], DEVICE) in (0, 1)
+    assert fastest([(INCREMENT, 2), (INCREMENT, 2)], [TensorTable([x[0], x[1]])], DEVICE) in (0, 1)
     assert torch.equal(x, before) and torch.equal(torch.cuda.get_rng_state(), state)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from fxfuse.codegen.source import KernelSource, Param
+from fxfuse.backends.triton.build import build
+from fxfuse.backends.triton.source import KernelSource, Param
 from fxfuse.ir.dtypes import DTYPES
 from fxfuse.ir.primitives import PRIMITIVES
-from fxfuse.runtime.build import build
 
 pytest.importorskip("triton")
 

@@ -7,10 +7,10 @@ import torch
 from torch import fx
 from torch._subclasses import FakeTensorMode
 
+from fxfuse.backends.triton.backend import TritonBackend
 from fxfuse.ir.dtypes import DTYPES
 from fxfuse.ir.expr import host
 from fxfuse.lower.elementwise import ELEMENTWISE, Context, Element, Unsupported
-from fxfuse.target import H100, Target
 
 ALL_DTYPES = sorted(DTYPES, key=lambda dtype: (dtype.is_floating_point, dtype.itemsize, str(dtype)))
 FLOATS = [dtype for dtype in ALL_DTYPES if dtype.is_floating_point]
@@ -97,7 +97,7 @@ class Call:
         elements = {
             x: Element(host(repr(x), x.dtype), "0-d" if x.zero_d else "tensor") for x in self.operands
         }
-        context = Context(dtype, Target(torch.device(device), H100, like_cuda=device != "cpu"))
+        context = Context(dtype, TritonBackend(torch.device(device), like_cuda=device != "cpu"))
         try:
             self.apply(lambda *args, **kwargs: ELEMENTWISE[self.op].lower(context, *args, **kwargs), elements)
         except Unsupported as reason:

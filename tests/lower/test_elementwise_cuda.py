@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxfuse.backends.triton.interpreter import rounding
 from fxfuse.lower import trial
 from fxfuse.lower.elementwise.devices import Difference
-from fxfuse.runtime import rounding
 from tests.lower.calls import values
 from tests.support.agree import STRICT, assert_same, watching
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxfuse.target import INTERPRETER
+from fxfuse.backends.triton.gpu import INTERPRETER
 from tests.support.agree import STRICT, assert_agrees
 from tests.support.gpus import SMALL, planning_for
 

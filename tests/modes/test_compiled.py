@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import fxfuse
 from fxfuse import modes
-from tests.rewrite.support import meta
+from tests.frontend.rewrite.support import meta
 from tests.support.agree import assert_agrees, observe
 
 R = torch.randn

@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_leaves
 
+from fxfuse.compiler import Compiler
 from fxfuse.ir.steps import Call
-from fxfuse.runtime import graph
 
 STRICT = {"interpret": True, "on_error": "raise", "fusion_threshold": 1}
 
@@ -37,13 +37,13 @@ class Built:
 
 @contextlib.contextmanager
 def watching():
-    built, plan = Built(), graph.plan
+    built, specialize = Built(), Compiler.specialize
 
     def watched(*args):
-        built.plans.append(plan(*args))
+        built.plans.append(specialize(*args))
         return built.plans[-1]
 
-    with mock.patch.object(graph, "plan", watched):
+    with mock.patch.object(Compiler, "specialize", watched):
         yield built
 
 

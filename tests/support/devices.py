@@ -7,5 +7,5 @@ from fxfuse import backend
 
 
 def computing_as_cuda():
-    real = backend.target_for
-    return mock.patch.object(backend, "target_for", lambda *args: replace(real(*args), like_cuda=True))
+    real = backend.backend_for
+    return mock.patch.object(backend, "backend_for", lambda *args: replace(real(*args), like_cuda=True))

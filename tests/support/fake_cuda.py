@@ -28,9 +28,9 @@ import torch  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 from triton.compiler import CompiledKernel  # noqa: E402
 
-from fxfuse.codegen.source import KernelSource  # noqa: E402
-from fxfuse.runtime.build import Binary  # noqa: E402
-from fxfuse.runtime.memory import raw  # noqa: E402
+from fxfuse.backends.triton.build import Binary  # noqa: E402
+from fxfuse.backends.triton.interpreter.memory import raw  # noqa: E402
+from fxfuse.backends.triton.source import KernelSource  # noqa: E402
 from tests.support import cuda_eager, ptx  # noqa: E402
 from tests.support.cuda_libraries import TWINS, named  # noqa: E402
 

@@ -25,14 +25,14 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fxfuse.capture.expansions import EXPANSIONS
+from fxfuse.frontend.decompositions import DECOMPOSITIONS
 from fxfuse.ir.dtypes import DTYPES
 from fxfuse.lower.choice import ELEMENTWISE, LOWERINGS
 from fxfuse.lower.trial import CPU, traced_error
 from tests.sweeps.opinfo import MOST_ELEMENTS, as_call, in_place, observe, program, tensors_in
 
 OPTIONS = {"interpret": True, "fusion_threshold": 1}
-FUSED = {*ELEMENTWISE, *LOWERINGS, *EXPANSIONS}
+FUSED = {*ELEMENTWISE, *LOWERINGS, *DECOMPOSITIONS}
 ALL_DTYPES = sorted(DTYPES, key=str)
 # Errors in torch's own gradient formulas, which it leaves out of a trace. The second only on torch 2.11.
 UNTRACED = re.compile(r"linalg.eig: linalg_eig_backward|addcdiv: result type Float can't be cast")

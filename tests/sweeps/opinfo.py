@@ -28,7 +28,7 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo
 from torch.utils import _pytree as pytree
 
 import fxfuse
-from fxfuse.runtime import interpreter
+from fxfuse.backends.triton import interpreter
 from tests.support.agree import STRICT, watching
 
 UFUNCS = (UnaryUfuncInfo, BinaryUfuncInfo)

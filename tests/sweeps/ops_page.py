@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fxfuse.capture.expansions import EXPANSIONS, RANDOM_EXPANSIONS
+from fxfuse.frontend.decompositions import DECOMPOSITIONS, RANDOM_DECOMPOSITIONS
 from fxfuse.lower.choice import LOWERINGS
 from fxfuse.lower.elementwise import ELEMENTWISE, table
 
@@ -18,6 +18,7 @@ RESULTS = {
 }
 FAMILIES = {
     "positions": "Positions",
+    "barrier": "Positions",
     "pieces": "Pieces",
     "gathers": "Gathers and indexed stores",
     "windows": "Windows",
@@ -47,8 +48,8 @@ def lists():
     lines += ["", "## Moving and combining elements", "", "| Family | Ops |", "|---|---|"]
     for label in sorted(set(map(family, LOWERINGS))):
         lines.append(f"| {label} | {names(op for op in LOWERINGS if family(op) == label)} |")
-    lines += ["", "## Expanded into the ops above", "", names(EXPANSIONS)]
-    lines += ["", f'Only under `numerics="fast"`: {names(RANDOM_EXPANSIONS)}']
+    lines += ["", "## Expanded into the ops above", "", names(DECOMPOSITIONS)]
+    lines += ["", f'Only under `numerics="fast"`: {names(RANDOM_DECOMPOSITIONS)}']
     return "\n".join(lines)
 
 

@@ -35,7 +35,7 @@ def _activation(names: str, weight: int = 2) -> Callable[[Formula], Formula]:
 
 def _is_rough(ctx: Context) -> bool:
     """Whether 20 bits will do. Eager's formulas would make a 16-bit kernel wait on arithmetic."""
-    return ctx.half or (ctx.target.fast and ctx.dtype == torch.float32)
+    return ctx.half or (ctx.backend.fast and ctx.dtype == torch.float32)
 
 
 def _exp(ctx: Context, x: Expr) -> Expr:

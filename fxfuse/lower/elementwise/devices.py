@@ -29,7 +29,7 @@ class Difference(Generic[_T]):
     cuda: _T
 
     def __getitem__(self, ctx: Context) -> _T:
-        return self.cuda if ctx.target.like_cuda else self.cpu
+        return self.cuda if ctx.backend.like_cuda else self.cpu
 
 
 class Steps(Difference[tuple[torch.dtype, ...]]):

@@ -11,9 +11,9 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from fxfuse.ir import dtypes as kinds
+from fxfuse.ir.backend import Backend
 from fxfuse.ir.expr import Expr, Number, apply, const, is_lossless
 from fxfuse.ir.index import after, asserted
-from fxfuse.target import Target
 
 FLOATS = frozenset(kinds.FLOATS)
 WIDE_FLOATS = FLOATS.difference(kinds.HALVES)
@@ -45,7 +45,7 @@ Argument = Element | Number
 @dataclass(frozen=True)
 class Context:
     dtype: torch.dtype  # of the result
-    target: Target
+    backend: Backend
 
     @property
     def half(self) -> bool:
@@ -74,7 +74,7 @@ class Context:
             ranks[rank] = torch.promote_types(ranks[rank] or dtype, dtype)
         # A lower rank counts only if it is of a higher category.
         category = lambda dtype: (dtype.is_floating_point, dtype != torch.bool)
-        return Context(max(filter(None, ranks), key=category), self.target)
+        return Context(max(filter(None, ranks), key=category), self.backend)
 
 
 def kind(x: Argument) -> str:

@@ -1,1 +1,1 @@
-from tests.rules.test_einsum import *  # noqa: F403
+from tests.frontend.rules.test_einsum import *  # noqa: F403

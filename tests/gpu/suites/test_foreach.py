@@ -1,1 +1,1 @@
-from tests.capture.test_foreach import *  # noqa: F403
+from tests.frontend.capture.test_foreach import *  # noqa: F403

@@ -1,1 +1,1 @@
-from tests.program.test_memory import *  # noqa: F403
+from tests.schedule.test_memory import *  # noqa: F403

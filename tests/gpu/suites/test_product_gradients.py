@@ -1,1 +1,1 @@
-from tests.capture.test_product_gradients import *  # noqa: F403
+from tests.frontend.capture.test_product_gradients import *  # noqa: F403

@@ -1,1 +1,1 @@
-from tests.capture.test_restore import *  # noqa: F403
+from tests.frontend.capture.test_restore import *  # noqa: F403

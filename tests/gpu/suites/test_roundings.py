@@ -1,1 +1,1 @@
-from tests.rules.test_roundings import *  # noqa: F403
+from tests.frontend.rules.test_roundings import *  # noqa: F403

@@ -1,1 +1,1 @@
-from tests.schedule.test_schedules import *  # noqa: F403
+from tests.fusion.test_schedules import *  # noqa: F403

@@ -1,1 +1,1 @@
-from tests.capture.test_special_values import *  # noqa: F403
+from tests.frontend.test_special_values import *  # noqa: F403

@@ -1,1 +1,1 @@
-from tests.capture.test_strides import *  # noqa: F403
+from tests.frontend.capture.test_strides import *  # noqa: F403

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fxfuse.runtime import rounding
+from fxfuse.backends.triton.interpreter import rounding
 
 DIRECTED = ("rz", "rm", "rp")
 _SPLITTER = 2.0**27 + 1  # Veltkamp's: it cuts a float64 into halves whose products are exact

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fxfuse.ir.buffers import SECTOR
-from fxfuse.runtime.memory import raw
+from fxfuse.backends.triton.gpu import SECTOR
+from fxfuse.backends.triton.interpreter.memory import raw
 from tests.support.ptx import floats
 from tests.support.ptx.errors import Fault, Race
 from tests.support.ptx.races import Access

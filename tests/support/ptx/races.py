@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fxfuse.runtime.memory import union
+from fxfuse.backends.triton.interpreter.memory import union
 from tests.support.ptx.errors import Race
 
 WARP = 32

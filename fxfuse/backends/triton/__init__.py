@@ -1,0 +1,1 @@
+"""Triton kernels, for a GPU or for the interpreter."""

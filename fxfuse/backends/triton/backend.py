@@ -1,0 +1,74 @@
+"""The Triton back end. Its kernels are planned alike, whether a GPU or the interpreter runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fxfuse.backends.triton import cost, platforms
+from fxfuse.backends.triton.autotune import Autotuner
+from fxfuse.backends.triton.codegen.kernel import TritonKernel, write_kernel
+from fxfuse.backends.triton.cudagraphs import replay
+from fxfuse.backends.triton.gpu import H100, SECTOR, Gpu
+from fxfuse.backends.triton.tiling import splitting
+from fxfuse.backends.triton.tiling.packing import TritonLaunch, TritonPacker
+from fxfuse.ir.backend import Backend, Boxed, Platform
+from fxfuse.ir.buffers import Value
+from fxfuse.ir.expr import Expr
+from fxfuse.ir.launches import Launch, RenderedKernel
+from fxfuse.ir.specialization import Specialization
+from fxfuse.ir.steps import Kernel
+
+
+@dataclass(frozen=True)
+class TritonBackend(Backend):
+    """It plans for a GPU, and can't run what it plans. `explain` needs no more."""
+
+    generates_kernels = True
+    sector_bytes = SECTOR
+    gpu: Gpu = H100
+
+    @property
+    def call_bytes(self) -> float:
+        return self.gpu.launch_seconds * self.gpu.bandwidth
+
+    def seconds(self, kernel: Kernel) -> float:
+        return cost.seconds(kernel, self.gpu)
+
+    def row_fits(self, kernel: Kernel, row: frozenset[Expr], elements: int) -> bool:
+        return cost.row_fits(kernel, row, elements, self.gpu)
+
+    def count_parts(
+        self, kernel: Kernel, over: frozenset[Expr], row: frozenset[Expr] | None, launches: int
+    ) -> int:
+        return splitting.count_parts(kernel, over, row, launches, self.gpu)
+
+    def packer(self, specialization: Specialization) -> TritonPacker:
+        return TritonPacker(self.gpu, specialization)
+
+    def render(
+        self, launch: Launch, overwriting: Collection[Value], specialization: Specialization
+    ) -> TritonKernel:
+        assert isinstance(launch, TritonLaunch)
+        return write_kernel(launch, overwriting, specialization, self.fast)
+
+
+class InterpreterBackend(TritonBackend):
+    def load(self, kernels: Mapping[int, Any]) -> Platform:
+        return platforms.in_interpreter({at: kernel.source for at, kernel in kernels.items()})
+
+
+class CudaBackend(TritonBackend):
+    def load(self, kernels: Mapping[int, Any]) -> Platform:
+        sources = {at: kernel.source for at, kernel in kernels.items()}
+        return platforms.on_cuda(sources, self.device, self.gpu.capability) if sources else Platform()
+
+    def tuner(
+        self, launches: Mapping[int, Launch], render: Callable[[Launch], RenderedKernel]
+    ) -> Autotuner | None:
+        return Autotuner(launches, render, self.device, self.gpu) if launches else None
+
+    def replayed(self, run: Boxed, mutated: Sequence[int], static: Sequence[int]) -> Boxed:
+        replaying = replay.replayed(run, mutated, static, self.device)
+        return lambda args: replaying(args)

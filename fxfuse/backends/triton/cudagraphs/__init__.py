@@ -1,0 +1,1 @@
+"""The `cudagraphs` option."""

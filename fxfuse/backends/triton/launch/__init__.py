@@ -1,0 +1,1 @@
+"""Loads kernels onto a GPU, and launches them."""

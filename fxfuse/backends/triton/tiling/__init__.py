@@ -1,0 +1,1 @@
+"""How a kernel's elements are divided among programs and warps, and which kernels share a launch."""

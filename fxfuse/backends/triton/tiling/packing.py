@@ -1,0 +1,119 @@
+"""Lets independent kernels share a launch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from fxfuse.backends.triton.gpu import Gpu
+from fxfuse.backends.triton.tiling.tile import WARP, TritonTile, tile
+from fxfuse.ir.expr import Expr, walk
+from fxfuse.ir.launches import Launch
+from fxfuse.ir.specialization import Specialization
+from fxfuse.ir.steps import Kernel
+from fxfuse.ir.traffic import traffic
+
+MOST_FAMILIES = 8  # different bodies in one launch; the largest decides the registers of them all
+MOST_DIRECT = 4  # kernels of a family that get parameters of their own; more are found through a table
+MOST_POINTERS = 96  # parameters of one launch
+
+
+@dataclass(frozen=True, eq=False)
+class TritonLaunch(Launch):
+    members: tuple[TritonTile, ...]
+    warps: int
+
+
+class TritonPacker:
+    def __init__(self, gpu: Gpu, specialization: Specialization) -> None:
+        self.gpu, self.specialization = gpu, specialization
+        self.tiles: dict[Kernel, TritonTile] = {}
+
+    def tiled(self, kernel: Kernel) -> TritonTile:
+        if kernel not in self.tiles:
+            self.tiles[kernel] = tile(kernel, self.gpu, self.specialization)
+        return self.tiles[kernel]
+
+    def is_brief(self, family: list[Kernel]) -> bool:
+        return sum(traffic(kernel) for kernel in family) < self.gpu.bandwidth * self.gpu.launch_seconds * 2
+
+    def fewest_warps(self, family: list[Kernel]) -> int:
+        """With fewer, its share of a tile would take more registers than most kernels do."""
+        tiles = map(self.tiled, family)
+        return max(min(each.warps, each.elements // (WARP * 32)) for each in tiles)
+
+    def pack(
+        self, due: list[Kernel], optional: list[Kernel], worth_a_launch: Callable[[list[Kernel]], bool]
+    ) -> list[tuple[Launch, list[Kernel]]]:
+        """Launches for all the kernels that are due, with the optional ones that fit in."""
+        families: dict[Hashable, list[Kernel]] = defaultdict(list)
+        for kernel in due + optional:
+            families[_signature(self.tiled(kernel)) if len(due + optional) > 1 else None].append(kernel)
+        required = set(due)
+        packs: list[tuple[int, list[list[Kernel]]]] = []
+
+        def rank(family: list[Kernel]) -> tuple[bool, bool, int]:
+            warps = max(self.tiled(kernel).warps for kernel in family)
+            return required.isdisjoint(family), self.is_brief(family) and warps <= 4, -warps
+
+        for family in sorted(families.values(), key=rank):
+            warps, brief = -rank(family)[2], self.is_brief(family)
+            for host_warps, host in packs:
+                fits = len(host) < MOST_FAMILIES and sum(map(self.pointers, [*host, family])) <= MOST_POINTERS
+                if fits and (warps == host_warps or (brief and host_warps >= self.fewest_warps(family))):
+                    host.append(family)
+                    break
+            else:
+                if not required.isdisjoint(family) or worth_a_launch(family):
+                    packs.append((warps, [family]))
+        return [(self.launch(host, warps), list(chain(*host))) for warps, host in packs]
+
+    def launch(self, families: list[list[Kernel]], warps: int) -> TritonLaunch:
+        members = chain(*map(self.alike, families))
+        # With more warps than its tile was made for, some may repeat the loads of others.
+        return TritonLaunch(
+            tuple(replace(m, loads_once=m.loads_once and m.warps >= warps) for m in members), warps
+        )
+
+    def pointers(self, family: list[Kernel]) -> int:
+        kernel = family[0]
+        return len({*kernel.reads, *kernel.writes}) * (len(family) if len(family) <= MOST_DIRECT else 1)
+
+    def alike(self, family: list[Kernel]) -> list[TritonTile]:
+        """A family in a table has one body, so all take the tile of the largest."""
+        members = [self.tiled(kernel) for kernel in family]
+        if len(members) <= MOST_DIRECT:
+            return members
+        largest = max(members, key=lambda member: traffic(member.kernel))
+        return [
+            replace(
+                member,
+                dims=tuple(replace(own, block=dim.block) for own, dim in zip(member.dims, largest.dims)),
+                loads_once=largest.loads_once,
+                ragged_end=member.ragged_end and largest.ragged_end,
+                tabled=True,
+            )
+            for member in members
+        ]
+
+
+def _signature(tiled: TritonTile) -> Hashable:
+    """Equal for kernels that differ only in their buffers and sizes."""
+    device = tiled.kernel.stores[0].buffer.device
+    nodes = walk(tiled.kernel.roots)
+    number = {x: position for position, x in enumerate(nodes)}
+    place = {
+        each: (dim, rank) for dim, found in enumerate(tiled.dims) for rank, each in enumerate(found.axes)
+    }
+
+    def detail(x: Expr) -> Hashable:
+        if x.op in ("const", "host"):
+            return repr(x.attr)
+        if x.op == "load":
+            return x.attr if x.attr.device != device else None
+        return x.attr[0] if x.op == "reduce" else place.get(x)
+
+    dims = tuple((dim.role, dim.block if dim.role == "persistent" else None) for dim in tiled.dims)
+    return dims, *((x.op, x.dtype, detail(x), *map(number.__getitem__, x.args)) for x in nodes)

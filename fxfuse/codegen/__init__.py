@@ -1,1 +1,0 @@
-"""Triton source for each launch, and one flat Python function for each program."""

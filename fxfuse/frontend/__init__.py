@@ -1,0 +1,1 @@
+"""Dynamo's graph to ATen graphs: rewriting, tracing, decomposing and partitioning."""

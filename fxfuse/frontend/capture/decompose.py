@@ -1,0 +1,108 @@
+"""Replaces composite ops by the ops that they are made of, tracing each distinct call once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxfuse._compat import aot
+from fxfuse._compat.aten import is_random
+from fxfuse.frontend.capture.foreach import unroll_foreach
+from fxfuse.frontend.capture.parts import meta_for_parts, replace_results
+from fxfuse.frontend.capture.seeds import Seeds
+from fxfuse.frontend.decompositions import RANDOM_DECOMPOSITIONS, decomposition_of
+from fxfuse.ir import symbolic
+from fxfuse.ir.backend import Backend
+from fxfuse.ir.steps import leaves
+from fxfuse.lower.choice import is_view, tensor_refusal
+from fxfuse.lower.elementwise import Unsupported
+from fxfuse.lower.trial import rejection
+
+aten = torch.ops.aten
+
+
+def decompose(graph: fx.Graph, backend: Backend) -> None:
+    unroll_foreach(graph, backend)
+    templates: dict[Hashable, fx.Graph | None] = {}
+    seeds = Seeds(graph)
+    pending = list(graph.nodes)[::-1]
+    while pending:
+        node = pending.pop()
+        random = backend.fast and is_random(node.target)
+        decomposition = (
+            RANDOM_DECOMPOSITIONS.get(node.target) if random else decomposition_of(node.target, backend)
+        )
+        if (
+            decomposition is None
+            or tensor_refusal(node, backend, decomposing=True)
+            or rejection(node, backend)
+        ):
+            continue
+        args = (seeds.take(node), *node.args) if random else node.args
+        operands = [leaf for leaf in leaves((args, node.kwargs)) if isinstance(leaf, fx.Node)]
+        forms = fx.node.map_arg((args, node.kwargs, node), lambda each: _form(each.meta["val"]))
+        if (key := (node.target, repr(forms))) not in templates:
+            templates[key] = _trace(decomposition, args, node, operands)
+        if (template := templates[key]) is not None:
+            parts = _splice(graph, node, template, operands)
+            pending += [part for part in parts[::-1] if part.target is not node.target]
+    seeds.draw()
+
+
+def _form(traced: Any) -> Any:
+    if isinstance(traced, list | tuple):
+        return list(map(_form, traced))
+    if isinstance(traced, Tensor):
+        return traced.dtype, traced.device, traced.shape, traced.stride(), traced.storage_offset()
+    return traced
+
+
+def _trace(
+    decomposition: Callable[..., Any], args: tuple[Any, ...], node: fx.Node, operands: list[fx.Node]
+) -> fx.Graph | None:
+    def function(*values: Any) -> list[Any]:
+        remaining = iter(values)
+        given, named = fx.node.map_arg((args, node.kwargs), lambda _: next(remaining))
+        results = leaves([decomposition(*given, **named)])
+        return [_conformed(result, like) for result, like in zip(results, leaves([node.meta["val"]]))]
+
+    try:
+        return aot.trace_function(function, [each.meta["val"] for each in operands])
+    except Unsupported:
+        return None
+
+
+def _conformed(result: Tensor | None, like: Tensor | None) -> Tensor | None:
+    """In the dtype and shape that the op gives. A result that an expansion leaves out is never used."""
+    if like is None:
+        return None
+    if result is None or any(map(symbolic.is_zero, like.shape)):
+        return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+    if result.ndim != like.ndim:
+        result = result.reshape(like.shape)
+    return result.to(like.dtype)
+
+
+def _splice(graph: fx.Graph, node: fx.Node, template: fx.Graph, operands: list[fx.Node]) -> list[fx.Node]:
+    """Put a copy of the template in the node's place, and return its parts."""
+    inherited = meta_for_parts(node) | {"tensor_meta": None}
+    copies = dict(zip(template.find_nodes(op="placeholder"), operands))
+    steps = [step for step in template.nodes if step.op == "call_function"]
+    results: list[Any] = []
+    with graph.inserting_before(node):
+        for step in steps:
+            copies[step] = graph.node_copy(step, copies.__getitem__)
+            copies[step].meta = inherited | {"val": step.meta.get("val")}
+        for step, traced in zip(leaves(template.output_node().args), leaves([node.meta["val"]])):
+            if (result := copies.get(step)) is not None:
+                shared = result in operands or result in results or is_view(result)
+                if shared or _form(result.meta["val"]) != _form(traced):
+                    # A kernel writes the layout that tracing recorded, whatever its op would choose.
+                    result = graph.call_function(aten.clone.default, (result,))
+                result.meta = inherited | {"val": traced}
+            results.append(result)
+    replace_results(graph, node, results)
+    return [copies[step] for step in steps]

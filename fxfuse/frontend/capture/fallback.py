@@ -1,0 +1,90 @@
+"""Runs Dynamo's graph as it is, for the calls that tracing can't describe and no guard keeps away."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuse._compat import tensors
+from fxfuse._compat.custom_ops import TRITON_LAUNCH
+from fxfuse._compat.storage import storage_of
+from fxfuse.frontend.capture.custom_ops import hides_a_write, overwrites_its_operand
+from fxfuse.frontend.capture.derivatives import has_product_of_one
+from fxfuse.frontend.capture.misshapen import has_misshapen_result
+from fxfuse.frontend.capture.overlap import Overlap, overlap_test, overlaps
+from fxfuse.frontend.capture.rejected_writes import may_reject_a_write
+from fxfuse.frontend.capture.writes import graph_modules, writes_untraceably
+from fxfuse.frontend.rewrite.facts import value_of, written_by
+
+Function = Callable[..., Any]
+
+
+def needs_eager(gm: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """Kernels can't read fake tensors, and would drop forward-mode gradients.
+
+    Where written arguments overlap, AOTAutograd refuses subclasses, and makes a returned view of an
+    argument from the wrong one.
+    """
+    if tensors.in_forward_mode() or any(map(tensors.is_fake, inputs)) or writes_untraceably(gm):
+        return True
+    if may_reject_a_write(gm) or overwrites_its_operand(gm) or has_misshapen_result(gm):
+        return True
+    if hides_a_write(gm) or any(map(has_product_of_one, graph_modules(gm))):
+        return True
+    arguments = gm.graph.find_nodes(op="placeholder")
+    if not ((written := _written(gm, arguments)) and _traced_overlaps(inputs, written)):
+        return False
+    returned = gm.graph.output_node().all_input_nodes
+    return any(map(tensors.is_wrapper, inputs)) or not _storages(arguments).isdisjoint(_storages(returned))
+
+
+def guarding_overlap(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[Function], Function]:
+    """Tracing fixes how the arguments that are written to overlap the others. A call may differ.
+
+    This gives a decorator for the compiled graph, which sends such a call to the graph as it is now.
+    Rules take arguments to overlap as they were traced, so they must not have run yet.
+    """
+    held = [node for node in gm.graph.find_nodes(op="get_attr") if tensors.parts(value_of(node))]
+    constants = tuple(operator.attrgetter(str(node.target))(gm) for node in held)
+    sources, given = [*gm.graph.find_nodes(op="placeholder"), *held], (*inputs, *constants)
+    if sum(bool(tensors.parts(x)) for x in given) < 2 or not (written := _written(gm, sources)):
+        return lambda compiled: compiled
+    graph = copy.deepcopy(gm.graph)
+    eager = functools.cache(lambda: torch.compiler.disable(fx.GraphModule(gm, graph).forward))
+    differs: Callable[[Sequence[Any]], bool]
+    if (traced := _traced_overlaps(given, written)) or any(map(tensors.is_wrapper, given)):
+        differs = lambda args: overlaps(args, written) != traced
+    else:
+        differs = overlap_test(list(map(value_of, sources)), written)
+    return lambda compiled: lambda *args: eager()(*args) if differs(args + constants) else compiled(*args)
+
+
+def _traced_overlaps(inputs: Sequence[Any], written: set[int]) -> set[Overlap]:
+    """Tracing sees only those within one storage."""
+    return {each for each in overlaps(inputs, written) if each.offsets}
+
+
+def _storages(nodes: Iterable[fx.Node]) -> set[int]:
+    return {storage_of(x) for node in nodes for x in tensors.parts(value_of(node))}
+
+
+def _written(gm: fx.GraphModule, sources: Sequence[fx.Node]) -> set[int]:
+    """The positions of those that the graph may write to.
+
+    Versions miss some writes: those through `.data`, a batch norm's, and those of a user's op or kernel.
+    """
+    operands = (
+        node.all_input_nodes if node.target is TRITON_LAUNCH else written_by(node) for node in gm.graph.nodes
+    )
+    targets = _storages(operand for each in operands for operand in each)
+    return {
+        at
+        for at, node in enumerate(sources)
+        if tensors.was_written(value_of(node)) or not targets.isdisjoint(_storages([node]))
+    }

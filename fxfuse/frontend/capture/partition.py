@@ -1,0 +1,248 @@
+"""Chooses what the forward saves for the backward, as the minimum cut of memory traffic.
+
+Saving a value costs a read, and a write unless it is in memory anyway. Recomputing one is nearly free,
+and is allowed only where it fuses, or where the user checkpointed. An argument or a result that eager's
+backward doesn't read can be saved only as a copy, which costs as much as a computed value of its size.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Collection
+
+import networkx
+from torch import fx
+
+from fxfuse._compat import aten as schemas
+from fxfuse._compat import joint
+from fxfuse.frontend.capture.exposure import Limits
+from fxfuse.ir import symbolic
+from fxfuse.ir.sizes import span
+from fxfuse.lower.choice import base_of, is_plain, is_view, tensors_of, users_of
+from fxfuse.lower.table import LOWERINGS
+
+# Costs for each byte, against 100 for a read or a write.
+ACCESS = 100
+HELD = 20  # in memory until the backward; it breaks ties toward less memory
+RECOMPUTED = 2  # for each element and op: most of an instruction's time hides under the traffic
+NORMALIZING = 8  # ops: more than a softmax or a norm takes for each element, given its row's statistics
+UNWANTED = 1 << 80  # saving what the user checkpointed
+UNSAVABLE = 1 << 100
+LITTLE, WORTH_A_KERNEL = 16, 1 << 20  # how many times larger than its sources a value is, and its bytes
+
+
+def choose_saved(
+    graph: fx.Graph,
+    forward: set[fx.Node],
+    backward: set[fx.Node],
+    eager: Collection[fx.Node],
+    limits: Limits,
+) -> list[fx.Node]:
+    """The outputs need the `forward` nodes. The `backward` ones are gradients, or need one."""
+    cut = _Cut(graph, forward, backward, eager, limits)
+    saved, recomputed = cut.solve()
+    # A value that an eager call reads is saved, but a kernel may still do better to recompute it.
+    in_backward = recomputed | cut.late
+    for node in [node for node in graph.nodes if node in cut.read_by_eager and node in recomputed]:
+        _give_twin(node, in_backward, eager)
+    return [node for node in graph.nodes if node in saved or node in cut.read_by_eager]
+
+
+def _give_twin(node: fx.Node, in_backward: Collection[fx.Node], eager: Collection[fx.Node]) -> None:
+    with node.graph.inserting_after(node):
+        twin = node.graph.node_copy(node)
+    for user in [user for user in node.users if user in in_backward and user not in eager]:
+        readers = [user] if not is_view(user) else list(users_of(user))
+        if not any(reader in eager or reader.op == "output" for reader in readers):
+            user.replace_input_with(node, twin)
+
+
+def _view_sizes(node: fx.Node) -> list[fx.Node]:
+    """The symbolic sizes that it takes to make a view from its base."""
+    return [*node.all_input_nodes[1:], *_view_sizes(node.all_input_nodes[0])] if is_view(node) else []
+
+
+def _nbytes(node: fx.Node) -> int:
+    return sum(
+        math.prod(map(symbolic.seen, tensor.shape)) * tensor.dtype.itemsize for tensor in tensors_of(node)
+    )
+
+
+def can_copy(node: fx.Node) -> bool:
+    """A copy keeps its source's strides, and so its gaps, but not its place in a storage."""
+    return all(map(is_plain, tensors_of(node))) and not _is_addressed_directly(node)
+
+
+def _copying_cost(node: fx.Node, is_reduced: bool) -> int:
+    if not can_copy(node):
+        return UNWANTED
+    (traced,) = tensors_of(node)
+    sizes, strides = (list(map(symbolic.seen, each)) for each in (traced.shape, traced.stride()))
+    cost = _nbytes(node) * 2 * ACCESS + span(sizes, strides) * traced.dtype.itemsize * HELD
+    # A tie goes to the computed value, unless a long row would have to be read a second time to store it.
+    return cost - math.prod(sizes) * NORMALIZING * RECOMPUTED if is_reduced else cost + 1
+
+
+def _is_addressed_directly(node: fx.Node) -> bool:
+    views = filter(is_view, node.users)
+    return any("as_strided" in schemas.name_of(user.target) for user in node.users) or any(
+        map(_is_addressed_directly, views)
+    )
+
+
+def _is_checkpointed(node: fx.Node) -> bool:
+    return joint.must_recompute(node) and bool(tensors_of(node))
+
+
+class _Cut:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        forward: set[fx.Node],
+        backward: set[fx.Node],
+        eager: Collection[fx.Node],
+        limits: Limits,
+    ) -> None:
+        self.graph, self.forward, self.eager, self.limits = graph, forward, eager, limits
+        self.late: set[fx.Node] = set()  # these can only run in the backward
+        self.depth: dict[fx.Node, int] = {}  # eager calls on the longest path to each node
+        for node in graph.nodes:
+            sources = node.all_input_nodes
+            opaque = node in eager and bool(tensors_of(node))
+            self.depth[node] = max((self.depth[each] for each in sources), default=0) + opaque
+            movable = node not in limits.only_in_forward
+            tied = node in backward or (opaque and movable) or not self.late.isdisjoint(sources)
+            if tied and node not in forward and node.op != "output":
+                self.late.add(node)
+        writes = [node for node in forward if schemas.is_mutable(node.target)]
+        self.overwritten = schemas.written_placeholders(graph) | {node.args[0] for node in writes}
+        wanted = [each for node in graph.nodes if node in self.late for each in node.all_input_nodes]
+        self.needed = [
+            node
+            for node in dict.fromkeys([*wanted, *(n for n in graph.nodes if n in backward)])
+            if node not in self.late and node.op != "output"
+        ]
+        operands = (
+            base_of(each)
+            for node in self.late
+            if node in eager and tensors_of(node)
+            for each in node.all_input_nodes
+        )
+        self.read_by_eager = {
+            node
+            for node in operands
+            if node in forward and self.can_save(node) and not _is_checkpointed(node)
+        } - self.made_from_little()
+
+    def made_from_little(self) -> set[fx.Node]:
+        """Large values, such as attention's mask, that are better written again than held."""
+        sources: dict[fx.Node, int] = {}
+        for node in self.graph.nodes:
+            fused = node in self.forward and self.is_cheap(node)
+            sources[node] = sum(map(sources.__getitem__, node.all_input_nodes)) if fused else _nbytes(node)
+        return {node for node in self.forward if _nbytes(node) >= max(sources[node] * LITTLE, WORTH_A_KERNEL)}
+
+    def is_fused(self, node: fx.Node) -> bool:
+        source = node.all_input_nodes[0] if node.target is operator.getitem else node
+        return source.op == "call_function" and source not in self.eager
+
+    def can_save(self, node: fx.Node) -> bool:
+        traced = node.meta.get("val")
+        held = not isinstance(traced, list | tuple) and node.op != "get_attr" and node not in self.overwritten
+        return held and (joint.must_save(node) or not is_view(node))
+
+    def is_shared_widely(self, node: fx.Node) -> bool:
+        """Kernels on both sides of an eager call use it: it is stored, and recomputing would reach far."""
+        users = [user for user in users_of(node) if user in self.forward]
+        return len(users) > 1 and any(
+            self.depth[user] > self.depth[node] and user not in self.eager for user in users
+        )
+
+    def can_recompute(self, node: fx.Node) -> bool:
+        if node.op != "call_function" or joint.must_save(node):
+            return node.op == "get_attr"
+        if not tensors_of(node) or node in self.limits.only_in_forward:
+            return False
+        if is_view(node) or joint.must_recompute(node) or node not in self.forward:
+            return True
+        if node.target is operator.getitem:
+            return joint.must_recompute(node.all_input_nodes[0])
+        return self.is_cheap(node) and not self.is_shared_widely(node)
+
+    def is_cheap(self, node: fx.Node) -> bool:
+        cheap = node.target not in LOWERINGS or LOWERINGS[node.target].recomputable
+        return cheap and self.is_fused(node) and not schemas.is_mutable(node.target)
+
+    def feeds_a_reduction(self, node: fx.Node) -> bool:
+        reached, pending = set(), [node]
+        while pending:
+            for user in users_of(pending.pop()):
+                if user in self.forward and self.is_fused(user) and user not in reached:
+                    if not self.is_cheap(user):
+                        return True
+                    reached.add(user)
+                    pending.append(user)
+        return False
+
+    def saving_cost(self, node: fx.Node) -> int:
+        if not self.can_save(node):
+            return UNSAVABLE
+        if _is_checkpointed(node):
+            return UNWANTED + _nbytes(node)
+        if node in self.limits.only_as_copies:
+            return _copying_cost(node, self.feeds_a_reduction(node))
+        users = [user for user in users_of(node) if user in self.forward or user.op == "output"]
+        kept = (
+            node.op == "placeholder"
+            or node in self.read_by_eager
+            or any(user.op == "output" for user in users)
+        )
+        stored = (
+            kept
+            or not self.is_fused(node)
+            or any(user in self.eager for user in users)
+            or self.is_shared_widely(node)
+        )
+        return _nbytes(node) * (ACCESS * (2 - stored) + HELD * (not kept))
+
+    def recomputing_cost(self, node: fx.Node) -> int:
+        if not self.can_recompute(node):
+            return UNSAVABLE * 2
+        if is_view(node) or node not in self.forward or not tensors_of(node):
+            return 0
+        return (
+            _nbytes(node) * 2 * ACCESS
+            if node in self.eager
+            else _nbytes(node) // tensors_of(node)[0].dtype.itemsize * RECOMPUTED
+        )
+
+    def solve(self) -> tuple[set[fx.Node], set[fx.Node]]:
+        """The nodes to save, and those to run again."""
+        # Each node is an edge from its operands, which have this number, to its result, which has the next.
+        number = {node: 2 * position for position, node in enumerate(self.graph.nodes)}
+        source, sink = -1, -2
+        network = networkx.DiGraph()
+        network.add_nodes_from([source, sink])
+        wanted: list[fx.Node] = []
+        for node in self.needed:
+            readers = [user for user in node.users if user in self.late]
+            at_hand = (
+                readers and base_of(node) in self.read_by_eager and all(r in self.eager for r in readers)
+            )
+            wanted += _view_sizes(node) if at_hand else [node]
+        network.add_edges_from((number[node] + 1, sink) for node in wanted)
+        pending = list(dict.fromkeys([*self.needed, *wanted]))
+        seen = set(pending)
+        while pending:
+            node = pending.pop()
+            network.add_edge(number[node], number[node] + 1, capacity=self.saving_cost(node))
+            network.add_edge(source, number[node], capacity=self.recomputing_cost(node))
+            for operand in node.all_input_nodes if self.can_recompute(node) else ():
+                network.add_edge(number[operand] + 1, number[node])
+                if operand not in seen:
+                    pending.append(operand)
+                    seen.add(operand)
+        _, (early, _) = networkx.minimum_cut(network, source, sink, flow_func=networkx.flow.boykov_kolmogorov)
+        saved = {node for node in seen if number[node] in early and number[node] + 1 not in early}
+        return saved, {node for node in seen if number[node] not in early}

@@ -1,0 +1,68 @@
+"""The ops that rewriting adds to a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxfuse._compat.rewriting_triton import triton_launches
+from fxfuse.backends.triton.interpreter.user_kernels import interpret
+
+_library = torch.library.Library("fxfuse", "FRAGMENT")
+
+
+def with_gradient_of(value: Tensor, source: Tensor) -> Tensor:
+    """`value`, whose gradient goes to `source`. What only `source`'s own value needs is never computed."""
+    return torch.ops.fxfuse.with_gradient_of.default(value, source)
+
+
+class _WithGradientOf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, source: Tensor) -> Tensor:
+        # Not `detach`, whose views AOTAutograd would hand back with no gradient.
+        return torch.ops.aten._unsafe_view.default(value, value.shape)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        return None, grads[0]
+
+
+# AOTAutograd traces through this, and then drops whatever of `source` the backward doesn't read.
+_library.define("with_gradient_of(Tensor(a) value, Tensor source) -> Tensor(a)")
+_library.impl("with_gradient_of", _WithGradientOf.apply, "CompositeImplicitAutograd")
+
+# Replacements that launch Triton kernels can't be traced, so the graph calls them by name.
+_launchers: dict[str, Callable[[list[Tensor], list[int]], Tensor]] = {}
+_names: dict[Any, str] = {}
+
+
+def register_launcher(key: Any, label: str, launcher: Callable[[list[Tensor], list[int]], Tensor]) -> str:
+    if not _names:  # not at import, as it walks the stack and every loaded module
+        torch.library.register_fake("fxfuse::triton_replacement", _pretend_to_launch, lib=_library)
+    name = _names.setdefault(key, f"{label} #{len(_names)}")
+    _launchers.setdefault(name, launcher)
+    return name
+
+
+def run_with_kernels(function: Callable[[], Tensor], on_gpu: bool) -> Tensor:
+    """Call a function that may launch Triton kernels. Without a GPU, they run in Triton's interpreter."""
+    if on_gpu:
+        return function()
+    with triton_launches(interpret):
+        return function()
+
+
+def _launch(name: str, tensors: list[Tensor], sizes: list[int]) -> Tensor:
+    return run_with_kernels(lambda: _launchers[name](tensors, sizes), any(each.is_cuda for each in tensors))
+
+
+def _pretend_to_launch(name: str, tensors: list[Tensor], sizes: list[int]) -> Tensor:
+    with triton_launches(lambda *launch: None):
+        return _launchers[name](tensors, sizes)
+
+
+_library.define("triton_replacement(str name, Tensor[] tensors, SymInt[] sizes) -> Tensor")
+_library.impl("triton_replacement", _launch, "CompositeExplicitAutograd")

@@ -1,0 +1,88 @@
+"""Running a whole-graph pass, and keeping the graph's example values true afterwards."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch import Tensor, fx
+
+from fxfuse._compat.rewriting import faking, is_plain
+from fxfuse.frontend.rewrite.definitions import Pass
+from fxfuse.frontend.rewrite.facts import Facts, Kind, value_of
+from fxfuse.frontend.rewrite.pattern import run_node
+from fxfuse.frontend.rewrite.site import current_site
+
+
+class BuiltinPass(Pass):
+    """A pass that edits the graph through its facts, which saves walking it again."""
+
+    numerics = "exact"
+
+    def apply(self, graph: fx.Graph) -> bool:
+        site = current_site()
+        assert site is not None and site.facts.graph is graph
+        return self.edit(site.facts)
+
+    def edit(self, facts: Facts) -> bool:
+        raise NotImplementedError
+
+
+def run_pass(step: Pass, facts: Facts) -> bool:
+    graph = facts.graph
+    if isinstance(step, BuiltinPass):
+        return step.apply(graph)
+    before = {node: _call(node) for node in graph.nodes}
+    try:
+        changed = step.apply(graph)
+        edited = list(before.items()) != [(node, _call(node)) for node in graph.nodes]
+        if edited:
+            graph.lint()
+            _refresh(facts, before)
+            facts.walk()
+    except Exception as error:
+        raise RuntimeError(f"pass {step.name!r} failed: {type(error).__name__}: {error}") from error
+    return bool(changed) or edited
+
+
+def snapshot(graph: fx.Graph) -> int:
+    """A hash of what a graph computes, whatever its nodes are called."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    rows = [(node.target, fx.map_arg((node.args, node.kwargs), lambda x: [position[x]])) for node in position]
+    return hash(repr(rows))
+
+
+def _call(node: fx.Node) -> tuple[Any, ...]:
+    return node.op, node.target, repr((node.args, node.kwargs))
+
+
+def _refresh(facts: Facts, before: dict[fx.Node, Any]) -> None:
+    """Work out the values of the nodes that a pass added or changed, and of those that depend on them."""
+    nodes = list(facts.graph.nodes)
+    like = next((value for node in before if is_plain(value := value_of(node))), None)
+    region = facts.start
+    dirty: set[fx.Node] = set()
+    for node in nodes if like is not None else ():
+        old = facts.info.get(node)
+        region = old.region if old else region
+        edited = before.get(node) != _call(node)
+        if node.op in ("call_function", "call_method") and (
+            edited or dirty.intersection(node.all_input_nodes)
+        ):
+            # An op that can't be read isn't run again: rules keep away from it anyway.
+            if old is None or (old.kind is not Kind.OPAQUE and old.call) or (edited and old.call):
+                with region.entered(), faking(like):
+                    node.meta["example_value"] = run_node(node, value_of)
+                dirty.add(node)
+        elif node.op == "get_attr" and old is None:
+            node.meta["example_value"] = _attribute(node, like)
+        if old is None and node.users:
+            source = next(iter(node.users))
+            node.meta.setdefault("stack_trace", source.meta.get("stack_trace"))
+        if old and old.kind is Kind.EFFECT:
+            region = facts.region_after(node, region)
+
+
+def _attribute(node: fx.Node, like: Any) -> Any:
+    value = operator.attrgetter(str(node.target))(node.graph.owning_module)
+    return like.fake_mode.from_tensor(value, static_shapes=True) if isinstance(value, Tensor) else value

@@ -1,0 +1,277 @@
+"""Putting a replacement in a match's place: whole, or not at all."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from fxfuse._compat import rewriting as compat
+from fxfuse._compat.rewriting_triton import triton_launches
+from fxfuse._compat.storage import storage_of
+from fxfuse.frontend.rewrite import ops
+from fxfuse.frontend.rewrite.canonicalize import has_tag
+from fxfuse.frontend.rewrite.definitions import Rule
+from fxfuse.frontend.rewrite.facts import Facts, Kind, call_of, tensors_in, value_of
+from fxfuse.frontend.rewrite.guards import Miss, NoGradient, describe
+from fxfuse.frontend.rewrite.match import Match
+from fxfuse.frontend.rewrite.record import Recorder
+from fxfuse.ir.symbolic import slowest_first
+
+# What tells where a node came from. AOTAutograd and the generated kernels carry these along.
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+# Besides pointwise ops and reductions, these read any layout and never return a view.
+_READERS = ("matmul", "linear", "addmm", "baddbmm", "cat", "softmax", "log_softmax", "layer_norm")
+
+
+class Patch:
+    """The replacement's nodes. They stand before the match's root, unused until `commit`."""
+
+    def __init__(self, rule: Rule, match: Match, facts: Facts) -> None:
+        self.rule, self.match, self.facts = rule, match, facts
+        self.root, self.old = match.root, value_of(match.root)
+        self.inputs, self.region = match.inputs(), facts.info[match.root].region
+        differentiable = any(each.requires_grad for each in self._input_tensors())
+        self.needs_grad = self.region.grad and differentiable and bool(getattr(self.old, "requires_grad", 0))
+        self.keeps = rule.keep_gradient and self.needs_grad
+        self.dying = {self.root} if self.keeps else match.dying()
+        self.launches = False
+        self._before = self.root.prev
+        self.result = self.root
+
+    def build(self) -> None:
+        """Raises Miss, or whatever the replacement raises, and then leaves the graph as it was."""
+        self._check_match()
+        try:
+            with self.facts.graph.inserting_before(self.root), self.region.entered(), compat.faking(self.old):
+                self._record()
+            self._check_autocast()
+            self._check_promotion()
+        except BaseException:
+            self.discard()
+            raise
+
+    def nodes(self) -> list[fx.Node]:
+        found, node = [], self._before.next
+        while node is not self.root:
+            found.append(node)
+            node = node.next
+        return found
+
+    def discard(self) -> None:
+        for node in reversed(self.nodes()):
+            self.facts.graph.erase_node(node)
+
+    def commit(self) -> list[fx.Node]:
+        """Returns the new nodes."""
+        facts, root, result, nodes = self.facts, self.root, self.result, self.nodes()
+        facts.adopt(nodes, self.region)
+        if self.keeps:
+            with facts.graph.inserting_after(root):
+                result = facts.graph.call_function(torch.ops.fxfuse.with_gradient_of.default, (result, root))
+            with compat.faking(self.old), torch.enable_grad():
+                result.meta["example_value"] = result.target(value_of(self.result), self.old)  # type: ignore
+            facts.adopt([result], self.region)
+            nodes.append(result)
+            facts.retire(root)
+        for node in nodes:
+            node.meta.update({key: root.meta[key] for key in _PROVENANCE if key in root.meta})
+        facts.replace(root, result, keep=result)
+        unused = [node for node in nodes if facts.info[node].kind is Kind.PURE]
+        for node in sorted({*unused, *self.dying}, reverse=True):
+            if not node.users:
+                facts.erase(node)
+        return [node for node in nodes if node in facts.info]
+
+    def _input_tensors(self) -> list[Tensor]:
+        return tensors_in([value_of(node) for node in self.inputs])
+
+    def _check_match(self) -> None:
+        facts, nodes = self.facts, self.match.nodes
+        if not isinstance(self.old, Tensor):
+            raise Miss("the pattern's result is not one tensor")
+        if not all(compat.is_plain(each) and not each.is_complex() for each in self._input_tensors()):
+            raise Miss("an operand is complex, sparse or of a tensor subclass")
+        if any(storage.stale for node in (*nodes, *self.inputs) for storage in facts.storages(node)):
+            raise Miss("one of its tensors has its shape or requires_grad changed in place")
+        if self.rule.exclusive and (used := set(nodes) - self.match.dying()):
+            raise Miss(f"{min(used)} is needed elsewhere too")
+        for node in nodes:
+            if facts.info[node].kind is Kind.RANDOM and (
+                self.rule.numerics != "relaxed" or node not in self.dying
+            ):
+                raise Miss(f"{node} draws random numbers, which only a relaxed rule may take over")
+        for node in self.inputs:
+            if not any(storage.last_write for storage in facts.storages(node)):
+                continue
+            for user in node.users:
+                info = facts.info[user]
+                overwrites = info.kind is Kind.OVERWRITE and info.call and info.call.args[0] is node
+                if overwrites and user < self.root and user not in self.dying:
+                    raise Miss(f"{user} overwrites {node}, which the replacement would read")
+
+    def _record(self) -> None:
+        recorder = Recorder(self.facts.graph, self.inputs)
+        with recorder, triton_launches(self._note_launch):
+            detached = {node: _detach(value_of(node)) for node in self.inputs} if self.keeps else {}
+            new = self.rule.replacement(**self.match.values(lambda node: detached.get(node, value_of(node))))
+        if not isinstance(new, Tensor):
+            raise TypeError(f"a replacement must return a tensor, not {new!r}")
+        if self.launches:
+            self.discard()
+            recorder = Recorder(self.facts.graph, self.inputs)
+            with recorder:
+                new = self._call_by_name(new)
+        self._check_result(new, recorder)
+        fix = self._fix_for(new)
+        with recorder:
+            new = fix(new)
+        self.result = recorder.node_of(new)
+
+    def _note_launch(self, *launch: Any) -> None:
+        self.launches = True
+
+    def _call_by_name(self, new: Tensor) -> Tensor:
+        """The whole replacement as one op. Only a rule's own source says what its kernels read and write."""
+        if self.needs_grad and not self.keeps:
+            raise NoGradient("a Triton kernel has no gradient")
+        if any(storage_of(new) == storage_of(each) for each in self._input_tensors()):
+            raise Miss("a replacement that launches a Triton kernel must return a new tensor")
+        tensors = [node for node in self.inputs if isinstance(value_of(node), Tensor)]
+        sizes = [node for node in self.inputs if isinstance(value_of(node), torch.SymInt)]
+        if len(tensors) + len(sizes) < len(self.inputs):
+            raise Miss("a Triton kernel cannot be given a float that changes between calls")
+        replacement, slots = self.rule.replacement, {node: _Slot(i) for i, node in enumerate(tensors + sizes)}
+        template = self.match.values(slots.__getitem__)
+
+        def launcher(tensors: list[Tensor], sizes: list[int]) -> Tensor:
+            given: list[Any] = [*tensors, *sizes]
+            filled: Any = fx.node.map_aggregate(template, lambda x: given[x] if type(x) is _Slot else x)
+            return replacement(**filled)
+
+        label = f"{self.rule.name} {describe(new)} strides {new.stride()}"
+        name = ops.register_launcher((self.rule, label, repr(template)), label, launcher)
+        values = [_detach(value_of(node)) for node in tensors], [value_of(node) for node in sizes]
+        return torch.ops.fxfuse.triton_replacement.default(name, *values)
+
+    def _check_result(self, new: Tensor, recorder: Recorder) -> None:
+        old = self.old
+        if new.dtype != old.dtype or not _known_equal(new.shape, old.shape):
+            raise Miss(f"the replacement gives {describe(new)} where the pattern gives {describe(old)}")
+        if new.device != old.device or not compat.is_plain(new):
+            raise Miss(f"the replacement gives a {new.layout} tensor on {new.device}, not on {old.device}")
+        if self.keeps or new is old:
+            return
+        if not self.needs_grad:
+            if new.requires_grad and (not old.requires_grad or id(new) in map(id, self._input_tensors())):
+                raise Miss("the replacement would pass on a gradient that the pattern stops")
+        elif recorder.no_gradient:
+            raise NoGradient(recorder.no_gradient)
+        elif not new.requires_grad:
+            raise Miss("a gradient is needed here, and the replacement stops it")
+        elif self.nodes():
+            for node in self.inputs:
+                writes = [
+                    storage for storage in self.facts.storages(node) if storage.written_after(self.root)
+                ]
+                if writes and node not in self._overwritten():
+                    raise Miss(f"the backward may need {node}, which {writes[0].last_write} overwrites")
+
+    def _overwritten(self) -> list[fx.Node]:
+        """The nodes whose storage the match itself takes over."""
+        calls = [self.facts.info[node].call for node in self.dying]
+        return [call.args[0] for call in calls if call and call.inplace]
+
+    def _fix_for(self, new: Tensor) -> Callable[[Tensor], Tensor]:
+        """What must be done to `new` so that it has the old value's strides, and aliases as that did."""
+        facts, old, root = self.facts, self.old, self.root
+        home, storage = facts.storage(old), facts.storage(new)
+        if new is old and not self.keeps and not self._overwritten():
+            return lambda x: x  # the pattern returned its argument itself
+        same_layout = _known_equal(new.stride(), old.stride())
+        inputs = self._input_tensors()
+        bare = any(new is each for each in inputs)
+        # A node of its own keeps the result a distinct object, and sums its gradients in eager's order.
+        uses = len(root.users) + sum(len(node.users) - 1 for node in self.inputs if value_of(node) is new)
+        distinct = bare and (home.escapes or (self.needs_grad and uses > 2))
+        keep = (lambda x: x.view_as(x)) if distinct else (lambda x: x)
+        same_place = _known_equal([new.storage_offset()], [old.storage_offset()])
+        if storage_of(new) == storage_of(old) and same_layout and same_place and not self.keeps:
+            return keep
+
+        exposed = (
+            home.escapes or home.written_after(root) or (home.lent and facts.may_change_after(home, root))
+        )
+        others = {*self.inputs, *self.match.nodes} - self.dying - {*self._overwritten()}
+        if exposed and (not _fills_storage(old) or any(home in facts.storages(node) for node in others)):
+            raise Miss(f"{root} is a view that is returned or written to, so it must keep its storage")
+        if not compat.is_dense(old):
+            if not same_layout and not (self._only_read() and slowest_first(new) == slowest_first(old)):
+                raise Miss(f"{root} is not dense, and its users may depend on its strides")
+            same_layout = True
+        borrowed = any(storage is facts.storage(each) for each in inputs)
+        copy = borrowed and (exposed or self.keeps or facts.may_change_after(storage, root))
+        copy |= exposed and not _fills_storage(new)
+        # The replacement's last op may have saved its result for the backward.
+        copy |= self.needs_grad and not self.keeps and home.written_after(root)
+        if same_layout and not copy:
+            return keep
+        if bare and facts.op(root) == "clone":
+            raise Miss("this copy is needed")
+        if same_layout and compat.is_dense(new):
+            return lambda x: x.clone()
+        if _known_equal(old.stride(), compat.contiguous_strides(old.shape)):
+            return lambda x: x.clone(memory_format=torch.contiguous_format)
+        return lambda x: x.new_empty_strided(old.shape, old.stride()).copy_(x)
+
+    def _only_read(self) -> bool:
+        names = [self.facts.op(user) for user in self.root.users]
+        return all(op in _READERS or has_tag(op, "pointwise") or has_tag(op, "reduction") for op in names)
+
+    def _check_autocast(self) -> None:
+        """Autocast picks a dtype for each op, so it may treat the pattern and the replacement unequally."""
+        if not self.region.autocast or self.rule.numerics == "relaxed":
+            return
+        before, after = (
+            {each.dtype for node in nodes for each in tensors_in(value_of(node)) if each.is_floating_point()}
+            for nodes in ([*self.match.nodes, *self.inputs], self.nodes())
+        )
+        if not after <= before or (self.rule.numerics == "exact" and len(before) > 1):
+            raise Miss("autocast changes the dtype of its ops")
+
+    def _check_promotion(self) -> None:
+        """In `a + (b + c)` for `(a + b) + c`, two half-precision operands may meet before a wider one."""
+        floats = {each.dtype for each in self._input_tensors() if each.is_floating_point()}
+        if self.rule.numerics != "reorder" or len(floats) < 2:
+            return
+        narrowest = min(each.itemsize for node in self.match.nodes for each in tensors_in(value_of(node)))
+        for node in self.nodes():
+            call, value = call_of(node), value_of(node)
+            adds = call and call.op in ("add", "sub") and isinstance(value, Tensor)
+            if adds and value.itemsize < narrowest:
+                raise Miss(f"the replacement would add in {value.dtype}, which is narrower than the pattern")
+
+
+class _Slot(int):
+    """Where a tensor or a dynamic size goes among a rule's arguments."""
+
+    def __repr__(self) -> str:
+        return f"${int(self)}"
+
+
+def _detach(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
+
+
+def _known_equal(a: Any, b: Any) -> bool:
+    return len(a) == len(b) and statically_known_true(sym_eq(tuple(a), tuple(b)))
+
+
+def _fills_storage(x: Tensor) -> bool:
+    return compat.is_dense(x) and _known_equal(
+        [x.untyped_storage().nbytes()], [math.prod(x.shape) * x.itemsize]
+    )

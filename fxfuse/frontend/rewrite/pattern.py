@@ -1,0 +1,90 @@
+"""A pattern: ordinary torch code, run once on proxies."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import fx
+
+from fxfuse.frontend.rewrite.canonicalize import ARITHMETIC, COMMUTATIVE, Call, kind_of, spell
+
+_METADATA = {"dtype", "device", "shape", "ndim", "size", "dim", "numel"}
+
+
+class Pattern:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        graph = fx.Graph()
+        tracer = fx.proxy.GraphAppendingTracer(graph)
+        names = inspect.signature(function).parameters
+        try:
+            result = function(**{name: fx.Proxy(graph.placeholder(name), tracer) for name in names})
+        except (TypeError, RuntimeError, fx.proxy.TraceError) as error:
+            raise TypeError(
+                f"a pattern must be straight-line torch code on its arguments: {error}"
+            ) from error
+        if not isinstance(result, fx.Proxy) or result.node.op == "placeholder":
+            raise TypeError("a pattern must return one tensor, which it computes from its arguments")
+        self.function = function
+        self.root: fx.Node = result.node
+        for node in reversed(graph.nodes):
+            if not node.users and node is not self.root:
+                graph.erase_node(node)
+        self.variables: list[str] = [str(node.target) for node in graph.find_nodes(op="placeholder")]
+        self.derived: set[fx.Node] = set()  # such as `x.dtype`: worked out once the rest has matched
+        self.calls: dict[fx.Node, Call] = {}
+        for node in graph.nodes:
+            if node.op == "placeholder":
+                continue
+            call = spell(node.op, node.target, node.args, node.kwargs)
+            inputs = node.all_input_nodes
+            if (call and call.op in _METADATA) or (inputs and self.derived.issuperset(inputs)):
+                self.derived.add(node)
+            elif call is None:
+                raise TypeError(
+                    f"a pattern cannot call {node.target}, which is not a torch op or a custom op"
+                )
+            else:
+                self.calls[node] = call
+        if self.root not in self.calls:
+            raise TypeError("a pattern must return a tensor")
+        self.op = self.calls[self.root].op
+        # A quick first test, against `Facts.marks`.
+        root = self.calls[self.root]
+        self.marks: set[Any] = {
+            self.calls[node].op for node in self.root.all_input_nodes if node in self.calls
+        }
+        self.marks |= {x for x in root.args if root.op in ARITHMETIC and type(x) in (int, float) and x == x}
+
+    @functools.cached_property
+    def forms(self) -> dict[fx.Node, list[dict[Any, Any]]]:
+        return {node: self._forms(call) for node, call in self.calls.items()}
+
+    def _forms(self, call: Call) -> list[dict[Any, Any]]:
+        """Every way to name a call's arguments, with its operands in either order where that is the same."""
+        forms = call.forms(lambda arg: "any" if isinstance(arg, fx.Node) else kind_of(arg))
+        swap = ("dim0", "dim1") if call.op == "transpose" else ("self", "other")
+        if call.op in COMMUTATIVE or call.op == "transpose":
+            same = [form for form in forms if form.get("alpha", 1) == 1 and all(key in form for key in swap)]
+            forms += [{**form, swap[0]: form[swap[1]], swap[1]: form[swap[0]]} for form in same]
+        return forms
+
+    def evaluate(self, values: Mapping[str, Any], node: fx.Node | None = None) -> Any:
+        """The value of the pattern, or of one of its nodes, for these values of its variables."""
+        done: dict[fx.Node, Any] = {}
+
+        def value(node: fx.Node) -> Any:
+            if node not in done:
+                done[node] = values[str(node.target)] if node.op == "placeholder" else run_node(node, value)
+            return done[node]
+
+        return value(node or self.root)
+
+
+def run_node(node: fx.Node, value: Callable[[fx.Node], Any]) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)

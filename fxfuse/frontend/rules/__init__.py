@@ -1,0 +1,37 @@
+"""The built-in rules and passes. They use the interface that docs/rules.md describes."""
+
+from typing import Any
+
+from fxfuse.frontend.rewrite.definitions import CLASSES, Pass, Rule
+from fxfuse.frontend.rules import cleanup, concatenation, einsum, matmul, passes, strength
+from fxfuse.options import Options, check_choice
+
+BUILTIN: list[Rule | Pass] = [
+    *passes.PASSES,
+    *cleanup.RULES,
+    *concatenation.RULES,
+    *einsum.RULES,
+    *matmul.RULES,
+    *strength.RULES,
+]
+
+
+def steps_for(options: Options) -> list[Rule | Pass]:
+    """The rules and passes that these options turn on."""
+    steps = list({id(step): step for step in (*map(as_step, options.rules), *BUILTIN)}.values())
+    for name in options.disable:
+        check_choice("rule to disable:", name, [step.name for step in steps])
+    return [
+        step
+        for step in steps
+        if step.name not in options.disable and (options.fast or step.numerics != "relaxed")
+    ]
+
+
+def as_step(step: Any) -> Rule | Pass:
+    if isinstance(step, type) and issubclass(step, Pass):
+        step = step()
+    if not isinstance(step, Rule | Pass):
+        raise ValueError(f"option 'rules' takes functions decorated with @rule, and passes, not {step!r}")
+    check_choice(f"numerics of {step.name!r}:", step.numerics, CLASSES)
+    return step

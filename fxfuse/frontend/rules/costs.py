@@ -1,0 +1,36 @@
+"""Estimates, in bytes moved, for the rules that don't always pay."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor, fx
+
+from fxfuse.frontend.rewrite.canonicalize import has_tag
+from fxfuse.frontend.rewrite.facts import tensors_in, value_of
+from fxfuse.frontend.rewrite.site import Site
+from fxfuse.ir.symbolic import size_hint
+
+# These become generated kernels too, although ATen tags them as neither pointwise nor reductions.
+_FUSED = {"to", "softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "gelu", "silu", "glu"}
+
+
+def nbytes(x: Tensor) -> float:
+    """NaN for a size that depends on data, so that no comparison finds that a rule pays."""
+    sizes = map(size_hint, x.shape)
+    return x.itemsize * math.prod(math.nan if size is None else size for size in sizes)
+
+
+def fuses(site: Site, node: fx.Node) -> bool:
+    op = site.facts.op(node)
+    tensors = tensors_in(value_of(node))
+    if not (tensors and site.backend.fuses_on(tensors[0].device)):
+        return False
+    return op in _FUSED or has_tag(op, "pointwise") or has_tag(op, "reduction")
+
+
+def feeds_only_kernels(site: Site, node: fx.Node) -> bool:
+    """Whether everything that reads this value, perhaps through views, is generated code."""
+    storages = site.facts.storages(node)
+    views = lambda user: bool(set(site.facts.storages(user)) & set(storages))
+    return all(fuses(site, user) or (views(user) and feeds_only_kernels(site, user)) for user in node.users)

@@ -1,0 +1,65 @@
+"""The forms that a kernel can take.
+
+- Elementwise: every store covers every axis.
+- A reduction over one set of axes: a store covers every axis, or those that are left.
+- Rows and columns: reductions along a row that stays in registers, and others over all the rows.
+  Nothing in the kernel can use a column's total, but to finish and store it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from fxfuse.ir.backend import Backend
+from fxfuse.ir.expr import Expr, in_order, walk
+from fxfuse.ir.index import extent
+from fxfuse.ir.sizes import power_of_two_above
+from fxfuse.ir.steps import Kernel, volume
+from fxfuse.ir.traffic import fast_axes
+
+# These bound registers and compile time. The largest regions in real models have about a hundred ops.
+MOST_ACCESSES = 48
+MOST_NODES = 256
+
+
+def fusion_illegal_reason(kernel: Kernel, backend: Backend) -> str | None:
+    """Why one kernel can't compute these stores."""
+    sets = kernel.reduced
+    covers = {kernel.axes} | {kernel.axes - over for over in sets}
+    if len(sets) > 1 and (len(sets) > 2 or not sets <= covers):
+        return "they reduce over different axes"
+    if any(store.axes not in covers for store in kernel.stores):
+        return "one is broadcast into the other"
+    if len(sets) == 2:
+        row = row_of(kernel)
+        if row is None:
+            return "each waits for a reduction across the other's"
+        static = all(isinstance(extent(each), int) for each in row)
+        strided = any(each not in row for each in fast_axes(kernel))
+        if not static or strided or not backend.row_fits(kernel, row, power_of_two_above(volume(row))):
+            return "the row doesn't fit in registers beside the column totals"
+    return None
+
+
+def oversized(kernel: Kernel) -> str | None:
+    large = len(kernel.accesses) > MOST_ACCESSES or len(kernel.origins) > MOST_NODES
+    return "the kernel would be too large" if large else None
+
+
+def row_of(kernel: Kernel) -> frozenset[Expr] | None:
+    """Of a kernel's two sets of reduced axes, the one to be held in registers."""
+
+    def can_be_last(over: frozenset[Expr]) -> bool:
+        users = [each.args[0] for each in kernel.reductions]
+        users += [x for store in kernel.stores if store.axes & over for x in (store.address, store.value)]
+        return not any(each.attr[1] == over for x in users for each in x.reductions)
+
+    fast = set(fast_axes(kernel)[:1])
+    first, second = sorted(kernel.reduced, key=lambda over: (not over & fast, in_order(over)[0].serial))
+    return first if can_be_last(second) else second if can_be_last(first) else None
+
+
+def frontier(roots: Sequence[Expr], wanted: Callable[[Expr], bool]) -> list[Expr]:
+    """The outermost expressions that are `wanted`."""
+    outside = walk(roots, wanted)
+    return list(dict.fromkeys(filter(wanted, [*roots, *(arg for x in outside for arg in x.args)])))

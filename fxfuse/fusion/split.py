@@ -1,0 +1,169 @@
+"""Splits a reduction that has too few rows to fill the device.
+
+The first kernel reduces a chunk in each program, and the second combines the chunks in a fixed order,
+so the result is the same on every run. A third makes the second pass over the data, if there is one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fxfuse.fusion.forms import row_of
+from fxfuse.fusion.materialize import materialize, replaced, statistics
+from fxfuse.ir.backend import Backend
+from fxfuse.ir.dtypes import DTYPES
+from fxfuse.ir.expr import TRUE, Expr, apply, in_order, reduce, walk
+from fxfuse.ir.index import affine, axis, extent, inside, number, substitute, within
+from fxfuse.ir.layouts import memory_order
+from fxfuse.ir.reductions import centred, corrected_mean, floored, row_length, squared_distances
+from fxfuse.ir.sizes import Size, ceil_div, hint, is_early, power_of_two_above, product, symbol
+from fxfuse.ir.steps import Graph, Kernel, Step, Store
+from fxfuse.ir.traffic import nbytes, traffic
+
+
+def split_reductions(graph: Graph, backend: Backend) -> Graph:
+    steps: list[Step] = []
+    for step in graph.steps:
+        steps += _split(step.coalesced(), backend) if isinstance(step, Kernel) else [step]
+    return graph if len(steps) == len(graph.steps) else replace(graph, steps=tuple(steps))
+
+
+def _split(kernel: Kernel, backend: Backend) -> list[Kernel]:
+    if not kernel.reduced:
+        return [kernel]
+    row = row_of(kernel) if len(kernel.reduced) == 2 else None
+    (over,) = kernel.reduced - {row}
+    early = frozenset(x for x in kernel.reductions if x.attr[1] == over and _is_first_pass(x, over))
+
+    def waits(store: Store) -> frozenset[Expr]:
+        return frozenset(x for x in store.value.reductions | store.address.reductions if x.attr[1] == over)
+
+    second_pass = any(waits(store) - early or (waits(store) and store.axes & over) for store in kernel.stores)
+    if (parts := backend.count_parts(kernel, over, row, 1 + second_pass)) < 2:
+        return [kernel]
+    first: list[Store] = []
+    finish: list[Store] = []
+    rest: list[Store] = []
+    for store in kernel.stores:
+        if not store.axes & over and waits(store) <= early:
+            finish.append(store)
+        else:  # memory that the second pass reads must not be overwritten in the first
+            (rest if waits(store) or (second_pass and store.buffer.overwrites) else first).append(store)
+    later = Kernel(tuple(rest))
+    needed = statistics(replace(kernel, stores=(*finish, *first, *rest)), later.roots, early)
+    finish += [store for store in needed.values() if store not in finish]
+    later = later.with_roots(replaced(later.roots, {x: store.load for x, store in needed.items()}))
+    finished = Kernel(tuple(finish)).writes
+    if {v.storage for v in finished} & {v.storage for v in later.reads if v not in finished}:
+        return [kernel]  # the second pass would read what has been overwritten
+    first, later = _share(kernel, first, later, over)
+    partial, finisher = _in_chunks(kernel, first, Kernel(tuple(finish)), over, parts)
+    return [partial.coalesced(), finisher.coalesced(), *(_split(later.coalesced(), backend) if rest else [])]
+
+
+def _is_first_pass(x: Expr, over: frozenset[Expr]) -> bool:
+    found = centred(x)
+    operand = x.args[0] if found is None else found.value
+    return not any(each.attr[1] == over for each in operand.reductions)
+
+
+def _share(
+    kernel: Kernel, first: list[Store], later: Kernel, over: frozenset[Expr]
+) -> tuple[list[Store], Kernel]:
+    """Let the second pass load a value from the first, wherever that moves less than recomputing it."""
+    order = memory_order(kernel, kernel.axes)
+    while later.stores:
+        stored = {store.value: store for store in first if store.is_whole}
+        known = set(walk([x.args[0] for x in kernel.reductions] + list(stored)))
+        choices = [(traffic(later), 0, first, later)]
+        for x in walk(later.roots):
+            if x in known and x.axes == kernel.axes and x.dtype in DTYPES and len(x.loads) > 1:
+                store = stored.get(x) or materialize(kernel, x, order)
+                lighter = later.with_roots(replaced(later.roots, {x: store.load}))
+                extra = [] if x in stored else [store]
+                written = sum(nbytes(each.buffer, each.address) for each in extra)
+                choices.append((traffic(lighter) + written, len(choices), first + extra, lighter))
+        _, rank, first, later = min(choices)
+        if rank == 0:
+            break
+    return first, later
+
+
+def _chunks(axes: Sequence[Expr], parts: int) -> tuple[list[Expr], dict[Expr, Expr], Expr]:
+    """Divides the axes, slowest first: those that tell the parts apart, a substitution, and its guard."""
+    whole: list[Expr] = []
+    for each in axes:
+        size = extent(each)
+        if isinstance(size, int) and size <= parts and each is not axes[-1]:
+            whole.append(each)
+            parts //= size
+            continue
+        if parts < 2:
+            break
+        count, chunk = _divide(size, parts)
+        part = axis(count)
+        index = affine(0, [(part, chunk), (axis(chunk), 1)])
+        return [*whole, *part.axes], {each: within(index, size)}, inside(index, size)
+    return whole, {}, TRUE
+
+
+def _divide(size: Size, parts: int) -> tuple[Size, Size]:
+    """How many chunks, and how long: a multiple of the vector width, and even ones where possible."""
+    if isinstance(size, int):
+        vector = 8 if size >= parts * 64 else 1
+        for count in range(min(parts, size // 2), parts * 2 // 3, -1):
+            if size % (count * vector) == 0:
+                return count, size // count
+        chunk = max(-(-size // (parts * vector)) * vector, 2)
+        return -(-size // chunk), chunk
+    parts = power_of_two_above(parts + 1) // 2
+    length = ceil_div(size, parts * 8) * 8
+    text = f"(({size} + max({length}, 1) - 1) // max({length}, 1))"
+    return symbol(text, -(-hint(size) // max(hint(length), 1)), 0, is_early(size)), length
+
+
+def _in_chunks(
+    kernel: Kernel, first: list[Store], finish: Kernel, over: frozenset[Expr], parts: int
+) -> tuple[Kernel, Kernel]:
+    part_axes, chunked, present = _chunks(memory_order(kernel, over), parts)
+    inner = frozenset().union(*(chunked.get(each, each).axes for each in over)) - set(part_axes)
+    order = [*part_axes, *memory_order(kernel, kernel.axes - over)]
+    partials: dict[Expr, Store] = {}
+
+    def stored(x: Expr) -> Expr:
+        if x not in partials:
+            partials[x] = materialize(kernel, x, order)
+        return partials[x].load
+
+    def combined(x: Expr) -> Expr:
+        found = centred(x)
+        kind = found.kind if found else x.attr[0]
+        (value,) = substitute([found.value if found else x.args[0]], chunked)
+        partial = lambda kind: stored(reduce(kind, value, inner, present))
+        if kind == "sumexp":
+            tops = partial("max")
+            rescaled = partial(kind) * apply("exp", floored(tops) - reduce("max", tops, part_axes))
+            return reduce("sum", rescaled, part_axes)
+        if kind == "mean":
+            weighted = lambda term: reduce("sum", term * chunk_length(x), part_axes)
+            return corrected_mean(partial(kind), weighted, number(row_length(over), x.dtype))
+        if found:
+            (centre,) = replaced([found.centre], {each: combined(each) for each in found.centre.reductions})
+            chunk = found._replace(value=value, centre=centre)
+            return reduce("sum", squared_distances(chunk, inner, present, chunk_length(x), stored), part_axes)
+        return reduce(kind, partial(kind), part_axes)
+
+    def chunk_length(like: Expr) -> Expr:
+        if present is TRUE:
+            return number(row_length(inner), like.dtype)
+        (each,) = chunked
+        (last,) = present.axes & inner
+        left = affine(extent(each), [(part_axes[-1], -extent(last))]).to(like.dtype)
+        others = number(product(extent(other) for other in inner - {last}), like.dtype)
+        return apply("minimum", left, number(extent(last), like.dtype)) * others
+
+    totals = {x: combined(x) for x in in_order(finish.reductions) if x.attr[1] == over}
+    stores = Kernel(tuple(first)).substituted(chunked).stores + tuple(partials.values())
+    fresh = {each: axis(extent(each)) for each in order}  # two kernels never share an axis
+    return Kernel(stores, partial=True), finish.with_roots(replaced(finish.roots, totals)).substituted(fresh)

@@ -1,1 +1,0 @@
-"""Ordered commands over buffers: liveness, in-place reuse and memory layout."""

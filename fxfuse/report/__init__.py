@@ -1,1 +1,0 @@
-"""What users read: plans from `explain`, and timings from `compare`."""

@@ -1,0 +1,1 @@
+"""Front ends on the compiler: `explain`, `why`, `check_rule`, `compare` and the command."""

@@ -1,0 +1,1 @@
+"""`check_rule`: whether a rule keeps its promise."""

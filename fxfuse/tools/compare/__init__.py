@@ -1,0 +1,1 @@
+"""`compare`: timings of several backends, and their reports."""

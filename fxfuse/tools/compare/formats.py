@@ -1,0 +1,138 @@
+"""A comparison as text, Markdown, CSV and JSON, and back from JSON."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import io
+import json
+import os
+import re
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from types import UnionType
+from typing import Any
+
+from tabulate import tabulate
+
+from fxfuse.tools.compare import page, tables
+from fxfuse.tools.compare.result import Comparison
+from fxfuse.tools.compare.tables import Table, printable
+from fxfuse.tools.files import write_whole
+
+FORMAT = 1  # of the JSON. It goes up when a field is removed or changes its meaning.
+
+
+def text_table(table: Table) -> str:
+    return f"{printable(table.title)}\n{_tabulate(table, printable, 'simple')}"
+
+
+def markdown_table(table: Table) -> str:
+    return _tabulate(table, _markdown, "github")
+
+
+def _tabulate(table: Table, escape: Callable[[str], str], style: str) -> str:
+    rows = [[escape(cell) for cell in row] for row in table.rows]
+    return tabulate(rows, [escape(cell) for cell in table.headers], style, disable_numparse=True)
+
+
+def _markdown(text: str) -> str:
+    # An underscore between letters is never emphasis.
+    special = r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])|^[-+]|(?<=^\d)[.)](?= )"
+    special += r"|:(?=//)|(?<=www)\.|\B@|@(?=\S*\.)"  # these would become links
+    return re.sub(special, r"\\\g<0>", printable(text)) if text != "-" else text
+
+
+def text(comparison: Comparison) -> str:
+    header = [(printable(name), printable(value)) for name, value in tables.header(comparison)]
+    parts = [
+        f"{printable(tables.title(comparison))}\n{tabulate(header, tablefmt='plain', disable_numparse=True)}"
+    ]
+    parts += map(text_table, [*tables.summary(comparison), *tables.kernel_times(comparison)])
+    parts.append("\n".join(map(printable, [*tables.faults(comparison), *tables.notes(comparison)])))
+    return "\n\n".join(parts)
+
+
+def markdown(comparison: Comparison) -> str:
+    parts = [f"# {_markdown(tables.title(comparison))}"]
+    parts.append("\n".join(f"- {_markdown(f'{name}: {value}')}" for name, value in tables.header(comparison)))
+    for table in [*tables.summary(comparison), *tables.kernel_times(comparison)]:
+        parts += [f"## {_markdown(table.title)}", markdown_table(table)]
+    remarks = [*tables.faults(comparison), *tables.notes(comparison)]
+    return "\n\n".join([*parts, "## Notes", "\n".join(f"- {_markdown(remark)}" for remark in remarks)]) + "\n"
+
+
+def spreadsheet(comparison: Comparison) -> str:
+    """One row for each arm, in seconds and bytes."""
+    setup, rows = comparison.setup, []
+    for arm in comparison.arms:
+        speedup, (low, high) = comparison.speedup(arm.label), arm.interval or (None, None)
+        row = {"label": arm.label, "correct": arm.correct, "error": arm.error}
+        row |= {"seconds": arm.seconds, "seconds_low": low, "seconds_high": high, "speedup": arm.speedup}
+        for prefix, part, names in [
+            ("speedup_", speedup, ["low", "high", "verdict"]),
+            ("", arm.agreement, ["output_error", "gradient_error"]),
+            ("", arm, ["cold_seconds", "warm_seconds", "peak_bytes"]),
+            ("gpu_", arm.profile, ["seconds", "launches"]),
+            ("plan_", arm.plan, ["launches", "bytes_moved", "peak_bytes"]),
+            ("", arm, ["settings"]),
+            ("", setup, ["subject", "backward", "device", "hardware", "copy_rate", "least_bytes"]),
+        ]:
+            row |= {prefix + name: getattr(part, name, None) for name in names}
+        rows.append({name: _inert(value) for name, value in row.items()})
+    out = io.StringIO()
+    writer = csv.DictWriter(out, list(rows[0]))
+    writer.writeheader()
+    writer.writerows(rows)
+    return out.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    return f"'{value}" if isinstance(value, str) and re.match(r"[\t\r\n]|\s*[=+\-@]", value) else value
+
+
+def to_json(comparison: Comparison) -> str:
+    data = {"format": FORMAT, **dataclasses.asdict(comparison)}
+    for arm, fields in zip(comparison.arms, data["arms"]):
+        fields |= {"correct": arm.correct, "seconds": arm.seconds, "interval": arm.interval}
+    return json.dumps(data, indent=1, allow_nan=False) + "\n"
+
+
+def load(path: str | os.PathLike[str]) -> Comparison:
+    try:
+        data = json.loads(Path(path).read_bytes())  # from bytes, json finds the encoding and skips a BOM
+        if data["format"] != FORMAT:
+            raise ValueError(f"it has format {data['format']!r}, and this version reads {FORMAT}")
+        return _decode(Comparison, data)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is not a JSON report from fxfuse compare: {reason}") from error
+
+
+def _decode(kind: Any, data: Any) -> Any:
+    origin, parameters = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin is UnionType:
+        return None if data is None else _decode(parameters[0], data)
+    if dataclasses.is_dataclass(kind):
+        return origin(
+            **{name: _decode(hint, data[name]) for name, hint in typing.get_type_hints(kind).items()}
+        )
+    if not issubclass(type(data), int | float if origin is float else origin):
+        raise TypeError(f"expected {origin.__name__}, found {type(data).__name__}")
+    return [_decode(parameters[0], item) for item in data] if origin is list else data
+
+
+WRITERS = {".html": page.document, ".json": to_json, ".md": markdown, ".csv": spreadsheet}
+
+
+def writer_for(path: str | os.PathLike[str]) -> Callable[[Comparison], str]:
+    suffix = Path(path).suffix.lower()
+    if suffix not in WRITERS:
+        raise ValueError(f"can't tell the format of {os.fspath(path)!r}: end it in {', '.join(WRITERS)}")
+    return WRITERS[suffix]
+
+
+def save(comparison: Comparison, path: str | os.PathLike[str]) -> None:
+    write_whole(path, writer_for(path)(comparison).encode("utf-8", "backslashreplace"))

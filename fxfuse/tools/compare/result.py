@@ -1,0 +1,183 @@
+"""What `compare` found, as plain data. The JSON report is these fields."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fxfuse.tools.compare.statistics import Estimate, median, ratio
+
+EAGER = "eager"
+
+
+@dataclass(frozen=True)
+class Agreement:
+    correct: bool
+    detail: str  # how close it is, or what is wrong
+    output_error: float | None  # relative, against float64
+    gradient_error: float | None
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    name: str
+    launches: float  # in one call
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What the GPU did in each call."""
+
+    samples: list[float]  # seconds in which it was busy
+    launches: int
+    kernels: list[KernelTime]
+
+    @property
+    def seconds(self) -> float:
+        return median(self.samples).value
+
+
+@dataclass(frozen=True)
+class Step:
+    """A generated kernel, which has source, or an eager call, which has a reason."""
+
+    name: str
+    bytes_moved: int
+    lines: list[str]
+    ops: list[str]
+    source: str | None
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    nbytes: int
+    first: int  # positions of commands
+    last: int
+    offset: int | None
+
+
+@dataclass(frozen=True)
+class Timeline:
+    name: str
+    commands: int
+    buffers: list[Buffer]
+
+
+@dataclass(frozen=True)
+class PlanSummary:
+    """What `explain` says. These are counts, and no measure of speed."""
+
+    launches: int
+    bytes_moved: int
+    peak_bytes: int
+    rewrites: list[str]
+    steps: list[Step]
+    timelines: list[Timeline]
+
+
+@dataclass(frozen=True)
+class Interpreted:
+    """The generated kernels, run in Triton's interpreter."""
+
+    launches: int
+    agreement: Agreement
+
+
+@dataclass
+class Arm:
+    """One backend's results. What was not measured is None."""
+
+    label: str
+    settings: str = ""
+    error: str | None = None  # what it raised, or why it is wrong
+    agreement: Agreement | None = None
+    cold_seconds: float | None = None
+    warm_seconds: float | None = None
+    samples: list[float] = field(default_factory=list)  # one wall time from each round
+    speedup: float | None = None  # over eager; None unless it is correct
+    peak_bytes: int | None = None
+    profile: Profile | None = None
+    plan: PlanSummary | None = None
+    interpreted: Interpreted | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def correct(self) -> bool:
+        return self.error is None and self.agreement is not None
+
+    @property
+    def wrong(self) -> bool:
+        """It gave results, and they are not eager's."""
+        return self.agreement is not None and not self.agreement.correct
+
+    @property
+    def seconds(self) -> float | None:
+        """The median call."""
+        return median(self.samples).value if self.samples else None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        time = median(self.samples) if self.samples else None
+        return (time.low, time.high) if time else None
+
+
+@dataclass(frozen=True)
+class Setup:
+    subject: str
+    inputs: list[str]
+    backward: bool
+    device: str  # "cpu" or "cuda"
+    hardware: str
+    versions: dict[str, str]
+    date: str
+    least_bytes: int  # each input read once, and each result written once
+    copy_rate: float | None  # bytes a second, reads plus writes
+    notes: list[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    setup: Setup
+    arms: list[Arm]
+
+    def __getitem__(self, label: str) -> Arm:
+        for arm in self.arms:
+            if arm.label == label:
+                return arm
+        raise KeyError(f"no arm is labelled {label!r}; there are {', '.join(map(repr, self))}")
+
+    def __iter__(self) -> Iterator[str]:
+        return (arm.label for arm in self.arms)
+
+    def speedup(self, label: str, over: str = EAGER, *, gpu: bool = False) -> Estimate | None:
+        """By wall time or GPU time, with its interval and `.verdict`. None unless both arms are correct."""
+        arms = self[over], self[label]
+        samples: list[Any] = [arm.profile and arm.profile.samples if gpu else arm.samples for arm in arms]
+        usable = all(arm.correct for arm in arms) and all(s and min(s) > 0 for s in samples)
+        return ratio(*samples) if usable else None
+
+    # The formats import this module, and load libraries that a caller of `compare` may never need.
+
+    def __repr__(self) -> str:
+        from fxfuse.tools.compare import formats
+
+        return formats.text(self)
+
+    def _repr_html_(self) -> str:
+        from fxfuse.tools.compare import page
+
+        return page.fragment(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a report in the format that the suffix names: .html, .json, .md or .csv.
+
+        If that fails, a file that was there is left as it was.
+        """
+        from fxfuse.tools.compare import formats
+
+        formats.save(self, path)

@@ -1,0 +1,1 @@
+"""`explain` and `why`: what the compiler would do with a function."""

@@ -1,0 +1,60 @@
+"""`explain`: the plan that fxfuse would run on a CUDA GPU."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuse._compat.convolution import laid_out_as_by_cudnn
+from fxfuse.backends.triton.gpu import H100, Gpu
+from fxfuse.compiler import Compiler
+from fxfuse.options import Options
+from fxfuse.schedule.plan import Plan
+from fxfuse.tools.explain.rehearsal import rehearsal
+from fxfuse.tools.explain.report import Report
+
+
+def explain(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backward: bool = False,
+    options: Mapping[str, Any] | Options | None = None,
+) -> Report:
+    """Plan `fn(*args, **kwargs)` for the GPU that is present, or else for an H100.
+
+    It runs `fn` once in eager, to find every graph, and then undoes whatever that changed. Without
+    `backward` the plan is for inference, as under `torch.no_grad()`.
+    """
+    chosen = Options.parse(options)
+    gpu = Gpu.of(torch.device("cuda")) if torch.cuda.is_available() else H100
+    plans: list[Plan] = []
+    rewrites: list[str] = []
+    seconds = 0.0
+
+    def study(compiler: Compiler, gm: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        def record(module: fx.GraphModule, name: str, static: Sequence[int]) -> Callable[..., Any]:
+            nonlocal seconds
+            start = time.perf_counter()
+            plans.append(compiler.specialize(compiler.fuse(module, name)))
+            seconds += time.perf_counter() - start
+            return lambda args: None
+
+        rewrites.extend(compiler.rehearse(gm, inputs, record))
+
+    with (
+        rehearsal(fn, args, kwargs, study, gpu, chosen) as call,
+        torch.set_grad_enabled(backward),
+        laid_out_as_by_cudnn(),
+    ):
+        call()
+    if backward and plans and not any(each.program.name == "backward" for each in plans):
+        raise ValueError(
+            "backward=True, but no output needs a gradient: no argument or parameter requires one"
+        )
+    return Report.of(plans, rewrites, gpu, seconds)

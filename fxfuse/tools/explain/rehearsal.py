@@ -1,0 +1,63 @@
+"""Shows each of a function's graphs to a report, as the backend would get it for a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxfuse.backends.triton.backend import TritonBackend
+from fxfuse.backends.triton.gpu import Gpu
+from fxfuse.compiler import Compiler, devices_in
+from fxfuse.frontend.capture.restore import restore_ops
+from fxfuse.ir.backend import NO_KERNELS, Backend
+from fxfuse.options import Options
+from fxfuse.tools.isolation import preserved, private_compile
+
+Study = Callable[[Compiler, fx.GraphModule, Sequence[Any]], None]  # is given Dynamo's graph and its inputs
+
+
+@contextlib.contextmanager
+def rehearsal(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    study: Study,
+    gpu: Gpu,
+    options: Options,
+) -> Iterator[Callable[[], int]]:
+    """Yields a function that calls `fn` and counts its graphs. What the call changed is undone afterwards."""
+
+    def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        run = fx.GraphModule(gm, copy.deepcopy(gm.graph))  # a rule may use an op that only CUDA has
+        restore_ops(gm)
+        study(Compiler(_planning_backend(devices_in(gm, inputs), gpu, options), options), gm, inputs)
+
+        def protected(*given: Any) -> Any:
+            snapshot.add([each for each in given if isinstance(each, torch.Tensor)])
+            return run(*given)
+
+        return protected
+
+    def call() -> int:
+        compiled(*own_args, **own_kwargs)
+        return compiled.graphs
+
+    with (
+        preserved(fn, args, kwargs) as (own_args, own_kwargs, snapshot),
+        private_compile(fn, backend=backend) as compiled,
+    ):
+        yield call
+
+
+def _planning_backend(devices: Sequence[torch.device], gpu: Gpu, options: Options) -> Backend:
+    """The tensors that stand for the GPU's are those off the CPU, if there are any."""
+    device = min(
+        devices, key=lambda each: (each.type != "cuda", each.type == "cpu"), default=torch.device("cpu")
+    )
+    gpu = Gpu.of(device) if device.type == "cuda" and torch.cuda.is_available() else gpu
+    return TritonBackend(device, like_cuda=True, fast=options.fast, gpu=gpu) if options.fuse else NO_KERNELS

@@ -1,0 +1,1 @@
+from tests.frontend.test_decompositions import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tests.capture.test_expansions import *  # noqa: F403
