@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SUITES = ["test_pitfalls.py", "schedule", "program", "test_backend.py", "lower", "test_pytorch.py", "fuzz"]
+SUITES = ["promise/test_pitfalls.py", "schedule", "fusion", "test_backend.py", "lower", "promise", "fuzz"]
 BUGS = {
     "a mask is off by one": ("codegen/indexing.py", "{name} < {self.length", "{name} <= {self.length"),
     "a mask drops the last lane": (

@@ -2,8 +2,8 @@
 
 import torch
 
+from tests.promise.test_gradients import assert_like_eager, heads, leaf
 from tests.support.fake_cuda import gpu, launch_log  # noqa: F401
-from tests.test_gradients import assert_like_eager, heads, leaf
 
 
 def test_each_choice_of_outputs_has_its_own_cuda_graph():

@@ -1,1 +1,1 @@
-from tests.test_callers_memory import *  # noqa: F403
+from tests.promise.test_callers_memory import *  # noqa: F403

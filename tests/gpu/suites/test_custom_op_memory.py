@@ -1,1 +1,1 @@
-from tests.test_custom_op_memory import *  # noqa: F403
+from tests.promise.test_custom_op_memory import *  # noqa: F403

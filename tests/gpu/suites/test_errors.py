@@ -1,1 +1,1 @@
-from tests.test_errors import *  # noqa: F403
+from tests.promise.test_errors import *  # noqa: F403

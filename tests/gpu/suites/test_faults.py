@@ -1,1 +1,1 @@
-from tests.test_faults import *  # noqa: F403
+from tests.promise.test_faults import *  # noqa: F403

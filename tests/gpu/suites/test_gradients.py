@@ -1,1 +1,1 @@
-from tests.test_gradients import *  # noqa: F403
+from tests.promise.test_gradients import *  # noqa: F403

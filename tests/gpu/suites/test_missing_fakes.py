@@ -1,1 +1,1 @@
-from tests.test_missing_fakes import *  # noqa: F403
+from tests.promise.test_missing_fakes import *  # noqa: F403

@@ -1,1 +1,1 @@
-from tests.test_models import *  # noqa: F403
+from tests.promise.test_models import *  # noqa: F403

@@ -1,1 +1,1 @@
-from tests.test_pitfalls import *  # noqa: F403
+from tests.promise.test_pitfalls import *  # noqa: F403

@@ -1,1 +1,1 @@
-from tests.test_pytorch import *  # noqa: F403
+from tests.promise.test_pytorch import *  # noqa: F403

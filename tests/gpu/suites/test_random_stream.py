@@ -1,1 +1,1 @@
-from tests.test_random_stream import *  # noqa: F403
+from tests.promise.test_random_stream import *  # noqa: F403

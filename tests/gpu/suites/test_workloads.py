@@ -1,1 +1,1 @@
-from tests.test_workloads import *  # noqa: F403
+from tests.promise.test_workloads import *  # noqa: F403

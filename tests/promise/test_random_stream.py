@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.test_gradients import assert_like_eager
+from tests.promise.test_gradients import assert_like_eager
 
 
 class Noisy(torch.autograd.Function):

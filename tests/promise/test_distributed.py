@@ -20,7 +20,7 @@ def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "FXFUSE_CACHE_DIR": str(folder)}
     commands = [[sys.executable, "-m", "tests.support.ranks", str(rank), folder] for rank in (0, 1)]
-    processes = [subprocess.Popen(command, env=env, cwd=Path(__file__).parents[1]) for command in commands]
+    processes = [subprocess.Popen(command, env=env, cwd=Path(__file__).parents[2]) for command in commands]
     try:
         assert [process.wait(300) for process in processes] == [0, 0]
     finally:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests import pitfalls
+from tests.promise import pitfalls
 from tests.support.agree import assert_same, observe, watching
 
 CASES = {
