@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -10,6 +10,7 @@ import torch
 
 from fxfuse.ir.expr import Expr, bitcast
 from fxfuse.ir.index import affine
+from fxfuse.ir.printer import Names, dtype_name
 from fxfuse.ir.sizes import Size, at_most, hint, product, span
 
 MOST_PIECES = 4  # past this many, a buffer written in pieces is read from memory: q, k, v and four gates fit
@@ -33,6 +34,15 @@ class Value:
 
     def __repr__(self) -> str:
         return self.name
+
+    def declaration(self, names: Names) -> str:
+        """Its name, type and whose memory it has."""
+        text = names[self]
+        if isinstance(self, Buffer):
+            text += f": {dtype_name(self.dtype)}{list(self.sizes)}"
+            text += "" if self.strides == row_major(self.sizes) else f" strides {list(self.strides)}"
+        text += f" overwrites {names[self.overwrites]}" if self.overwrites else ""
+        return text + "".join(f" aliases {names[each]}" for each in self.aliases)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -66,14 +76,24 @@ class Buffer(Value):
         )
 
 
+def versions(value: Value | None) -> Iterator[Value]:
+    """The value, and those that had its memory before."""
+    while value is not None:
+        yield value
+        value = value.overwrites
+
+
 def memory_of(values: Iterable[Value]) -> int:
     """The bytes that they own."""
     return sum(value.nbytes for value in values if isinstance(value, Buffer) and not value.is_view)
 
 
+def row_major(sizes: Sequence[Size]) -> tuple[Size, ...]:
+    return tuple(product(sizes[dim + 1 :]) for dim in range(len(sizes)))
+
+
 def packed(name: str, sizes: Sequence[Size], dtype: torch.dtype, device: torch.device) -> Buffer:
-    strides = tuple(product(sizes[dim + 1 :]) for dim in range(len(sizes)))
-    return Buffer(name, dtype=dtype, device=device, sizes=tuple(sizes), strides=strides)
+    return Buffer(name, dtype=dtype, device=device, sizes=tuple(sizes), strides=row_major(sizes))
 
 
 @dataclass(frozen=True)
@@ -139,4 +159,5 @@ class View:
     def __repr__(self) -> str:
         if self.is_whole:
             return self.buffer.name
-        return f"{self.buffer.name}[{self.sizes}:{self.strides}{f'+{self.offset}' if self.offset else ''}]"
+        text = f"{self.buffer}.as_strided({list(self.sizes)}, {list(self.strides)}, {self.offset})"
+        return text if self.dtype == self.buffer.dtype else f"{text}.view({dtype_name(self.dtype)})"

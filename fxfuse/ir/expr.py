@@ -29,6 +29,7 @@ import torch
 
 from fxfuse.ir.dtypes import HALVES
 from fxfuse.ir.primitives import PRIMITIVES
+from fxfuse.ir.printer import Names, Printer
 
 INDEX = torch.uint32  # stands for a kernel's signed index type; no fused tensor has this dtype
 
@@ -74,7 +75,8 @@ class Expr:
             return self
 
     def __repr__(self) -> str:
-        return describe(self, depth=6)
+        printer = Printer(walk([self]), [self], Names())
+        return "; ".join([*printer.lines, printer.text(self)])
 
     # fmt: off
     def __add__(self, other: Operand) -> Expr: return apply("add", self, other)
@@ -236,23 +238,3 @@ def walk(roots: Iterable[Expr], skip: Callable[[Expr], bool] | None = None) -> l
 
 def in_order(exprs: Iterable[Expr]) -> list[Expr]:
     return sorted(exprs, key=lambda x: x.serial)
-
-
-def describe(x: Expr, depth: int) -> str:
-    args = [describe(arg, depth - 1) if depth else "..." for arg in x.args]
-    match x.op:
-        case "const" | "host":
-            return str(x.attr)
-        case "axis":
-            return f"i{x.serial}"
-        case "affine":
-            offset, strides = x.attr
-            terms = [arg if stride == 1 else f"{stride}*{arg}" for arg, stride in zip(args, strides)]
-            return " + ".join(terms if terms and offset == 0 else [*terms, str(offset)])
-        case "load":
-            return f"{x.attr.name}[{args[0]}]"
-        case "reduce":
-            return f"{x.attr[0]}({args[0]} over {in_order(x.attr[1])})"
-        case "cast":
-            return f"{str(x.dtype).removeprefix('torch.')}({args[0]})"
-    return f"{x.op}({', '.join(args if x.attr is None else [*args, str(x.attr)])})"

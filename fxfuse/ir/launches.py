@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Literal
 
@@ -12,8 +12,10 @@ import torch
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.expr import Expr
 from fxfuse.ir.index import extent
+from fxfuse.ir.printer import Names
 from fxfuse.ir.sizes import Size, ceil_div, product
 from fxfuse.ir.steps import Call, Kernel, Origin
+from fxfuse.ir.text import indented
 
 Role = Literal["grid", "persistent", "looped"]
 
@@ -48,6 +50,12 @@ class Tiled:
     def loop(self) -> Dim | None:
         return next((dim for dim in self.dims if dim.role == "looped"), None)
 
+    def __str__(self) -> str:
+        return "\n".join(self.lines(Names()))
+
+    def lines(self, names: Names) -> list[str]:
+        return self.kernel.lines(names, [(dim.axes, f"{dim.role}, block {dim.block}") for dim in self.dims])
+
 
 @dataclass(frozen=True, eq=False)
 class Launch:
@@ -66,6 +74,12 @@ class Launch:
     @cached_property
     def origins(self) -> list[Origin]:
         return sorted(frozenset().union(*(member.kernel.origins for member in self.members)))
+
+    def __str__(self) -> str:
+        names = Names()
+        settings = ", ".join(f"{each.name}={getattr(self, each.name)}" for each in fields(self)[1:])
+        members = (line for member in self.members for line in member.lines(names))
+        return "\n".join([f"launch({settings}):", *indented(members)])
 
 
 Command = Launch | Call

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,7 +14,11 @@ from torch.fx.node import map_aggregate
 from fxfuse.ir.buffers import Buffer, Value, View
 from fxfuse.ir.expr import Expr, in_order, walk
 from fxfuse.ir.index import ZERO, axis, extent, is_strided, strides_of, substitute
+from fxfuse.ir.printer import Names, Printer
 from fxfuse.ir.sizes import Size, hint, product
+from fxfuse.ir.text import indented
+
+SymbolBindings = tuple[tuple[str, str], ...]  # the name of each dynamic size, and Python source for it
 
 
 @dataclass(frozen=True, order=True)
@@ -53,9 +58,6 @@ class Store:
         """It writes back what the same memory already holds."""
         value = self.value
         return value.op == "load" and value.attr is self.buffer.overwrites and value.args[0] is self.address
-
-    def __repr__(self) -> str:
-        return f"{self.buffer}[{self.address}] = {self.value}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,9 +169,18 @@ class Kernel:
             indices |= dict.fromkeys(run, ZERO) | {inner: axis(product(map(extent, run)))}
         return self.substituted(indices)
 
+    def lines(self, names: Names, groups: Iterable[tuple[Iterable[Expr], str]] = ()) -> list[str]:
+        """The buffers that it is the first to mention, and then itself. `groups` are axes, with a note."""
+        declared = [value.declaration(names) for value in (*self.reads, *self.writes) if value not in names]
+        printer = Printer(walk(self.roots), self.roots, names)
+        text = printer.text
+        stores = [f"{names[each.buffer]}[{text(each.address)}] = {text(each.value)}" for each in self.stores]
+        ranges = lambda axes: ", ".join(f"{text(each)} < {extent(each)}" for each in axes)
+        axes = "; ".join(f"{ranges(group)}: {note}" for group, note in groups) or ranges(printer.axes)
+        return [*declared, f"kernel({axes}):", *indented([*printer.lines, *stores])]
+
     def __repr__(self) -> str:
-        axes = ", ".join(f"{each}<{extent(each)}" for each in in_order(self.axes))
-        return f"for {axes}:" + "".join(f"\n    {store}" for store in self.stores)
+        return "\n".join(self.lines(Names()))
 
 
 def volume(axes: Iterable[Expr]) -> int:
@@ -187,6 +198,9 @@ class Python:
     source: str
     dtype: torch.dtype  # what a kernel would hold it as
 
+    def __repr__(self) -> str:
+        return self.source
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -198,9 +212,7 @@ class Call:
     result: Any  # Values and None, nested as the op returns them
     origin: Origin
     reason: str | None  # why it wasn't fused; None if it launches nothing
-    symbol_bindings: tuple[
-        tuple[str, str], ...
-    ] = ()  # the name and source of each size that its result decides
+    symbol_bindings: SymbolBindings = ()  # those that its result decides
     mutates: tuple[Value, ...] = ()  # the new versions of what it writes to
     ordered: bool = False  # it has effects, so it is never dropped and keeps its place among its kind
     fence: bool = False  # everything later waits for it
@@ -220,8 +232,16 @@ class Call:
     def writes(self) -> tuple[Value, ...]:
         return values_in(self.result) + self.mutates
 
+    def lines(self, names: Names) -> list[str]:
+        # An op prints as its name, and a function with its address.
+        target = self.target.__name__ if inspect.isroutine(self.target) else self.target
+        arguments = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]
+        results = ", ".join(value.declaration(names) for value in self.writes) or "_"
+        reason = [f"# {self.reason}"] if self.reason else []
+        return [*reason, f"{results} = {target}({', '.join(arguments)})", *_assignments(self.symbol_bindings)]
+
     def __repr__(self) -> str:
-        return f"{self.result} = {self.target}{self.args}"
+        return "\n".join(self.lines(Names()))
 
 
 Step = Kernel | Call
@@ -232,14 +252,23 @@ class Graph:
     name: str  # "inference", "forward" or "backward"
     inputs: tuple[Value, ...]
     constants: Mapping[Value, Any]
-    symbol_bindings: tuple[tuple[str, str], ...]  # the name and source of each size that the inputs decide
+    symbol_bindings: SymbolBindings  # those that the inputs decide
     steps: tuple[Step, ...]  # in an order that they could run in
     outputs: tuple[Any, ...]
     saved: frozenset[Value] = frozenset()  # inputs that the forward made, and that a backward frees
     apart: tuple[tuple[Origin, Origin, str], ...] = ()  # neighbouring kernels, and why they weren't merged
 
     def __repr__(self) -> str:
-        return "\n".join([f"inputs {self.inputs}", *map(repr, self.steps), f"return {self.outputs}"])
+        names = Names()
+        body = [f"input {value.declaration(names)}" for value in self.inputs]
+        body += [f"constant {value.declaration(names)}" for value in self.constants]
+        body += _assignments(self.symbol_bindings)
+        body += [line for step in self.steps for line in step.lines(names)]
+        return "\n".join([f"graph {self.name}:", *indented([*body, f"return {list(self.outputs)}"])])
+
+
+def _assignments(bindings: SymbolBindings) -> list[str]:
+    return [f"{name} = {source}" for name, source in bindings]
 
 
 def leaves(tree: Any) -> list[Any]:
