@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import fxfuse
 from fxfuse.backends.triton.gpu import INTERPRETER
+from fxfuse.backends.triton.primitives import TRITON_PRIMITIVES
 from fxfuse.errors import VerifyError
-from fxfuse.ir.primitives import PRIMITIVES
 from tests.support.agree import STRICT, assert_agrees
 from tests.support.gpus import SMALL, planning_for
 
@@ -159,7 +159,7 @@ def test_verify_passes_right_kernels_and_names_a_wrong_one(device, monkeypatch):
 
     args = torch.randn(5, 8, device=device), torch.randn(8, 8, device=device, requires_grad=True)
     assert_agrees(fn, [args, args], options={"verify": True}, eager={"mm"})
-    monkeypatch.setitem(PRIMITIVES, "lt", PRIMITIVES["ne"])
+    monkeypatch.setitem(TRITON_PRIMITIVES, "lt", TRITON_PRIMITIVES["ne"])
     torch.compiler.reset()
     with pytest.raises(VerifyError, match="kernel relu_sub differs from eager"):
         torch.compile(fn, backend="fxfuse", options=STRICT | {"verify": True})(*args)

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import torch
 
 from fxfuse.backends.triton.codegen.values import atom, constant, fill_in, literal, type_text
-from fxfuse.ir.primitives import PRIMITIVES
+from fxfuse.backends.triton.primitives import TRITON_PRIMITIVES
 from fxfuse.ir.reductions import COMBINE, SAME_WIDTH, SHRINK, UNDERESTIMATE, identity
 
 WELFORD = ("mean", "m2")  # one running update gives both
 # tl.max and tl.min skip NaN, where torch's return it.
 HELPERS = {
     kind: f"@triton.jit\ndef {COMBINE[kind]}_of(a, b):\n    return "
-    + fill_in(PRIMITIVES[COMBINE[kind]].template(torch.float32, False), ["a", "b"])
+    + fill_in(TRITON_PRIMITIVES[COMBINE[kind]].template(torch.float32, False), ["a", "b"])
     for kind in ("prod", "max", "min")
 }
 
@@ -82,7 +82,7 @@ class Accumulator:
                 f"{name}_centre += {name}_move",
                 f"{name} += {name}_gap * ({name}_gap - {name}_move)",
             ]
-        template = PRIMITIVES[COMBINE[self.kind]].template(dtype, False)
+        template = TRITON_PRIMITIVES[COMBINE[self.kind]].template(dtype, False)
         return [f"{name} = {fill_in(template, [name, masked(self.kind, dtype, value, mask)])}"]
 
     def finish(self) -> list[str]:

@@ -12,13 +12,13 @@ import torch
 from fxfuse.backends.triton.codegen.accumulators import Accumulator, combined, masked
 from fxfuse.backends.triton.codegen.indexing import Argument, Indexing
 from fxfuse.backends.triton.codegen.values import atom, constant, fill_in, literal, type_text
+from fxfuse.backends.triton.primitives import TRITON_PRIMITIVES
 from fxfuse.backends.triton.tiling.tile import WARP, TritonTile
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.dtypes import HALVES, INTEGERS
 from fxfuse.ir.expr import INDEX, TRUE, Expr, reduce, walk
 from fxfuse.ir.index import bounds, guards, is_strided, strides_of
 from fxfuse.ir.launches import Dim, Scalar
-from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.reductions import CENTRE
 from fxfuse.ir.sizes import at_most
 from fxfuse.ir.steps import Kernel, Store, volume
@@ -303,7 +303,7 @@ class _Writer:
                 return _Text(self.across(x, x.attr[0], text), dims - reduced)
             case "assert":
                 return self.check(x)
-            case op if op in PRIMITIVES:
+            case op if op in TRITON_PRIMITIVES:
                 return self.primitive(x)
         first = self.tensor(x.args[0])
         return _Text(self.unary(x, first.text), first.dims)
@@ -338,10 +338,10 @@ class _Writer:
         return _Text(f"{name} != 0" if dtype == torch.bool else f"{name}.to({type_text(dtype)})")
 
     def primitive(self, x: Expr) -> _Text:
-        primitive, dtype = PRIMITIVES[x.op], x.args[-1].dtype
+        primitive, dtype = TRITON_PRIMITIVES[x.op], x.args[-1].dtype
         template = primitive.template(self.indexing.dtype if dtype == INDEX else dtype, self.fast)
         values = x.args[x.op == "where" :]
-        bare = primitive.literals and any(arg.op != "const" for arg in values)
+        bare = any(arg.op != "const" for arg in values)
         operands = [self.value(arg) if bare and arg in values else self.tensor(arg) for arg in x.args]
         texts = [
             self.named(o.text) if template.count(f"{{{n}}}") > 1 else o.text for n, o in enumerate(operands)

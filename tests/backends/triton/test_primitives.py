@@ -1,9 +1,13 @@
 """The interpreter accepts texts that Triton's compiler doesn't, so each one is built for a real GPU."""
 
+import itertools
+import re
+
 import pytest
 import torch
 
 from fxfuse.backends.triton.build import build
+from fxfuse.backends.triton.primitives import TRITON_PRIMITIVES
 from fxfuse.backends.triton.source import KernelSource, Param
 from fxfuse.ir.dtypes import DTYPES
 from fxfuse.ir.primitives import PRIMITIVES
@@ -31,10 +35,10 @@ def primitives(source, out):
 def built(names, dtype, fast=False, operands=(("x", "y", "z"),)):
     lines = []
     for name in names:
-        primitive = PRIMITIVES[name]
-        for given in operands if primitive.literals else operands[:1]:
-            text = primitive.template(dtype, fast).format(*(("c", *given) if name == "where" else given))
-            result = "tl.int1" if primitive.result else "x.dtype"
+        template = TRITON_PRIMITIVES[name].template(dtype, fast)
+        for given in operands:
+            text = template.format(*(("c", *given) if name == "where" else given))
+            result = "tl.int1" if PRIMITIVES[name].result else "x.dtype"
             lines += [f"value = {text}", f"tl.static_assert(value.dtype == {result}, {name!r})"]
             lines += [f"tl.store(out + {32 * len(lines)} + i, value)"]
     text = HEADER + "".join(f"    {line}\n" for line in lines)
@@ -46,6 +50,14 @@ def built(names, dtype, fast=False, operands=(("x", "y", "z"),)):
     return binary
 
 
+def test_every_primitive_has_a_text_that_uses_all_its_operands():
+    assert TRITON_PRIMITIVES.keys() == PRIMITIVES.keys()
+    for name, primitive in PRIMITIVES.items():
+        for dtype, fast in itertools.product(primitive.takes, (False, True)):
+            used = set(re.findall(r"\{(\d)\}", TRITON_PRIMITIVES[name].template(dtype, fast)))
+            assert used == set("012"[: primitive.arity]), name
+
+
 @pytest.mark.parametrize("dtype", sorted(DTYPES, key=str), ids=str)
 def test_every_primitive_builds_and_keeps_its_type(dtype):
     built([name for name, primitive in PRIMITIVES.items() if dtype in primitive.takes], dtype)
@@ -53,13 +65,12 @@ def test_every_primitive_builds_and_keeps_its_type(dtype):
 
 @pytest.mark.parametrize(("dtype", "literal"), [(torch.float32, "2.5"), (torch.int32, "3")], ids=str)
 def test_an_operand_may_be_a_literal(dtype, literal):
-    texts = {name: each.template(dtype, False) for name, each in PRIMITIVES.items() if dtype in each.takes}
-    binary = [name for name, text in texts.items() if "{1}" in text]
+    binary = [name for name, each in PRIMITIVES.items() if dtype in each.takes and each.arity > 1]
     built(binary, dtype, operands=(("x", literal, literal), (literal, "y", "z")))
 
 
 def test_the_fast_texts_build():
-    built([name for name, primitive in PRIMITIVES.items() if primitive.fast], torch.float32, fast=True)
+    built([name for name, primitive in TRITON_PRIMITIVES.items() if primitive.fast], torch.float32, fast=True)
 
 
 def test_exact_primitives_neither_approximate_nor_flush_nor_contract():
