@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from fxfuse.fusion.materialize import detached, reading_stored
 from fxfuse.fusion.merge import merged
 from fxfuse.ir.backend import Backend
 from fxfuse.ir.buffers import MOST_PIECES, Buffer, Value, memory_of
+from fxfuse.ir.hardware import Hardware
 from fxfuse.ir.index import is_strided
 from fxfuse.ir.steps import Call, Graph, Kernel, Store
 from fxfuse.ir.traffic import traffic
@@ -25,7 +27,7 @@ Replacements = dict[Node, list[Kernel]]
 
 
 def fuse(graph: Graph, backend: Backend, regroup: bool = True) -> Graph:
-    fuser = _Fuser(graph, backend, regroup)
+    fuser = _Fuser(graph, backend.hardware, regroup)
     fuser.dependencies.drop_unused()
     # A copy for the backward keeps its launch, so a cast that had joined it would not be worth recomputing.
     copies = set(filter(fuser.copies_an_argument, fuser.kernels())) if graph.name == "forward" else set()
@@ -49,11 +51,11 @@ def fuse(graph: Graph, backend: Backend, regroup: bool = True) -> Graph:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, backend: Backend, regroup: bool) -> None:
-        self.dependencies, self.backend, self.regroup = DependencyGraph(graph), backend, regroup
+    def __init__(self, graph: Graph, hardware: Hardware, regroup: bool) -> None:
+        self.dependencies, self.hardware, self.regroup = DependencyGraph(graph), hardware, regroup
         self.refused: dict[tuple[Node, Node], str] = {}
         self.weighed: set[tuple[object, ...]] = set()
-        self.costs: dict[Kernel, float] = {}
+        self.kernel_seconds = functools.cache(hardware.seconds)
 
     def kernels(self) -> Iterator[Node]:
         return (
@@ -134,7 +136,7 @@ class _Fuser:
 
     def try_merge(self, first: Node, second: Node, part: Kernel) -> Kernel | str:
         wanted = lambda buffer: self.dependencies.is_wanted(buffer, besides=(first, second))
-        return merged(first.kernel, part, wanted, self.backend, self.regroup)
+        return merged(first.kernel, part, wanted, self.hardware, self.regroup)
 
     def recompute_all(self) -> bool:
         changed = False
@@ -227,11 +229,7 @@ class _Fuser:
                 )
 
     def seconds(self, replacements: Replacements) -> float:
-        for kernel in (
-            kernel for kernels in replacements.values() for kernel in kernels if kernel not in self.costs
-        ):
-            self.costs[kernel] = self.backend.seconds(kernel)
-        return sum(self.costs[kernel] for kernels in replacements.values() for kernel in kernels)
+        return sum(self.kernel_seconds(kernel) for kernels in replacements.values() for kernel in kernels)
 
     def cut_all(self) -> bool:
         """Cut a reader of stored pieces along their seams, if each part can then join its piece's kernel."""

@@ -1,27 +1,27 @@
-"""Two kernels over the same elements become one, and what one stores for the other stays in registers."""
+"""Two kernels over the same elements become one, and what one stores for the other need not be loaded."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from fxfuse.fusion.forms import fusion_illegal_reason, oversized
-from fxfuse.ir.backend import Backend
 from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.expr import Expr, in_order
+from fxfuse.ir.hardware import Hardware
 from fxfuse.ir.index import flatten, is_strided, transform
 from fxfuse.ir.layouts import Indices, align
 from fxfuse.ir.steps import Kernel, volume
 
 
 def merged(
-    first: Kernel, second: Kernel, wanted: Callable[[Buffer], bool], backend: Backend, regroup: bool
+    first: Kernel, second: Kernel, wanted: Callable[[Buffer], bool], hardware: Hardware, regroup: bool
 ) -> Kernel | str:
     """The two as one kernel, or the reason against it. `wanted` says whether others read a buffer.
 
     With `regroup`, a reduced axis of one may stand for any axis of the other that has its size.
     """
     if first.partial or second.partial:
-        return "the reduction is split to fill the GPU"
+        return "the reduction is split to fill the device"
     if any(load.attr.barrier and load.attr in first.writes for load in second.loads):
         return "a barrier stands between them"
     aligned = _aligned(first, second, regroup) or _aligned(first.coalesced(), second.coalesced(), regroup)
@@ -31,7 +31,7 @@ def merged(
     both = Kernel(first.stores + _forwarded(first, second).stores)
     if any(load.attr in first.writes for load in both.loads):
         return "one reads elements that the other writes elsewhere"
-    if reason := fusion_illegal_reason(both, backend):
+    if reason := fusion_illegal_reason(both, hardware):
         return reason
     both = both.keeping(lambda store: wanted(store.buffer) and not store.changes_nothing)
     if both.races():

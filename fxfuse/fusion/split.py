@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fxfuse.fusion.forms import row_of
+from fxfuse.fusion.forms import reduced_axes
 from fxfuse.fusion.materialize import materialize, replaced, statistics
 from fxfuse.ir.backend import Backend
 from fxfuse.ir.dtypes import DTYPES
@@ -32,15 +32,14 @@ def split_reductions(graph: Graph, backend: Backend) -> Graph:
 def _split(kernel: Kernel, backend: Backend) -> list[Kernel]:
     if not kernel.reduced:
         return [kernel]
-    row = row_of(kernel) if len(kernel.reduced) == 2 else None
-    (over,) = kernel.reduced - {row}
+    over, _ = reduced_axes(kernel)
     early = frozenset(x for x in kernel.reductions if x.attr[1] == over and _is_first_pass(x, over))
 
     def waits(store: Store) -> frozenset[Expr]:
         return frozenset(x for x in store.value.reductions | store.address.reductions if x.attr[1] == over)
 
     second_pass = any(waits(store) - early or (waits(store) and store.axes & over) for store in kernel.stores)
-    if (parts := backend.count_parts(kernel, over, row, 1 + second_pass)) < 2:
+    if (parts := backend.count_parts(kernel, launches=1 + second_pass)) < 2:
         return [kernel]
     first: list[Store] = []
     finish: list[Store] = []

@@ -9,14 +9,13 @@ from typing import Any, ClassVar, Protocol
 import torch
 
 from fxfuse.ir.buffers import Value
-from fxfuse.ir.expr import Expr
+from fxfuse.ir.hardware import DEFAULT_HARDWARE, Hardware
 from fxfuse.ir.launches import Launch, RenderedKernel
 from fxfuse.ir.specialization import Specialization
 from fxfuse.ir.steps import Kernel
 
 # Ops traced under `torch.fx.traceback.annotate({WORTH_A_KERNEL: True})` ignore `fusion_threshold`.
 WORTH_A_KERNEL = "fxfuse_worth_a_kernel"
-CPU_CALL_BYTES = 100_000  # what an eager call costs on a CPU: an estimate, from 5 µs of dispatch at 20 GB/s
 Boxed = Callable[[list[Any]], Any]  # takes a list of arguments, and empties it
 
 
@@ -54,7 +53,6 @@ class Backend:
     """This one generates no kernels, so it is never asked about any. Its `repr` is in the cache's key."""
 
     generates_kernels: ClassVar[bool] = False
-    sector_bytes: ClassVar[int]  # the least that the memory moves at a time
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     like_cuda: bool = False  # give CUDA eager's bits where they differ from CPU eager's
     fast: bool = False  # numerics="fast"
@@ -65,22 +63,11 @@ class Backend:
     # Costs and limits
 
     @property
-    def call_bytes(self) -> float:
-        """The bytes that could be moved in the time that one more launch or eager call takes."""
-        return CPU_CALL_BYTES
+    def hardware(self) -> Hardware:
+        return DEFAULT_HARDWARE
 
-    def seconds(self, kernel: Kernel) -> float:
-        """An estimate of its time, by which fusion chooses."""
-        raise NotImplementedError
-
-    def row_fits(self, kernel: Kernel, row: frozenset[Expr], elements: int) -> bool:
-        """Whether it can hold a row of this length while it reduces along the `row` axes."""
-        raise NotImplementedError
-
-    def count_parts(
-        self, kernel: Kernel, over: frozenset[Expr], row: frozenset[Expr] | None, launches: int
-    ) -> int:
-        """How many programs should share each result of a reduction, if that costs `launches` more."""
+    def count_parts(self, kernel: Kernel, launches: int) -> int:
+        """Into how many parts a reduction should be split, if that costs `launches` more launches."""
         raise NotImplementedError
 
     # From kernels to code

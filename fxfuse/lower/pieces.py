@@ -26,11 +26,8 @@ def join(b: Builder, dim: int, pieces: Sequence[tuple[Size, Element]]) -> None:
     starts = itertools.accumulate((length for length, _ in pieces), initial=0)
     out = b.out
     run = max(hint(length * out.strides[dim]) for length, _ in pieces) * out.dtype.itemsize
-    if (
-        run < b.backend.sector_bytes
-        and 1 < len(pieces) <= MOST_PIECES
-        and hint(out.numel) > hint(out.sizes[dim])
-    ):
+    is_interleaved = 1 < len(pieces) <= MOST_PIECES and hint(out.numel) > hint(out.sizes[dim])
+    if is_interleaved and run < b.backend.hardware.sector_bytes:
         # Each piece would write parts of sectors. A copy of the whole chooses among them instead.
         out = replace(out.buffer, name=f"{out.buffer.name}__pieces").view()
     for start, (length, element) in zip(starts, pieces):

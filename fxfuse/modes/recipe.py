@@ -14,6 +14,7 @@ from fxfuse.frontend.contraction import strategies
 from fxfuse.frontend.contraction.chain import Chain, opened
 from fxfuse.frontend.contraction.operation import Mode, Operation, category, widened
 from fxfuse.ir.dtypes import HALVES
+from fxfuse.ir.hardware import DEFAULT_HARDWARE
 
 Factors = Sequence[Any]  # one for each term; None leaves it as it is
 Recipe = Callable[[Sequence[Tensor], Factors], Tensor]
@@ -91,7 +92,7 @@ def make_recipe(operation: Operation, form: Form, kernels: bool) -> Recipe:
 
 
 def one_recipe(operation: Operation, form: Form, kernels: bool | None, broadcasts: bool) -> Recipe:
-    """For tensors of which `contraction.may_broadcast` is known. Under Dynamo, `kernels` is not."""
+    """For tensors of which `strategies.may_broadcast` is known. Under Dynamo, `kernels` is not."""
     chains = [opened(each) for each in operation.inputs()]
     out = _kept_modes(operation)
     shape = [operation.extents[mode] for mode in operation.out]
@@ -212,7 +213,7 @@ def _contraction(
     if way == "matmul":
         product, after = strategies.matmul(pair[0], pair[1], None, out, extents, broadcasts)
     elif way == "fused":
-        product, after = strategies.fused(pair, out, extents)
+        product, after = strategies.fused(pair, out, extents, DEFAULT_HARDWARE)
     else:
         product, after = strategies.by_einsum(pair, out)
     return _with_addend(op, form, product, after, addends, out)
@@ -222,7 +223,7 @@ def _way(op: Operation, pair: list[Chain], out: list[Mode], kernels: bool | None
     on_cpu = op.device.type == "cpu"
     if any(size == 0 for size in op.extents.values()) or (category(op.compute_dtype) == 1 and not on_cpu):
         return "fused"  # cuBLAS has no product of integers
-    if not strategies.is_memory_bound(pair, out, op.extents):
+    if not strategies.is_memory_bound(pair, out, op.extents, DEFAULT_HARDWARE):
         return "matmul"
     if kernels or not (on_cpu or op.compute_dtype.is_complex):
         return "fused"

@@ -21,7 +21,6 @@ from fxfuse.backends.triton.launch.table import PointerTable, TensorTable
 from fxfuse.backends.triton.platforms import on_device
 from fxfuse.backends.triton.source import KernelSource
 from fxfuse.backends.triton.tiling.packing import TritonLaunch
-from fxfuse.backends.triton.tiling.tile import neighbours
 from fxfuse.errors import BuildError
 from fxfuse.ir.backend import Platform
 from fxfuse.ir.launches import Launch, RenderedKernel
@@ -48,9 +47,10 @@ class Autotuner:
     def alternatives(self, launch: TritonLaunch) -> Iterator[TritonKernel]:
         """The cost model's choice, and then those near it that take the same arguments."""
         yield (default := self.render(launch))
-        tiles = (replace(member, warps=launch.warps) for member in launch.members)
-        for members in zip(*(neighbours(each, self.scales) for each in tiles)):
-            if None not in members:
+        tiles = [replace(member, warps=launch.warps) for member in launch.members]
+        for warps, block in self.scales:
+            members = tuple(filter(None, (tile.neighbour(warps, block) for tile in tiles)))
+            if len(members) == len(tiles):
                 other = self.render(TritonLaunch(members, members[0].warps))
                 if (other.arguments, other.source.params) == (default.arguments, default.source.params):
                     yield other

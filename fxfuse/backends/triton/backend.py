@@ -6,16 +6,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fxfuse.backends.triton import cost, platforms
+from fxfuse.backends.triton import platforms
 from fxfuse.backends.triton.autotune import Autotuner
 from fxfuse.backends.triton.codegen.kernel import TritonKernel, write_kernel
 from fxfuse.backends.triton.cudagraphs import replay
-from fxfuse.backends.triton.gpu import H100, SECTOR, Gpu
+from fxfuse.backends.triton.gpu import H100, Gpu
 from fxfuse.backends.triton.tiling import splitting
 from fxfuse.backends.triton.tiling.packing import TritonLaunch, TritonPacker
 from fxfuse.ir.backend import Backend, Boxed, Platform
 from fxfuse.ir.buffers import Value
-from fxfuse.ir.expr import Expr
 from fxfuse.ir.launches import Launch, RenderedKernel
 from fxfuse.ir.specialization import Specialization
 from fxfuse.ir.steps import Kernel
@@ -26,23 +25,14 @@ class TritonBackend(Backend):
     """It plans for a GPU, and can't run what it plans. `explain` needs no more."""
 
     generates_kernels = True
-    sector_bytes = SECTOR
     gpu: Gpu = H100
 
     @property
-    def call_bytes(self) -> float:
-        return self.gpu.launch_seconds * self.gpu.bandwidth
+    def hardware(self) -> Gpu:
+        return self.gpu
 
-    def seconds(self, kernel: Kernel) -> float:
-        return cost.seconds(kernel, self.gpu)
-
-    def row_fits(self, kernel: Kernel, row: frozenset[Expr], elements: int) -> bool:
-        return cost.row_fits(kernel, row, elements, self.gpu)
-
-    def count_parts(
-        self, kernel: Kernel, over: frozenset[Expr], row: frozenset[Expr] | None, launches: int
-    ) -> int:
-        return splitting.count_parts(kernel, over, row, launches, self.gpu)
+    def count_parts(self, kernel: Kernel, launches: int) -> int:
+        return splitting.count_parts(kernel, launches, self.gpu)
 
     def packer(self, specialization: Specialization) -> TritonPacker:
         return TritonPacker(self.gpu, specialization)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from string import ascii_letters
 from typing import Any
@@ -15,13 +17,10 @@ from fxfuse.frontend.contraction.arrangement import Arrangement, Group, arrange
 from fxfuse.frontend.contraction.chain import Chain
 from fxfuse.frontend.contraction.operation import Mode, packed_strides
 from fxfuse.ir.dtypes import HALVES
+from fxfuse.ir.hardware import Hardware
 
 Extents = Mapping[Mode, int]
 Product = Callable[[Sequence[Tensor]], Tensor]
-# Terms in a sum that is still bound by memory. An H100 can do about 20 float32 operations in the time that
-# it takes to write one 16-bit result, and each term takes two.
-TINY = 8
-LAUNCH = 1 << 21  # terms, read from its caches, that an H100 adds in the time of one launch: an estimate
 
 
 def one_sided(chain: Chain, chains: Sequence[Chain], out: Sequence[Mode]) -> list[Mode]:
@@ -30,26 +29,33 @@ def one_sided(chain: Chain, chains: Sequence[Chain], out: Sequence[Mode]) -> lis
     return [mode for mode in chain.modes if mode not in out and mode not in others]
 
 
-def is_memory_bound(chains: Sequence[Chain], out: Sequence[Mode], extents: Extents) -> bool:
+def is_memory_bound(
+    chains: Sequence[Chain], out: Sequence[Mode], extents: Extents, hardware: Hardware
+) -> bool:
     """Whether, after the one-sided sums, there are few products for each element of the largest tensor."""
     summed = summed_modes(chains, out)
     spanned = any(all(mode in chain.modes for mode in [*out, *summed]) for chain in chains)
-    return spanned or _is_tiny(summed, extents)
+    return spanned or _at_most(hardware.free_terms, summed, extents)
 
 
-def fused(chains: Sequence[Chain], out: Sequence[Mode], extents: Extents) -> tuple[Product, Chain]:
+def fused(
+    chains: Sequence[Chain], out: Sequence[Mode], extents: Extents, hardware: Hardware
+) -> tuple[Product, Chain]:
     """Returns the function of the chains' tensors, and a chain that goes on from its result."""
     summed = summed_modes(chains, out)
     for chain, own in [(each, one_sided(each, chains, out)) for each in chains]:
-        if own and _is_tiny(own, extents):
+        if own and _at_most(hardware.free_terms, own, extents):
             _lead_with(chain, own, [mode for mode in chain.modes if mode not in own])
             chain.then(lambda x: _add(x.unbind()))
         elif own:
-            if not summed and _is_cheap_to_repeat(chain, own, out, extents):
+            # Taking the sum anew for each result that needs it may cost less than a launch of its own.
+            is_free = _at_most(hardware.free_terms, [m for m in out if m not in chain.modes], extents)
+            if not summed and (is_free or _at_most(hardware.launch_terms, [*out, *own], extents)):
                 chain.expand([*out, *own], extents)
             chain.reduce("add", own)
     dtype = chains[0].dtype
-    if summed and _is_tiny(summed, extents) and all(mode in each.modes for mode in summed for each in chains):
+    in_all = all(mode in each.modes for mode in summed for each in chains)
+    if summed and in_all and _at_most(hardware.free_terms, summed, extents):
         for chain in chains:
             _lead_with(chain, summed, out)
 
@@ -69,12 +75,6 @@ def _lead_with(chain: Chain, summed: Sequence[Mode], rest: Sequence[Mode]) -> No
     chain.align([*summed, *rest])
     chain.then(torch.flatten, 0, len(summed) - 1)
     chain.modes = list(rest)
-
-
-def _is_cheap_to_repeat(chain: Chain, own: Sequence[Mode], out: Sequence[Mode], extents: Extents) -> bool:
-    """Whether taking a sum anew for each result that needs it costs less than a launch of its own."""
-    repeats = [mode for mode in out if mode not in chain.modes]
-    return _is_tiny(repeats, extents) or _is_tiny([*out, *own], extents, LAUNCH)
 
 
 def by_einsum(chains: Sequence[Chain], out: Sequence[Mode]) -> tuple[Product, Chain]:
@@ -152,8 +152,8 @@ def summed_modes(chains: Sequence[Chain], out: Sequence[Mode]) -> list[Mode]:
     return [mode for mode in dict.fromkeys(modes) if mode not in out and modes.count(mode) > 1]
 
 
-def _is_tiny(modes: Sequence[Mode], extents: Extents, most: int = TINY) -> bool:
-    """A dynamic size may be large in the next call."""
+def _at_most(most: int, modes: Sequence[Mode], extents: Extents) -> bool:
+    """Whether the modes span no more terms than this. A dynamic size may be large in the next call."""
     sizes = [extents[mode] for mode in modes]
     return all(is_static(size) for size in sizes) and 0 < math.prod([hint(size) for size in sizes]) <= most
 
@@ -163,14 +163,8 @@ def _run(chains: Sequence[Chain], tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _multiply(tensors: Sequence[Tensor]) -> Tensor:
-    result = tensors[0]
-    for x in tensors[1:]:
-        result = result * x
-    return result
+    return functools.reduce(operator.mul, tensors)
 
 
 def _add(tensors: Sequence[Tensor]) -> Tensor:
-    result = tensors[0]
-    for x in tensors[1:]:
-        result = result + x
-    return result
+    return functools.reduce(operator.add, tensors)

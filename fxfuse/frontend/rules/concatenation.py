@@ -223,7 +223,7 @@ def _require_saving(
 def _cost(site: Site, summation: Summation, ranks: list[int], count: int, biased: bool) -> float:
     """The bytes that adding `count` partial products moves, beyond what one product does."""
     assert site.match is not None
-    result, call = nbytes(value_of(site.match.root)), site.backend.call_bytes
+    result, call = nbytes(value_of(site.match.root)), site.backend.hardware.launch_bytes
     if summation is Summation.IN_FLOAT32:
         return count * (4 * result + call)  # each is written and read at twice the result's size
     if summation is Summation.IN_BLAS and (_folds(ranks) or ranks == [3, 3]):
@@ -235,7 +235,7 @@ def _cost(site: Site, summation: Summation, ranks: list[int], count: int, biased
 def _saving(site: Site, operands: Sequence[Operand], axes: Sequence[int | None], widths: list[int]) -> float:
     """The bytes that the cats would move, less those that the operands and their gradients add in pieces."""
     assert site.match is not None
-    result, more, call = value_of(site.match.root), len(widths) - 1, site.backend.call_bytes
+    result, more, call = value_of(site.match.root), len(widths) - 1, site.backend.hardware.launch_bytes
     hints = [size_hint(width) or 0 for width in widths]
     misaligned = any(width % HALF_ALIGNMENT for width in hints) and sum(hints) % HALF_ALIGNMENT == 0
     if site.backend.generates_kernels and result.dtype in HALVES and misaligned:

@@ -19,6 +19,7 @@ from fxfuse.frontend.rewrite.facts import value_of
 from fxfuse.frontend.rewrite.guards import Float, require
 from fxfuse.frontend.rewrite.site import current_site, worthwhile
 from fxfuse.ir.backend import WORTH_A_KERNEL
+from fxfuse.ir.hardware import DEFAULT_HARDWARE, Hardware
 
 
 def _equations(t: Any) -> list[dict[str, Any]]:
@@ -73,13 +74,16 @@ def plan_einsum(
     if torch.is_autocast_enabled(like.device.type if like.device.type != "meta" else "cuda"):
         for chain in chains:
             chain.cast(like.dtype)
-    bound = strategies.is_memory_bound(chains, out, extents)
+    hardware = site.backend.hardware if site else DEFAULT_HARDWARE
+    bound = strategies.is_memory_bound(chains, out, extents, hardware)
     if bound:
         worthwhile(lambda site: site.backend.fuses_on(like.device), "there are no kernels")
         for chain in chains:
             chain.cast(widened(like.dtype))
-        tensors, chains = _down_to_a_pair(_eager_path(equation, tensors), tensors, chains, out, extents)
-        product, after = strategies.fused(chains, out, extents)
+        tensors, chains = _down_to_a_pair(
+            _eager_path(equation, tensors), tensors, chains, out, extents, hardware
+        )
+        product, after = strategies.fused(chains, out, extents, hardware)
     else:
         require(len(chains) == 2, "eager chooses the order of several matmuls")
         require(not any(strategies.one_sided(each, chains, out) for each in chains), "a one-sided sum")
@@ -113,6 +117,7 @@ def _down_to_a_pair(
     chains: Sequence[Chain],
     out: list[Mode],
     extents: strategies.Extents,
+    hardware: Hardware,
 ) -> tuple[list[Tensor], list[Chain]]:
     """Take all but the last step of the path. In another order, products would overflow at other values."""
     tensors, chains = list(tensors), list(chains)
@@ -121,7 +126,7 @@ def _down_to_a_pair(
         operands, pair = [tensors.pop(at) for at in positions], [chains.pop(at) for at in positions]
         needed = [*out, *(mode for chain in chains for mode in chain.modes)]
         kept = [mode for mode in dict.fromkeys(needed) if any(mode in chain.modes for chain in pair)]
-        product, after = strategies.fused(pair, kept, extents)
+        product, after = strategies.fused(pair, kept, extents, hardware)
         tensors.append(after.run(product(operands)))
         chains.append(Chain(after.modes, after.dtype))
     return tensors, chains

@@ -1,23 +1,27 @@
-"""Lets independent kernels share a launch."""
+"""Lets independent kernels share a launch. Those that differ only in buffers and sizes are a family."""
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from itertools import chain
 
 from fxfuse.backends.triton.gpu import Gpu
-from fxfuse.backends.triton.tiling.tile import WARP, TritonTile, tile
+from fxfuse.backends.triton.tiling.choose import choose_tile
+from fxfuse.backends.triton.tiling.tile import USUAL_WARPS, WARP, TritonTile
 from fxfuse.ir.expr import Expr, walk
 from fxfuse.ir.launches import Launch
 from fxfuse.ir.specialization import Specialization
 from fxfuse.ir.steps import Kernel
 from fxfuse.ir.traffic import traffic
 
-MOST_FAMILIES = 8  # different bodies in one launch; the largest decides the registers of them all
-MOST_DIRECT = 4  # kernels of a family that get parameters of their own; more are found through a table
-MOST_POINTERS = 96  # parameters of one launch
+MOST_FAMILIES = 8  # Judged: in one launch, where the largest decides the registers of them all
+MOST_DIRECT = 4  # Judged: kernels of a family that get parameters of their own; more are found in a table
+MOST_POINTERS = 96  # Judged: parameters of one launch
+BRIEF_LAUNCHES = 2  # Judged: a family that takes less time than so many may run with another's warps
+BRIEF_PER_THREAD = 32  # Judged: with more elements, it would take more registers than most kernels do
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,21 +32,18 @@ class TritonLaunch(Launch):
 
 class TritonPacker:
     def __init__(self, gpu: Gpu, specialization: Specialization) -> None:
-        self.gpu, self.specialization = gpu, specialization
-        self.tiles: dict[Kernel, TritonTile] = {}
-
-    def tiled(self, kernel: Kernel) -> TritonTile:
-        if kernel not in self.tiles:
-            self.tiles[kernel] = tile(kernel, self.gpu, self.specialization)
-        return self.tiles[kernel]
+        self.gpu = gpu
+        self.tiled = functools.cache(lambda kernel: choose_tile(kernel, gpu, specialization))
 
     def is_brief(self, family: list[Kernel]) -> bool:
-        return sum(traffic(kernel) for kernel in family) < self.gpu.bandwidth * self.gpu.launch_seconds * 2
+        return sum(map(traffic, family)) < self.gpu.launch_bytes * BRIEF_LAUNCHES
+
+    def warps(self, family: list[Kernel]) -> int:
+        return max(self.tiled(kernel).warps for kernel in family)
 
     def fewest_warps(self, family: list[Kernel]) -> int:
-        """With fewer, its share of a tile would take more registers than most kernels do."""
         tiles = map(self.tiled, family)
-        return max(min(each.warps, each.elements // (WARP * 32)) for each in tiles)
+        return max(min(each.warps, each.elements // (WARP * BRIEF_PER_THREAD)) for each in tiles)
 
     def pack(
         self, due: list[Kernel], optional: list[Kernel], worth_a_launch: Callable[[list[Kernel]], bool]
@@ -55,11 +56,12 @@ class TritonPacker:
         packs: list[tuple[int, list[list[Kernel]]]] = []
 
         def rank(family: list[Kernel]) -> tuple[bool, bool, int]:
-            warps = max(self.tiled(kernel).warps for kernel in family)
-            return required.isdisjoint(family), self.is_brief(family) and warps <= 4, -warps
+            """The first open launches, and choose their warps. The last can join nearly any."""
+            warps = self.warps(family)
+            return required.isdisjoint(family), self.is_brief(family) and warps <= USUAL_WARPS, -warps
 
         for family in sorted(families.values(), key=rank):
-            warps, brief = -rank(family)[2], self.is_brief(family)
+            warps, brief = self.warps(family), self.is_brief(family)
             for host_warps, host in packs:
                 fits = len(host) < MOST_FAMILIES and sum(map(self.pointers, [*host, family])) <= MOST_POINTERS
                 if fits and (warps == host_warps or (brief and host_warps >= self.fewest_warps(family))):
@@ -100,7 +102,7 @@ class TritonPacker:
 
 
 def _signature(tiled: TritonTile) -> Hashable:
-    """Equal for kernels that differ only in their buffers and sizes."""
+    """Equal for the kernels of a family."""
     device = tiled.kernel.stores[0].buffer.device
     nodes = walk(tiled.kernel.roots)
     number = {x: position for position, x in enumerate(nodes)}

@@ -2,39 +2,70 @@
 
 from __future__ import annotations
 
-from fxfuse.backends.triton.gpu import SECTOR, Gpu
-from fxfuse.backends.triton.tiling.tile import ROW_TILE, WIDEST_COLUMNS
+import math
+from typing import NamedTuple
+
+from fxfuse.backends.triton.gpu import H100, SECTOR, Gpu
+from fxfuse.backends.triton.tiling.reductions import ROW_TILE, WIDEST_COLUMNS
+from fxfuse.backends.triton.tiling.tile import PROGRAMS_TO_FILL
+from fxfuse.fusion.forms import reduced_axes
 from fxfuse.ir.expr import Expr
 from fxfuse.ir.index import extent
 from fxfuse.ir.steps import Kernel, volume
 from fxfuse.ir.traffic import fast_axes, major_accesses, traffic
 
-PROGRAMS_EACH = 4  # for each multiprocessor, so that a slow program doesn't leave the others idle
-LINE = 128  # bytes of each row that a program should read, in a column reduction
-CACHED = 8 << 20  # bytes that the kernel before has left in the L2 cache, where a sector of a row will do
-PARTIALS_SHARE = 0.015  # of a kernel's traffic may go on partial results, beyond one program a processor
-WORTH_SPLITTING = 4  # launches' worth of time saved: a lone program gets more than its share of the bus
-GROWTH = 8  # how much larger than while tracing a dynamic size is expected to get
+LINE = 128  # Fact: bytes in a line of the cache
+CACHED = 8 << 20  # Judged: bytes that the kernel before has left in the L2 cache
+GROWTH = 8  # Judged: how much larger than its hint a dynamic size is expected to get
+WORTH_SPLITTING = 4  # Judged: launches' worth of time saved; a lone program gets over its share of the bus
+PROGRAMS_EACH = 4  # Judged: for each processor, so that a slow program doesn't leave the others idle
+PARTIALS_SHARE = 0.015  # Judged: of a kernel's traffic may go on partial results, once the GPU is filled
+SHORTEST_PART = 4  # Judged: elements that are reduced to each partial result
 
 
-def count_parts(
-    kernel: Kernel, over: frozenset[Expr], row: frozenset[Expr] | None, launches: int, gpu: Gpu
-) -> int:
+class Programs(NamedTuple):
+    """Those that the reduction has for each of its parts."""
+
+    usual: int
+    most: int  # with its narrowest tile
+    to_fill: int  # how many of those each processor needs
+
+
+def split_rows(rows: int) -> Programs:
+    """Each row has its own."""
+    return Programs(usual=rows, most=rows, to_fill=PROGRAMS_TO_FILL)
+
+
+def split_columns(kernel: Kernel, columns: int, moved: float) -> Programs:
+    """Each takes several. It should read whole lines of them, though from the cache a sector will do."""
+    itemsize = min(buffer.dtype.itemsize for buffer, _ in major_accesses(kernel))
+    most = max(columns * itemsize // (LINE if moved > CACHED else SECTOR), 1)
+    return Programs(usual=math.ceil(columns / WIDEST_COLUMNS), most=most, to_fill=1)
+
+
+def count_parts(kernel: Kernel, launches: int, gpu: Gpu) -> int:
     """How many programs should share each result, if that costs `launches` more launches."""
-
-    def expected(axes: frozenset[Expr]) -> int:
-        return volume(axes) * (1 if all(isinstance(extent(each), int) for each in axes) else GROWTH)
-
-    length, results = expected(over), expected(kernel.axes - over)
-    width = min(access[0].dtype.itemsize for access in major_accesses(kernel))
-    columns = any(each not in over for each in fast_axes(kernel))
+    over, persistent_row = reduced_axes(kernel)
+    length, results = _expected(over), _expected(kernel.axes - over)
     moved = traffic(kernel) * length * results / volume(kernel.axes)
-    run = LINE if moved > CACHED else SECTOR
-    rows = 1 if row else max(results * width // run, 1) if columns else results
-    if moved / gpu.bandwidth * (gpu.processors / rows - 1) < WORTH_SPLITTING * launches * gpu.launch_seconds:
+    if persistent_row:  # rows and columns: one program has all the columns
+        programs = split_rows(1)
+    elif over.issuperset(fast_axes(kernel)):
+        programs = split_rows(results)
+    else:
+        programs = split_columns(kernel, results, moved)
+
+    seconds_saved = moved / gpu.bandwidth * (gpu.processors / programs.most - 1)
+    if seconds_saved < WORTH_SPLITTING * launches * gpu.launch_seconds:
         return 1
-    programs = 1 if row else -(-results // WIDEST_COLUMNS) if columns else results
-    partials = 2 * results * sum(x.dtype.itemsize for x in kernel.reductions if x.attr[1] == over)
-    enough = gpu.processors / rows * (1 if columns and not row else 2)  # the tile can still get narrower
-    wanted = min(gpu.processors * PROGRAMS_EACH / programs, max(moved * PARTIALS_SHARE / partials, enough))
-    return int(min(wanted, length * results / programs / (ROW_TILE * gpu.registers / 65536), length / 4))
+    # Each part's results are written, and read again.
+    part_bytes = 2 * results * sum(x.dtype.itemsize for x in kernel.reductions if x.attr[1] == over)
+    affordable = moved * PARTIALS_SHARE / part_bytes
+    filling = gpu.processors / programs.most * programs.to_fill
+    balanced = gpu.processors * PROGRAMS_EACH / programs.usual
+    whole_tiles = length * results / programs.usual / (ROW_TILE * gpu.registers / H100.registers)
+    return int(min(max(affordable, filling), balanced, whole_tiles, length / SHORTEST_PART))
+
+
+def _expected(axes: frozenset[Expr]) -> int:
+    return volume(axes) * (1 if all(isinstance(extent(each), int) for each in axes) else GROWTH)
