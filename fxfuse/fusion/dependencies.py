@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 
-from fxfuse.ir.buffers import Buffer, Value
+from fxfuse.ir.buffers import Buffer, Value, versions
 from fxfuse.ir.steps import Call, Graph, Kernel, Step, values_in
 
 FARTHEST = 256  # steps searched between two kernels; merging across more would hold memory for long
@@ -26,13 +26,6 @@ class Node:
     def kernel(self) -> Kernel:
         assert isinstance(self.step, Kernel)
         return self.step
-
-
-def versions(value: Value | None) -> Iterator[Value]:
-    """The value, and those that had its memory before."""
-    while value is not None:
-        yield value
-        value = value.overwrites
 
 
 def touched(step: Step) -> list[Value]:

@@ -1,11 +1,16 @@
-"""Fusion: merge kernels that cover the same elements, recompute what is cheaper than storing, repeat."""
+"""Fusion: merge kernels that cover the same elements, recompute what is cheaper than storing, repeat.
+
+Kernels merge unless `merged` gives a reason against it, or that `costs_memory`. A value is recomputed if
+that `pays`, by the hardware's estimates.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from fxfuse.fusion.dependencies import DependencyGraph, Node
 from fxfuse.fusion.forms import oversized
@@ -19,9 +24,12 @@ from fxfuse.ir.index import is_strided
 from fxfuse.ir.steps import Call, Graph, Kernel, Store
 from fxfuse.ir.traffic import traffic
 
+# These are judgement, and none has been timed.
 SIBLINGS = 4  # recent readers of a buffer that a kernel tries to join
+MOST_PRODUCERS = 2 * MOST_PIECES  # writers of a buffer that a kernel tries to join
 ROUNDS = 6  # each needs the one before to have changed something; real models settle in three
-HOLDING, TRIVIAL = 3, 1 << 16  # bytes held for each byte of traffic saved, and bytes that don't matter
+KEPT_FOR_EACH_SAVED = 3  # bytes that a merge may keep in memory for longer, for each byte of traffic saved
+KEPT_FREELY = 1 << 16  # bytes too few to matter
 DOUBT = 0.03  # a launch is certain to cost host time, so estimates must differ by this much to keep one
 Replacements = dict[Node, list[Kernel]]
 
@@ -43,11 +51,8 @@ def fuse(graph: Graph, backend: Backend, regroup: bool = True) -> Graph:
         for (first, second), reason in fuser.refused.items()
         if first in live and second in live and not set(first.step.writes).isdisjoint(second.step.reads)
     ]
-    return replace(
-        graph,
-        steps=tuple(node.step for node in fuser.dependencies.in_order()),
-        apart=graph.apart + tuple(apart),
-    )
+    steps = tuple(node.step for node in fuser.dependencies.in_order())
+    return replace(graph, steps=steps, apart=graph.apart + tuple(apart))
 
 
 class _Fuser:
@@ -58,11 +63,9 @@ class _Fuser:
         self.kernel_seconds = functools.cache(hardware.seconds)
 
     def kernels(self) -> Iterator[Node]:
-        return (
-            node
-            for node in self.dependencies.in_order()
-            if isinstance(node.step, Kernel) and node in self.dependencies.nodes
-        )
+        """Those that are replaced meanwhile are left out."""
+        in_order = (node for node in self.dependencies.in_order() if isinstance(node.step, Kernel))
+        return (node for node in in_order if node in self.dependencies.nodes)
 
     def live(self, node: Node | None) -> Node | None:
         while node is not None and node not in self.dependencies.nodes:
@@ -80,11 +83,8 @@ class _Fuser:
         recent: dict[Value, deque[Node]] = defaultdict(lambda: deque(maxlen=SIBLINGS))
         for node in (each for each in self.kernels() if each not in besides):
             reads = node.step.reads
-            producers = [
-                writer
-                for value in reads
-                for writer in list(self.dependencies.writers[value])[: MOST_PIECES * 2]
-            ]
+            writers = (self.dependencies.writers[value] for value in reads)
+            producers = [writer for each in writers for writer in islice(each, MOST_PRODUCERS)]
             siblings = [reader for value in reads for reader in reversed(recent[value])]
             # The latest producer may stand between this kernel and the others, so it goes first.
             for candidate in sorted(producers, key=lambda each: -each.position) + siblings:
@@ -100,39 +100,34 @@ class _Fuser:
         if (first, second) in self.refused:
             return
         hoisted = self.dependencies.between(first, second)
-        result = (
-            "another step must run between them"
-            if hoisted is None
-            else self.try_merge(first, second, second.kernel)
-        )
-        if isinstance(result, Kernel) and self.holds_too_much(first, second, result, hoisted or []):
+        if hoisted is None:
+            self.refused[first, second] = "another step must run between them"
+            return
+        result = self.try_merge(first, second, second.kernel)
+        if isinstance(result, Kernel) and self.costs_memory(first, second, result, hoisted):
             result = "its operands would stay in memory across eager calls, for little gain"
         if isinstance(result, str):
             self.refused[first, second] = result
         else:
-            self.dependencies.hoist(hoisted or [], first)
+            self.dependencies.hoist(hoisted, first)
             self.dependencies.replace([first, second], [result])
 
-    def holds_too_much(self, first: Node, second: Node, both: Kernel, hoisted: list[Node]) -> bool:
+    def costs_memory(self, first: Node, second: Node, both: Kernel, hoisted: list[Node]) -> bool:
         """The first must now wait for the calls that the second needs. A loss summed in chunks must not."""
         own, later = self.dependencies.waits_for(first), [*self.dependencies.waits_for(second), *hoisted]
-        last_call = lambda nodes: max(
-            (node.position for node in nodes if isinstance(node.step, Call)), default=-1
-        )
-        if last_call(later) <= last_call(own):
+        calls = lambda nodes: [node.position for node in nodes if isinstance(node.step, Call)]
+        if max(calls(later), default=-1) <= max(calls(own), default=-1):
             return False
 
         def ends_here(value: Value) -> bool:
-            earlier = (reader.position <= first.position for reader in self.dependencies.readers[value])
-            return (
-                bool(self.dependencies.writers[value])
-                and not self.dependencies.is_pinned(value)
-                and all(earlier)
+            is_temporary = bool(self.dependencies.writers[value]) and not self.dependencies.is_pinned(value)
+            return is_temporary and all(
+                r.position <= first.position for r in self.dependencies.readers[value]
             )
 
-        held = memory_of(filter(ends_here, first.step.reads)) - memory_of(first.step.writes)
+        kept = memory_of(filter(ends_here, first.step.reads)) - memory_of(first.step.writes)
         saved = traffic(first.kernel) + traffic(second.kernel) - traffic(both)
-        return held > HOLDING * saved + TRIVIAL
+        return kept > KEPT_FOR_EACH_SAVED * saved + KEPT_FREELY
 
     def try_merge(self, first: Node, second: Node, part: Kernel) -> Kernel | str:
         wanted = lambda buffer: self.dependencies.is_wanted(buffer, besides=(first, second))
@@ -158,12 +153,8 @@ class _Fuser:
 
     def recompute(self, buffers: Sequence[Value]) -> bool:
         """Replace every load of the buffers by their values, if the cost model says that it pays."""
-        writers = list(
-            dict.fromkeys(node for buffer in buffers for node in self.dependencies.writers[buffer])
-        )
-        readers = list(
-            dict.fromkeys(node for buffer in buffers for node in self.dependencies.readers[buffer])
-        )
+        writers = dict.fromkeys(node for buffer in buffers for node in self.dependencies.writers[buffer])
+        readers = dict.fromkeys(node for buffer in buffers for node in self.dependencies.readers[buffer])
         if (key := (*buffers, *writers, *readers)) in self.weighed or set(readers) & set(writers):
             return False
         self.weighed.add(key)
@@ -190,13 +181,7 @@ class _Fuser:
             if pieces:
                 choices += self.rewritten(readers, dict(sources), select=True)
         replacements = min((kept | replacements for replacements in choices), key=self.seconds, default=None)
-        if replacements is None:
-            return False
-        margin = 1 + DOUBT if sum(map(len, replacements.values())) < len(replacements) else 1
-        if (
-            self.seconds(replacements)
-            >= self.seconds({node: [node.kernel] for node in replacements}) * margin
-        ):
+        if replacements is None or not self.pays(replacements):
             return False
         after = frozenset().union(*(writer.after for writer in writers))
         for node, kernels in replacements.items():
@@ -205,11 +190,16 @@ class _Fuser:
             self.forget(value)
         return True
 
+    def pays(self, replacements: Replacements) -> bool:
+        saves_a_launch = sum(map(len, replacements.values())) < len(replacements)
+        now = self.seconds({node: [node.kernel] for node in replacements})
+        return self.seconds(replacements) < now * (1 + DOUBT if saves_a_launch else 1)
+
     def can_cut(self, node: Node) -> bool:
         """The seams of many buffers would multiply its parts."""
         return sum(len(self.pieces(value)) > 1 for value in node.step.reads) <= MOST_PIECES
 
-    def rewritten(self, readers: Sequence[Node], sources: Sources, select: bool) -> list[Replacements]:
+    def rewritten(self, readers: Iterable[Node], sources: Sources, select: bool) -> list[Replacements]:
         replacements: Replacements = {}
         for reader in readers:
             parts = inlined(reader.kernel, sources, select)
@@ -224,9 +214,8 @@ class _Fuser:
         """Drop the stores of a value that has just lost its last reader."""
         if not self.dependencies.is_wanted(value):
             for node in [each for each in self.dependencies.writers[value] if isinstance(each.step, Kernel)]:
-                self.dependencies.replace(
-                    [node], [node.kernel.keeping(lambda store: store.buffer is not value)]
-                )
+                rest = node.kernel.keeping(lambda store: store.buffer is not value)
+                self.dependencies.replace([node], [rest])
 
     def seconds(self, replacements: Replacements) -> float:
         return sum(self.kernel_seconds(kernel) for kernels in replacements.values() for kernel in kernels)

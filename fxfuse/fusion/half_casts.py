@@ -13,12 +13,11 @@ from fxfuse.ir.steps import Graph, Kernel
 
 
 def elide_half_casts(graph: Graph) -> Graph:
-    return replace(
-        graph, steps=tuple(_relaxed(step) if isinstance(step, Kernel) else step for step in graph.steps)
-    )
+    steps = tuple(_in_float32(step) if isinstance(step, Kernel) else step for step in graph.steps)
+    return replace(graph, steps=steps)
 
 
-def _relaxed(kernel: Kernel) -> Kernel:
+def _in_float32(kernel: Kernel) -> Kernel:
     wide: dict[Expr, Expr] = {}
 
     def widened(x: Expr) -> Expr:

@@ -46,16 +46,14 @@ def detached(kernel: Kernel, buffers: Collection[Value]) -> tuple[Kernel, list[S
     """The kernel without its stores to `buffers`, and those stores in a form that needs no reduction."""
     rest = kernel.keeping(lambda store: store.buffer not in buffers)
     taken = [store for store in kernel.stores if store.buffer in buffers]
-    if len(kernel.reduced) != 1 or any(
-        store.value.reductions and store.axes != kernel.axes for store in taken
-    ):
+    takes_a_total = any(store.value.reductions and store.axes != kernel.axes for store in taken)
+    if len(kernel.reduced) != 1 or takes_a_total:
         return rest, taken
     found = statistics(kernel, [store.value for store in taken], kernel.reductions)
     values = replaced([store.value for store in taken], {x: store.load for x, store in found.items()})
     added = tuple(store for store in found.values() if store not in rest.stores)
-    return replace(rest, stores=rest.stores + added), [
-        replace(s, value=value) for s, value in zip(taken, values)
-    ]
+    taken = [replace(store, value=value) for store, value in zip(taken, values)]
+    return replace(rest, stores=rest.stores + added), taken
 
 
 def reading_stored(store: Store, kernel: Kernel) -> Store:

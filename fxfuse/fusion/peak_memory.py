@@ -19,7 +19,7 @@ from fxfuse.ir.layouts import memory_order
 from fxfuse.ir.steps import Call, Graph, Kernel, Step, values_in
 
 ROUNDS = 3  # each moves the peak elsewhere
-SHARE = 64  # a kernel must free at least this fraction of the peak
+SHARE = 64  # a kernel must free at least one part in this many of the peak: a judgement
 
 
 def reduce_peak_memory(graph: Graph) -> Graph:
@@ -55,19 +55,19 @@ def _lighter_steps(graph: Graph) -> list[Step]:
     for step, now in zip(graph.steps, times):
         if isinstance(step, Kernel) and now >= when:
             early = lambda value: born.get(value, 0) < when
-            held = {v for v in step.reads if v in born and early(v) and sum(t >= when for t in reads[v]) == 1}
-            if memory_of(held) * SHARE > peak:
-                steps += _in_two(step, held, early, peak // SHARE)
+            late = {v for v in step.reads if v in born and early(v) and sum(t >= when for t in reads[v]) == 1}
+            if memory_of(late) * SHARE > peak:
+                steps += _in_two(step, late, early, peak // SHARE)
                 continue
         steps.append(step)
     return steps
 
 
-def _in_two(kernel: Kernel, held: set[Value], early: Callable[[Value], bool], least: int) -> list[Kernel]:
-    """Kernels for what it can compute early from the `held` values, and then the rest."""
+def _in_two(kernel: Kernel, late: set[Value], early: Callable[[Value], bool], least: int) -> list[Kernel]:
+    """Kernels for what it can compute early from the values that are read `late`, and then the rest."""
 
     def is_early(x: Expr) -> bool:
-        known = all(early(load.attr) for load in x.loads) and any(load.attr in held for load in x.loads)
+        known = all(early(load.attr) for load in x.loads) and any(load.attr in late for load in x.loads)
         widened = x.op == "cast" and is_lossless(x.args[0].dtype, x.dtype)
         return known and x.dtype in DTYPES and not x.reductions and not widened
 
@@ -79,6 +79,6 @@ def _in_two(kernel: Kernel, held: set[Value], early: Callable[[Value], bool], le
     }
     rest = kernel.with_roots(replaced(kernel.roots, {x: store.load for x, store in stores.items()}))
     added = memory_of(store.buffer for store in stores.values())
-    if memory_of(held - set(rest.reads)) - added < max(added, least, 1):
+    if memory_of(late - set(rest.reads)) - added < max(added, least, 1):
         return [kernel]
     return [*(Kernel((store,)) for store in stores.values()), rest]

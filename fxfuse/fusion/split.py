@@ -1,6 +1,6 @@
 """Splits a reduction that has too few rows to fill the device.
 
-The first kernel reduces a chunk in each program, and the second combines the chunks in a fixed order,
+The first kernel reduces each chunk on its own, and the second combines the chunks in a fixed order,
 so the result is the same on every run. A third makes the second pass over the data, if there is one.
 """
 
@@ -17,9 +17,13 @@ from fxfuse.ir.expr import TRUE, Expr, apply, in_order, reduce, walk
 from fxfuse.ir.index import affine, axis, extent, inside, number, substitute, within
 from fxfuse.ir.layouts import memory_order
 from fxfuse.ir.reductions import centred, corrected_mean, floored, row_length, squared_distances
-from fxfuse.ir.sizes import Size, ceil_div, hint, is_early, power_of_two_above, product, symbol
+from fxfuse.ir.sizes import Size, ceil_div, hint, is_early, power_of_two_below, product, symbol
+from fxfuse.ir.specialization import MULTIPLE
 from fxfuse.ir.steps import Graph, Kernel, Step, Store
 from fxfuse.ir.traffic import nbytes, traffic
+
+ALIGNED_CHUNK = 8 * MULTIPLE  # chunks of this length or more keep whole vectors: a judgement
+FEWEST_EVEN = 2 / 3  # of the parts wanted will do, if so many divide the row evenly: a judgement
 
 
 def split_reductions(graph: Graph, backend: Backend) -> Graph:
@@ -110,14 +114,14 @@ def _chunks(axes: Sequence[Expr], parts: int) -> tuple[list[Expr], dict[Expr, Ex
 def _divide(size: Size, parts: int) -> tuple[Size, Size]:
     """How many chunks, and how long: a multiple of the vector width, and even ones where possible."""
     if isinstance(size, int):
-        vector = 8 if size >= parts * 64 else 1
-        for count in range(min(parts, size // 2), parts * 2 // 3, -1):
+        vector = MULTIPLE if size >= parts * ALIGNED_CHUNK else 1
+        for count in range(min(parts, size // 2), int(parts * FEWEST_EVEN), -1):
             if size % (count * vector) == 0:
                 return count, size // count
         chunk = max(-(-size // (parts * vector)) * vector, 2)
         return -(-size // chunk), chunk
-    parts = power_of_two_above(parts + 1) // 2
-    length = ceil_div(size, parts * 8) * 8
+    parts = power_of_two_below(parts)
+    length = ceil_div(size, parts * MULTIPLE) * MULTIPLE
     text = f"(({size} + max({length}, 1) - 1) // max({length}, 1))"
     return symbol(text, -(-hint(size) // max(hint(length), 1)), 0, is_early(size)), length
 

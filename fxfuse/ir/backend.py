@@ -97,5 +97,9 @@ class Backend:
         """For the `cudagraphs` option. Both lists are of arguments: those written to, and the parameters."""
         return run
 
+    def interpret(self, kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        """Run, on CPU tensors, a Triton kernel that a user's rule launches."""
+        raise NotImplementedError
+
 
 NO_KERNELS = Backend()

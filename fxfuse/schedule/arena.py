@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-ALIGNMENT = 512  # as torch's CUDA allocator gives, which cuBLAS and cuDNN choose their kernels by
+ALIGNMENT = 512  # the most that torch's allocators give: libraries choose their kernels by alignment
 Interval = tuple[int, int, int]  # first command, last command, bytes
 
 
 def place(intervals: Sequence[Interval]) -> tuple[list[int], int]:
     """An offset for each, and the size of the block. No one order of placing is always the best."""
     orders = (
-        lambda f, last, n: (-n, f),
-        lambda f, last, n: (f - last, -n),
-        lambda f, last, n: (f - last - 1) * n,
+        lambda first, last, nbytes: (-nbytes, first),  # the largest first
+        lambda first, last, nbytes: (first - last, -nbytes),  # the longest lived
+        lambda first, last, nbytes: (first - last - 1) * nbytes,  # the product of the two
     )
     return min((_first_fit(intervals, order) for order in orders), key=lambda found: found[1])
 

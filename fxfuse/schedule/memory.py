@@ -70,14 +70,14 @@ def _with_bases(values: Sequence[Value]) -> list[Value]:
 
 def _unshared(commands: Sequence[Command], storages: dict[Value, Allocation]) -> set[Value]:
     """Buffers that the program neither returns nor lets anything else hold."""
-    held = {alias.storage for value in storages for alias in value.aliases}
-    held |= {
+    shared = {alias.storage for value in storages for alias in value.aliases}
+    shared |= {
         v.storage
         for command in commands
         if isinstance(command, Call) and not command.trusted
         for v in command.reads
     }
-    return {v for v in storages.keys() - held if isinstance(v, Buffer) and storages[v].last < len(commands)}
+    return {v for v in storages.keys() - shared if isinstance(v, Buffer) and storages[v].last < len(commands)}
 
 
 def _kind(buffer: Value) -> tuple[Any, ...]:

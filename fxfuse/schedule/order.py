@@ -18,6 +18,7 @@ from fxfuse.ir.launches import Command
 from fxfuse.ir.specialization import Specialization
 from fxfuse.ir.steps import Call, Graph, Kernel
 
+# These are judgement, and none has been timed.
 SMALL_SHARE = 16  # memory is too little to matter under a sixteenth of the graph's largest buffer
 TRIVIAL = 1 << 20  # bytes that a kernel may add to the peak, to save a launch
 LOOK_AHEAD = 512  # waiting steps that are considered at a time, beyond those that are needed

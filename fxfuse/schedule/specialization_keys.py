@@ -1,4 +1,4 @@
-"""What is asked of each call's arguments. Each set of answers is a key, and gets a program of its own."""
+"""What is checked of each call's arguments. The outcomes are a key, which gets a program of its own."""
 
 from __future__ import annotations
 
@@ -7,26 +7,19 @@ from typing import Any
 
 from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.index import extent
-from fxfuse.ir.sizes import (
-    Poly,
-    Size,
-    at_most,
-    hint,
-    is_early,
-    known_factor,
-    product,
-)
+from fxfuse.ir.sizes import Poly, Size, at_most, hint, is_early, known_factor, product
 from fxfuse.ir.specialization import MULTIPLE, NARROW, Specialization, index_bounds
 from fxfuse.ir.steps import Graph, Kernel
 from fxfuse.ir.traffic import fast_axes, major_accesses
 
-SHORTEST, LONGEST = 7, 15  # the size classes of a dynamic row, as powers of two
+SHORTEST, LONGEST = 7, 15  # the size classes of a dynamic row, as powers of two; no longer one is persistent
+LOW_BITS = 15  # of an address, which are 0 if it starts on 16 bytes
 Key = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class SpecializationKeys:
-    """What is worth asking on each call. A key holds the answers, and there are few possible keys."""
+    """What is worth checking on each call. There are few possible keys."""
 
     pointers: tuple[Buffer, ...]
     strides: tuple[Poly, ...]
@@ -40,11 +33,8 @@ class SpecializationKeys:
         strides: set[Size] = set()
         rows: set[Size] = set()
         reaches: set[Size] = set()
-        for kernel in (
-            step.coalesced() if graph.symbol_bindings else step
-            for step in graph.steps
-            if isinstance(step, Kernel)
-        ):
+        for step in (step for step in graph.steps if isinstance(step, Kernel)):
+            kernel = step.coalesced() if graph.symbol_bindings else step
             device = kernel.stores[0].buffer.device
             pointers.update(
                 (b.storage, None) for b, _ in kernel.accesses if b.storage in given and b.device == device
@@ -73,13 +63,13 @@ class SpecializationKeys:
 
     def key_source(self, pointers: list[str]) -> str:
         """Python that computes the key, from the names of the arguments' addresses."""
-        each = "".join(f"{name} & 15 > 0, " for name in pointers)
-        answers = [f"({' | '.join(pointers or '0')}) & 15 and ({each})"]
-        answers += [f"{size} % {MULTIPLE} == 0" for size in self.strides]
-        answers += [f"min(max(({size} - 1).bit_length(), {SHORTEST}), {LONGEST + 1})" for size in self.rows]
+        each = "".join(f"{name} & {LOW_BITS} > 0, " for name in pointers)
+        checks = [f"({' | '.join(pointers or '0')}) & {LOW_BITS} and ({each})"]
+        checks += [f"{size} % {MULTIPLE} == 0" for size in self.strides]
+        checks += [f"min(max(({size} - 1).bit_length(), {SHORTEST}), {LONGEST + 1})" for size in self.rows]
         if self.reaches:
-            answers.append(" and ".join(f"{size} < {NARROW}" for size in self.reaches))
-        return f"({', '.join(answers)},)"
+            checks.append(" and ".join(f"{size} < {NARROW}" for size in self.reaches))
+        return f"({', '.join(checks)},)"
 
     def traced_key(self) -> Key:
         """The key for the sizes seen while tracing, and aligned arguments."""
@@ -91,10 +81,10 @@ class SpecializationKeys:
         return eval(source)
 
     def specialization(self, key: Key) -> Specialization:
-        answers = iter(key)
+        outcomes = iter(key)
         return Specialization(
-            frozenset(buffer for buffer, off in zip(self.pointers, next(answers) or ()) if off),
-            frozenset(size for size in self.strides if next(answers)),
-            {size: 1 << bits for size, bits in zip(self.rows, answers) if bits <= LONGEST},
-            next(answers, True),
+            frozenset(buffer for buffer, off in zip(self.pointers, next(outcomes) or ()) if off),
+            frozenset(size for size in self.strides if next(outcomes)),
+            {size: 1 << bits for size, bits in zip(self.rows, outcomes) if bits <= LONGEST},
+            next(outcomes, True),
         )

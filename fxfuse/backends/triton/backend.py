@@ -11,6 +11,7 @@ from fxfuse.backends.triton.autotune import Autotuner
 from fxfuse.backends.triton.codegen.kernel import TritonKernel, write_kernel
 from fxfuse.backends.triton.cudagraphs import replay
 from fxfuse.backends.triton.gpu import H100, Gpu
+from fxfuse.backends.triton.interpreter import user_kernels
 from fxfuse.backends.triton.tiling import splitting
 from fxfuse.backends.triton.tiling.packing import TritonLaunch, TritonPacker
 from fxfuse.ir.backend import Backend, Boxed, Platform
@@ -42,6 +43,9 @@ class TritonBackend(Backend):
     ) -> TritonKernel:
         assert isinstance(launch, TritonLaunch)
         return write_kernel(launch, overwriting, specialization, self.fast)
+
+    def interpret(self, kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        user_kernels.interpret(kernel, grid, args, kwargs)
 
 
 class InterpreterBackend(TritonBackend):

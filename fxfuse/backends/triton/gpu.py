@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fxfuse.backends.triton.primitives import TRITON_PRIMITIVES
 from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.expr import Expr, walk
 from fxfuse.ir.hardware import Hardware
 from fxfuse.ir.index import ZERO, extent, strides_of
 from fxfuse.ir.layouts import by_stride, fastest
-from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import hint
 from fxfuse.ir.steps import Kernel, volume
 from fxfuse.ir.traffic import fast_axes, major_accesses, nbytes
@@ -81,8 +81,8 @@ def _waste(buffer: Buffer, address: Expr) -> float:
 
 
 def _instructions(x: Expr, fast: Expr) -> float:
-    if x.op in PRIMITIVES:
-        return PRIMITIVES[x.op].cost * (2 if x.args[-1].dtype.itemsize == 8 else 1)
+    if x.op in TRITON_PRIMITIVES:
+        return TRITON_PRIMITIVES[x.op].cost * (2 if x.args[-1].dtype.itemsize == 8 else 1)
     if x.op in ("quot", "rem"):
         return DIVISION[isinstance(x.attr[-1], int)]
     if x.op == "load":
