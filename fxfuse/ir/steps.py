@@ -27,7 +27,7 @@ class Origin:
 
     position: int
     op: str = field(compare=False)  # such as "add"
-    call: str = field(compare=False)  # shared by the nodes that one op was expanded into
+    call: str = field(compare=False)  # shared by the nodes that one op was decomposed into
     line: str = field(compare=False)  # such as "model.py:41  return x + bias", or empty
 
 

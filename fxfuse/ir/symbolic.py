@@ -8,7 +8,8 @@ import sympy
 import torch
 
 from fxfuse._compat.symbolic import Symbolic, expression, is_nested_int, python_source
-from fxfuse.ir.sizes import Size, hint, product, symbol
+from fxfuse.ir import sizes
+from fxfuse.ir.sizes import Size, product, symbol
 
 UNKNOWN_SIZE = 4096  # what a size that depends on data is tuned for: a guess
 
@@ -42,19 +43,19 @@ def to_size(number: int | torch.SymInt) -> Size:
     return convert(expression(number))
 
 
-def seen(number: int | torch.SymInt) -> int:
-    """The value while tracing."""
-    return hint(to_size(number))
+def hint(number: int | torch.SymInt) -> int:
+    """The value while tracing, or a guess if it depends on data."""
+    return sizes.hint(to_size(number))
 
 
-def size_hint(size: Any) -> int | None:
-    """Like `seen`, but None for a size that depends on data."""
-    return size if isinstance(size, int) else size.node.hint
+def traced_value(number: Any) -> Any:
+    """The value of an int, float or bool while tracing, or None if it depends on data."""
+    return number if isinstance(number, int) else number.node.hint
 
 
 def slowest_first(tensor: torch.Tensor) -> list[int]:
     """Its dimensions, in the order of memory."""
-    return sorted(range(tensor.ndim), key=lambda dim: -seen(tensor.stride()[dim]))
+    return sorted(range(tensor.ndim), key=lambda dim: -hint(tensor.stride()[dim]))
 
 
 def is_zero(number: int | torch.SymInt) -> bool:
@@ -63,7 +64,7 @@ def is_zero(number: int | torch.SymInt) -> bool:
 
 def stride_hints(tensor: torch.Tensor) -> dict[int, int]:
     """The stride of each dimension that is longer than 1."""
-    return {dim: seen(stride) for dim, stride in enumerate(tensor.stride()) if seen(tensor.shape[dim]) != 1}
+    return {dim: hint(stride) for dim, stride in enumerate(tensor.stride()) if hint(tensor.shape[dim]) != 1}
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
@@ -96,3 +97,6 @@ def solve(number: Any, source: str, known: set[str]) -> tuple[str, str] | None:
         if (scale := term / name).is_Integer:
             return name.name, f"({source} - {python_source(rest)}) // {scale}"
     return None
+
+
+seen, size_hint = hint, traced_value

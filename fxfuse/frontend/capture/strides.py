@@ -20,7 +20,7 @@ from fxfuse._compat.storage import real_tensors, tree_map_only
 from fxfuse._compat.symbolic import Symbolic
 from fxfuse.ir.sizes import span
 from fxfuse.ir.steps import leaves
-from fxfuse.ir.symbolic import size_hint
+from fxfuse.ir.symbolic import traced_value
 
 aten = torch.ops.aten
 _RESHAPES = aten.view.default, aten._unsafe_view.default
@@ -156,4 +156,4 @@ def _is_one(size: Any) -> bool:
 
 
 def _hints(numbers: Sequence[Any]) -> list[Any]:
-    return list(map(size_hint, numbers))
+    return list(map(traced_value, numbers))
