@@ -1,6 +1,5 @@
 """Composite ops, forward and backward."""
 
-import contextlib
 import copy
 import math
 
@@ -11,7 +10,7 @@ from torch import nn
 
 import fxfuse
 from fxfuse.backends.triton.gpu import INTERPRETER
-from tests.support.agree import STRICT, assert_agrees, observe, watching
+from tests.support.agree import STRICT, assert_agrees, fusing, observe, watching
 from tests.support.gpus import SMALL, planning_for
 
 NORMS = {
@@ -25,14 +24,6 @@ NORMS = {
     "softmax": lambda: nn.Softmax(1),
     "log_softmax": lambda: nn.LogSoftmax(-1),
 }
-
-
-@contextlib.contextmanager
-def fusing(*eager):
-    """What is compiled inside must become kernels, but for the `eager` ops."""
-    with watching() as built:
-        yield
-    assert built.kernels and set(built.eager_calls) <= set(eager), built.eager_calls
 
 
 def randomized(module):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fxfuse.backends.triton.gpu import INTERPRETER
-from tests.support.agree import STRICT, assert_agrees
+from tests.support.agree import STRICT, assert_agrees, fusing
 from tests.support.gpus import SMALL, planning_for
 
 
@@ -65,7 +65,8 @@ def test_products(device, gpu):
 def test_variance_stays_accurate_far_from_zero(size, device, gpu):
     x = torch.randn(size, device=device) + 1000
     dim = size.index(max(size))
-    got = torch.compile(lambda x: x.var(dim), backend="fxfuse", options=STRICT)(x)
+    with fusing():
+        got = torch.compile(lambda x: x.var(dim), backend="fxfuse", options=STRICT)(x)
     torch.testing.assert_close(got.double(), x.double().var(dim), rtol=1e-5, atol=0)
 
 
@@ -138,7 +139,7 @@ def test_an_index_out_of_range_is_an_error(name, stray, interpreter):
     """On CUDA it is a device-side assert, which ends the process's use of the GPU: see tests/gpu."""
     indices = torch.tensor(INDICES)
     indices[0, 1] = stray
-    with pytest.raises(IndexError, match="out of range"):
+    with fusing(), pytest.raises(IndexError, match="out of range"):
         torch.compile(GATHERS[name], backend="fxfuse", options=STRICT)(torch.randn(7, 20), indices)
 
 

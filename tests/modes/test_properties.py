@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fxfuse import modes
-from tests.modes.problems import FLOATS, KINDS, check, problem
-from tests.support.agree import watching
+from tests.modes.problems import DTYPES, FLOATS, KINDS, check, problem
+from tests.support.agree import STRICT, watching
 
 KERNELS = {"interpret": True, "on_error": "raise"}
 FUSIBLE = [*FLOATS, *FLOATS, torch.int64, torch.int8, torch.bool]
@@ -48,10 +48,13 @@ def test_generated_kernels(kind, some, device):
 def test_inside_torch_compile(kind, some, device):
     for seed in some:
         torch.compiler.reset()
-        case = problem(kind, 100 + seed, device)
-        check(
-            case,
-            torch.compile(
-                case.call, backend="fxfuse", options=KERNELS, fullgraph=True, dynamic=seed % 2 == 1
-            ),
+        is_fusible = seed % 3 < 2  # the others may be complex or empty
+        case = problem(kind, 100 + seed, device, FUSIBLE if is_fusible else DTYPES, empty=not is_fusible)
+        compiled = torch.compile(
+            case.call, backend="fxfuse", options=STRICT, fullgraph=True, dynamic=seed % 2 == 1
         )
+        with watching() as built:
+            check(case, compiled)
+        assert built.plans, case
+        if is_fusible:
+            assert_the_rest_is_generated(built, case)

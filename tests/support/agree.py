@@ -47,6 +47,14 @@ def watching():
         yield built
 
 
+@contextlib.contextmanager
+def fusing(*eager):
+    """What is compiled inside must become kernels, but for the `eager` ops."""
+    with watching() as built:
+        yield
+    assert built.kernels and set(built.eager_calls) <= set(eager), built.eager_calls
+
+
 def tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
