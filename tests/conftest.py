@@ -11,6 +11,7 @@ import torch
 
 from fxfuse import backend
 from fxfuse.runtime import graph_cache
+from tests.support.verifying import verifying
 
 # pytest captures any logger that doesn't propagate, and torch then writes out every graph for this one.
 logging.getLogger("torch.__trace").handlers.clear()
@@ -53,6 +54,20 @@ def fresh_compiler():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session")
+def ir_faults():
+    with verifying() as faults:
+        yield faults
+
+
+@pytest.fixture(autouse=True)
+def verified_stages(ir_faults):
+    yield
+    found, ir_faults[:] = ir_faults[:], []
+    if found:
+        pytest.fail("\n".join(found), pytrace=False)
+
+
 @pytest.fixture
 def interpreter():
     pytest.importorskip("triton")
@@ -79,4 +94,4 @@ def cold_starts(session_cache, monkeypatch):
     folder = Path(tempfile.mkdtemp(dir=session_cache))
     (folder / "kernels").symlink_to(session_cache / "kernels")
     monkeypatch.setenv("FXFUSE_CACHE_DIR", str(folder))  # for the processes that it starts
-    monkeypatch.setattr(graph_cache.GraphCacheEntry, "read", lambda slot: None)
+    monkeypatch.setattr(graph_cache.GraphCacheEntry, "read", lambda entry: None)

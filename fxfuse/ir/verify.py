@@ -9,7 +9,7 @@ import torch
 
 from fxfuse.ir.buffers import Buffer, Value, View, versions
 from fxfuse.ir.expr import INDEX, Expr, walk
-from fxfuse.ir.index import bounds, extent, is_strided
+from fxfuse.ir.index import bounds, extent, is_strided, transform
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import hint, is_early
 from fxfuse.ir.steps import Graph, Kernel, values_in
@@ -35,8 +35,14 @@ def kernel_faults(kernel: Kernel) -> Iterator[str]:
                 yield f"the value for {store.buffer} has an axis that is out of scope"
             if _repeats(store.buffer, store.address):
                 yield f"two elements are stored at one address of {store.buffer}"
-    if kernel.races():
+    if kernel.races() and _unguarded(kernel).races():
         yield "a store races with another access"
+
+
+def _unguarded(kernel: Kernel) -> Kernel:
+    """The chunks of a split reduction are guarded, which `races` can't tell from a scatter."""
+    unguard = lambda x: x.args[0] if x.op == "within" and x.args[0].op == "affine" else x
+    return kernel.with_roots(transform(kernel.roots, unguard))
 
 
 def _is_well_typed(x: Expr) -> bool:
