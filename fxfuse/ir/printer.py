@@ -70,7 +70,7 @@ class Printer:
             terms = [_SIGNS.get(stride, f"{stride}*") + self.text(term) for term, stride in slowest_first]
             terms += [str(x.attr[0])] if x.attr[0] != 0 or not terms else []
             return " + ".join(terms).replace("+ -", "- ")
-        if x.op in _INFIX:
+        if x.op in _INFIX and len(x.args) == 2:  # the verifier prints malformed ones too
             binding = _BINDING.get(x.op, LOOSE)
             left, right = self.text(x.args[0], max(binding, SUM)), self.text(x.args[1], binding + 1)
             return f"{left} {_INFIX[x.op]} {right}"

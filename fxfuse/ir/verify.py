@@ -9,7 +9,7 @@ import torch
 
 from fxfuse.ir.buffers import Buffer, Value, View, versions
 from fxfuse.ir.expr import INDEX, Expr, walk
-from fxfuse.ir.index import bounds, extent, is_strided, transform
+from fxfuse.ir.index import ZERO, bounds, extent, is_strided, substitute, transform
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import hint, is_early
 from fxfuse.ir.steps import Graph, Kernel, values_in
@@ -35,14 +35,21 @@ def kernel_faults(kernel: Kernel) -> Iterator[str]:
                 yield f"the value for {store.buffer} has an axis that is out of scope"
             if _repeats(store.buffer, store.address):
                 yield f"two elements are stored at one address of {store.buffer}"
-    if kernel.races() and _unguarded(kernel).races():
+    if kernel.races() and _simplified(kernel).races():
         yield "a store races with another access"
 
 
-def _unguarded(kernel: Kernel) -> Kernel:
-    """The chunks of a split reduction are guarded, which `races` can't tell from a scatter."""
+def _simplified(kernel: Kernel) -> Kernel:
+    """Without two safe things that splitting and tiling add, and that `races` can't tell from a scatter.
+
+    One is the guard of a ragged chunk. The other is a variance's load of the first element of its row, which
+    the program that overwrites the row makes before any store.
+    """
     unguard = lambda x: x.args[0] if x.op == "within" and x.args[0].op == "affine" else x
-    return kernel.with_roots(transform(kernel.roots, unguard))
+    kernel = kernel.with_roots(transform(kernel.roots, unguard))
+    along = [(load, over) for load in kernel.loads for over in kernel.reduced if over <= load.axes]
+    row_of_first = {substitute([load], dict.fromkeys(over, ZERO))[0]: load for load, over in along}
+    return kernel.with_roots(transform(kernel.roots, lambda x: row_of_first.get(x, x)))
 
 
 def _is_well_typed(x: Expr) -> bool:
@@ -63,7 +70,7 @@ def _is_well_typed(x: Expr) -> bool:
         case op if op in PRIMITIVES:
             rule = PRIMITIVES[op]
             is_taken = types[0] in rule.takes or (types[0] == INDEX and torch.int32 in rule.takes)
-            return is_taken and len(set(types)) == 1 and x.dtype == (rule.result or types[0])
+            return is_taken and types == types[:1] * rule.arity and x.dtype == (rule.result or types[0])
     return True
 
 

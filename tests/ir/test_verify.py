@@ -43,6 +43,7 @@ HALF_OF_Z = kernel(Z, load(X, ZERO), axis(4))
 FAULTS = {
     "mixed operands": (graph(raw("add", load(X), load(X).to(torch.float64))), "wrong types"),
     "an operand that it doesn't take": (graph(raw("xor", load(X), load(X))), "wrong types"),
+    "an operand too few": (graph(raw("add", load(X))), "wrong types"),
     "a comparison that isn't boolean": (graph(raw("lt", load(X), load(X))), "wrong types"),
     "a condition that isn't boolean": (graph(raw("where", load(X), load(X), load(X))), "wrong types"),
     "a bitcast to another width": (graph(raw("bitcast", load(X).to(torch.float16))), "wrong types"),
@@ -52,6 +53,7 @@ FAULTS = {
     "too wide a guard": (graph(kernel(Y, load(X, within(shifted(AT, -1), SIZE + 1)))), "out of bounds"),
     "an axis that nothing reduces": (graph(kernel(Y, load(X, OTHER))), "out of scope"),
     "a reversal in place": (graph(kernel(NEW_X, load(X, shifted(AT, SIZE - 1, -1))), returns=NEW_X), "races"),
+    "a broadcast in place": (graph(kernel(NEW_X, load(X) - load(X, ZERO)), returns=NEW_X), "races"),
     "a read before the write": (graph(kernel(Y, load(Z)), kernel(Z, load(X))), "reads z before"),
     "a read between pieces": (graph(HALF_OF_Z, kernel(Y, load(Z)), HALF_OF_Z), "reads z before"),
     "an output that nothing writes": (graph(COPY, returns=Z), "reads z before"),
