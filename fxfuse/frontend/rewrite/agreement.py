@@ -13,7 +13,6 @@ from torch import Tensor
 
 from fxfuse.frontend.rewrite.facts import tensors_in
 from fxfuse.frontend.rewrite.guards import Miss
-from fxfuse.frontend.rewrite.ops import run_with_kernels
 from fxfuse.frontend.rewrite.standard import Standard
 from fxfuse.ir.dtypes import HALVES
 
@@ -208,9 +207,8 @@ def in_float64(x: Tensor, nudges: torch.Generator | None) -> Tensor:
 
 
 def run(side: Side, values: Values) -> Tensor:
-    tensors = tensors_in(list(values.values()))
-    with same_draws(tensors):
-        return run_with_kernels(lambda: side(values), any(each.is_cuda for each in tensors))
+    with same_draws(list(values.values())):
+        return side(values)
 
 
 def same_draws(values: list[Any]) -> AbstractContextManager[None]:

@@ -153,7 +153,7 @@ class Engine:
         try:
             rule.check_annotations(match.values())
             constants = self._check_progress(rule, match)
-            patch = Patch(rule, match, site.facts)
+            patch = Patch(rule, match, site.facts, self.backend)
             with replace(site, match=match).entered():
                 patch.build()
             self._check_device(patch)

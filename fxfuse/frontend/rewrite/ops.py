@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxfuse._compat.rewriting_triton import triton_launches
-from fxfuse.backends.triton.interpreter.user_kernels import interpret
+from fxfuse.ir.backend import Backend
 
 _library = torch.library.Library("fxfuse", "FRAGMENT")
 
@@ -35,33 +36,36 @@ _library.define("with_gradient_of(Tensor(a) value, Tensor source) -> Tensor(a)")
 _library.impl("with_gradient_of", _WithGradientOf.apply, "CompositeImplicitAutograd")
 
 # Replacements that launch Triton kernels can't be traced, so the graph calls them by name.
-_launchers: dict[str, Callable[[list[Tensor], list[int]], Tensor]] = {}
+Launcher = Callable[[list[Tensor], list[int]], Tensor]
+_launchers: dict[str, tuple[Launcher, Backend]] = {}
 _names: dict[Any, str] = {}
 
 
-def register_launcher(key: Any, label: str, launcher: Callable[[list[Tensor], list[int]], Tensor]) -> str:
+def register_launcher(key: Any, label: str, launcher: Launcher, backend: Backend) -> str:
     if not _names:  # not at import, as it walks the stack and every loaded module
         torch.library.register_fake("fxfuse::triton_replacement", _pretend_to_launch, lib=_library)
-    name = _names.setdefault(key, f"{label} #{len(_names)}")
-    _launchers.setdefault(name, launcher)
+    name = _names.setdefault((key, type(backend)), f"{label} #{len(_names)}")
+    _launchers.setdefault(name, (launcher, backend))
     return name
 
 
-def run_with_kernels(function: Callable[[], Tensor], on_gpu: bool) -> Tensor:
-    """Call a function that may launch Triton kernels. Without a GPU, they run in Triton's interpreter."""
-    if on_gpu:
-        return function()
-    with triton_launches(interpret):
-        return function()
+def interpreting(
+    interpret: Callable[..., None], tensors: Sequence[Tensor]
+) -> contextlib.AbstractContextManager[None]:
+    """Inside, Triton launches go to `interpret`, unless these tensors are on a GPU."""
+    return contextlib.nullcontext() if any(each.is_cuda for each in tensors) else triton_launches(interpret)
 
 
 def _launch(name: str, tensors: list[Tensor], sizes: list[int]) -> Tensor:
-    return run_with_kernels(lambda: _launchers[name](tensors, sizes), any(each.is_cuda for each in tensors))
+    launcher, backend = _launchers[name]
+    with interpreting(backend.interpret, tensors):
+        return launcher(tensors, sizes)
 
 
 def _pretend_to_launch(name: str, tensors: list[Tensor], sizes: list[int]) -> Tensor:
     with triton_launches(lambda *launch: None):
-        return _launchers[name](tensors, sizes)
+        launcher, _ = _launchers[name]
+        return launcher(tensors, sizes)
 
 
 _library.define("triton_replacement(str name, Tensor[] tensors, SymInt[] sizes) -> Tensor")

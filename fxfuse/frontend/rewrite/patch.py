@@ -20,6 +20,7 @@ from fxfuse.frontend.rewrite.facts import Facts, Kind, call_of, tensors_in, valu
 from fxfuse.frontend.rewrite.guards import Miss, NoGradient, describe
 from fxfuse.frontend.rewrite.match import Match
 from fxfuse.frontend.rewrite.record import Recorder
+from fxfuse.ir.backend import Backend
 from fxfuse.ir.symbolic import slowest_first
 
 # What tells where a node came from. AOTAutograd and the generated kernels carry these along.
@@ -31,8 +32,8 @@ _READERS = ("matmul", "linear", "addmm", "baddbmm", "cat", "softmax", "log_softm
 class Patch:
     """The replacement's nodes. They stand before the match's root, unused until `commit`."""
 
-    def __init__(self, rule: Rule, match: Match, facts: Facts) -> None:
-        self.rule, self.match, self.facts = rule, match, facts
+    def __init__(self, rule: Rule, match: Match, facts: Facts, backend: Backend) -> None:
+        self.rule, self.match, self.facts, self.backend = rule, match, facts, backend
         self.root, self.old = match.root, value_of(match.root)
         self.inputs, self.region = match.inputs(), facts.info[match.root].region
         differentiable = any(each.requires_grad for each in self._input_tensors())
@@ -145,16 +146,19 @@ class Patch:
         sizes = [node for node in self.inputs if isinstance(value_of(node), torch.SymInt)]
         if len(tensors) + len(sizes) < len(self.inputs):
             raise Miss("a Triton kernel cannot be given a float that changes between calls")
-        replacement, slots = self.rule.replacement, {node: _Slot(i) for i, node in enumerate(tensors + sizes)}
-        template = self.match.values(slots.__getitem__)
+        replacement, places = (
+            self.rule.replacement,
+            {node: _Position(i) for i, node in enumerate(tensors + sizes)},
+        )
+        template = self.match.values(places.__getitem__)
 
         def launcher(tensors: list[Tensor], sizes: list[int]) -> Tensor:
             given: list[Any] = [*tensors, *sizes]
-            filled: Any = fx.node.map_aggregate(template, lambda x: given[x] if type(x) is _Slot else x)
+            filled: Any = fx.node.map_aggregate(template, lambda x: given[x] if type(x) is _Position else x)
             return replacement(**filled)
 
         label = f"{self.rule.name} {describe(new)} strides {new.stride()}"
-        name = ops.register_launcher((self.rule, label, repr(template)), label, launcher)
+        name = ops.register_launcher((self.rule, label, repr(template)), label, launcher, self.backend)
         values = [_detach(value_of(node)) for node in tensors], [value_of(node) for node in sizes]
         return torch.ops.fxfuse.triton_replacement.default(name, *values)
 
@@ -189,7 +193,7 @@ class Patch:
     def _fix_for(self, new: Tensor) -> Callable[[Tensor], Tensor]:
         """What must be done to `new` so that it has the old value's strides, and aliases as that did."""
         facts, old, root = self.facts, self.old, self.root
-        home, storage = facts.storage(old), facts.storage(new)
+        old_storage, storage = facts.storage(old), facts.storage(new)
         if new is old and not self.keeps and not self._overwritten():
             return lambda x: x  # the pattern returned its argument itself
         same_layout = _known_equal(new.stride(), old.stride())
@@ -197,17 +201,21 @@ class Patch:
         bare = any(new is each for each in inputs)
         # A node of its own keeps the result a distinct object, and sums its gradients in eager's order.
         uses = len(root.users) + sum(len(node.users) - 1 for node in self.inputs if value_of(node) is new)
-        distinct = bare and (home.escapes or (self.needs_grad and uses > 2))
+        distinct = bare and (old_storage.escapes or (self.needs_grad and uses > 2))
         keep = (lambda x: x.view_as(x)) if distinct else (lambda x: x)
         same_place = _known_equal([new.storage_offset()], [old.storage_offset()])
         if storage_of(new) == storage_of(old) and same_layout and same_place and not self.keeps:
             return keep
 
         exposed = (
-            home.escapes or home.written_after(root) or (home.lent and facts.may_change_after(home, root))
+            old_storage.escapes
+            or old_storage.written_after(root)
+            or (old_storage.lent and facts.may_change_after(old_storage, root))
         )
         others = {*self.inputs, *self.match.nodes} - self.dying - {*self._overwritten()}
-        if exposed and (not _fills_storage(old) or any(home in facts.storages(node) for node in others)):
+        if exposed and (
+            not _fills_storage(old) or any(old_storage in facts.storages(node) for node in others)
+        ):
             raise Miss(f"{root} is a view that is returned or written to, so it must keep its storage")
         if not compat.is_dense(old):
             if not same_layout and not (self._only_read() and slowest_first(new) == slowest_first(old)):
@@ -217,7 +225,7 @@ class Patch:
         copy = borrowed and (exposed or self.keeps or facts.may_change_after(storage, root))
         copy |= exposed and not _fills_storage(new)
         # The replacement's last op may have saved its result for the backward.
-        copy |= self.needs_grad and not self.keeps and home.written_after(root)
+        copy |= self.needs_grad and not self.keeps and old_storage.written_after(root)
         if same_layout and not copy:
             return keep
         if bare and facts.op(root) == "clone":
@@ -256,7 +264,7 @@ class Patch:
                 raise Miss(f"the replacement would add in {value.dtype}, which is narrower than the pattern")
 
 
-class _Slot(int):
+class _Position(int):
     """Where a tensor or a dynamic size goes among a rule's arguments."""
 
     def __repr__(self) -> str:

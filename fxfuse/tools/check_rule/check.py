@@ -14,12 +14,14 @@ from torch import Tensor, fx
 from fxfuse._compat.rewriting import faking, to_fake
 from fxfuse.backends.choice import backend_for
 from fxfuse.backends.triton.backend import TritonBackend
+from fxfuse.backends.triton.interpreter.user_kernels import interpret
 from fxfuse.frontend.rewrite.agreement import Fault, Side, Values, copied, fault, map_values, run
 from fxfuse.frontend.rewrite.canonicalize import has_tag
 from fxfuse.frontend.rewrite.definitions import Rule
 from fxfuse.frontend.rewrite.facts import Facts, Region, tensors_in
 from fxfuse.frontend.rewrite.guards import Miss, NoGradient, describe
 from fxfuse.frontend.rewrite.match import Matcher
+from fxfuse.frontend.rewrite.ops import interpreting
 from fxfuse.frontend.rewrite.patch import Patch
 from fxfuse.frontend.rewrite.pattern import Pattern
 from fxfuse.frontend.rewrite.record import Recorder
@@ -108,7 +110,8 @@ class _Setting:
 
         def here(values: Values) -> Tensor:
             arithmetic = LikeCuda() if self.imitates_cuda else contextlib.nullcontext()
-            with region.entered(), site.entered(), arithmetic:
+            kernels = interpreting(interpret, tensors_in(list(values.values())))
+            with region.entered(), site.entered(), arithmetic, kernels:
                 return side(values)
 
         return here
@@ -249,13 +252,13 @@ def _patch(rule: Rule, pattern: Pattern, values: Values, setting: _Setting, grad
         result = pattern.evaluate(given)
     root = recorder.node_of(result)
     graph.output(None)
-    facts = Facts(graph, region)
+    facts, backend = Facts(graph, region), setting.backend()
     identities = lambda bound: [id(x) for name in given for x in tensors_in(bound[name])]
     for match in Matcher(pattern, facts).at(root):
         if identities(match.values()) == identities(given):  # and not with its operands commuted
             rule.check_annotations(match.values())
-            with Site(facts, setting.backend(), rule.numerics == "relaxed", match, costs=False).entered():
-                (patch := Patch(rule, match, facts)).build()
+            with Site(facts, backend, rule.numerics == "relaxed", match, costs=False).entered():
+                (patch := Patch(rule, match, facts, backend)).build()
             return patch
     raise Miss("its pattern does not match the ops that it runs")
 
