@@ -19,7 +19,7 @@ from fxfuse.ir.launches import Launch
 from fxfuse.ir.steps import Call, Graph, Kernel
 from fxfuse.options import Options
 from fxfuse.runtime.host import write_host
-from fxfuse.runtime.verify import Verifier
+from fxfuse.runtime.verify import KernelVerifier
 from fxfuse.schedule.plan import Plan
 from fxfuse.schedule.specialization_keys import Key, SpecializationKeys
 
@@ -95,7 +95,7 @@ class CompiledGraph:
         return self.functions[key]
 
     def build(self, planned: Plan, specialization_keys: SpecializationKeys | None) -> Boxed:
-        def function(planned: Plan, platform: Platform, watch: Verifier | None = None) -> Boxed:
+        def function(planned: Plan, platform: Platform, watch: KernelVerifier | None = None) -> Boxed:
             host = write_host(
                 planned.program, planned.kernels, platform, specialization_keys, watch is not None
             )
@@ -125,7 +125,7 @@ class CompiledGraph:
             usual, module = run, self.module
 
             def verify(args: list[Any]) -> tuple[Any, Boxed]:
-                verifier = Verifier(module, planned, args, self.planner.options.fast)
+                verifier = KernelVerifier(module, planned, args, self.planner.options.fast)
                 return function(planned, platform, verifier)(args), usual
 
             run = _after_first_call(verify)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse.errors import VerifyError
-from fxfuse.frontend.rewrite.agreement import Fault, in_float64, value_fault
 from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.expr import walk
 from fxfuse.ir.launches import Launch
@@ -22,13 +21,15 @@ from fxfuse.ir.sizes import span
 from fxfuse.ir.steps import Call, leaves
 from fxfuse.lower.choice import GENERATED, is_view, tensors_of
 from fxfuse.lower.table import LOWERINGS
+from fxfuse.numerics.accuracy import Fault, value_fault
+from fxfuse.numerics.reference import in_float64
 from fxfuse.schedule.plan import Plan
 
 aten = torch.ops.aten
 FLIPPED = 0.01  # of the integers and booleans that are computed from rounded values may differ
 
 
-class Verifier:
+class KernelVerifier:
     def __init__(self, module: fx.GraphModule, plan: Plan, args: Sequence[Any], fast: bool) -> None:
         self.module, self.plan, self.fast = module, plan, fast
         self.nodes = list(module.graph.nodes)
@@ -87,19 +88,14 @@ class Verifier:
 
     def evaluate(self, root: fx.Node, nudge: int | None = None) -> Any:
         """With a `nudge`, in float64, and unless it is 0 with each operand moved a little."""
-        exact, generator = nudge is not None, torch.Generator().manual_seed(nudge or 0)
+        widen = None if nudge is None else in_float64(nudge)
         values: dict[fx.Node, Any] = {}
 
         def operand(x: Any) -> Any:
             found = (values[x] if x in values else self.known[x]) if isinstance(x, fx.Node) else x
-            if exact and isinstance(found, torch.dtype):
-                return torch.float64 if found.is_floating_point else found
-            widened = exact and isinstance(found, Tensor) and found.is_floating_point()
-            return (
-                _copy(found, lambda flat: in_float64(flat, generator if nudge else None))
-                if widened
-                else found
-            )
+            if widen and isinstance(found, Tensor):
+                return _copy(found, widen) if found.is_floating_point() else found
+            return widen(found) if widen else found
 
         for node in self.needed(root):
             args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), operand)  # type: ignore[misc]

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxfuse.tools.compare.agreement import Judge
+from fxfuse.tools.compare.judge import Judge
 from fxfuse.tools.compare.subject import Subject
 from fxfuse.tools.isolation import preserved
 from tests.tools.backends import randn

@@ -23,7 +23,7 @@ from fxfuse.frontend.rewrite.passes import BuiltinPass, run_pass, snapshot
 from fxfuse.frontend.rewrite.patch import Patch
 from fxfuse.frontend.rewrite.rejections import first_error
 from fxfuse.frontend.rewrite.site import Site
-from fxfuse.frontend.rewrite.verify import Verifier
+from fxfuse.frontend.rewrite.verify import RewriteVerifier
 from fxfuse.ir.backend import Backend
 from fxfuse.options import Options
 
@@ -76,7 +76,7 @@ class Engine:
         if cause := site.facts.untracked:
             self._note(self.watched, Attempt(cause, MATCHED, f"no graph that calls {cause} is rewritten"))
             return
-        verifier = Verifier(gm, inputs) if inputs is not None and all(map(is_real, inputs)) else None
+        verifier = RewriteVerifier(gm, inputs) if inputs is not None and all(map(is_real, inputs)) else None
         start = len(self.fired)
         self._settle(site, verifier)
         if len(self.fired) > start:
@@ -85,7 +85,7 @@ class Engine:
             values = verifier.arguments(node, site.facts)[1:] if verifier else None
             self.run(body, replace(site.facts.info[node].region, opener=None), values)
 
-    def _settle(self, site: Site, verifier: Verifier | None) -> None:
+    def _settle(self, site: Site, verifier: RewriteVerifier | None) -> None:
         graph, level = site.facts.graph, 0
         ran: dict[int, int] = {}  # by step, the number of firings when it last started
         seen: dict[int, int] = {}  # by each state that a pass left the graph in, the number of firings then
@@ -110,7 +110,7 @@ class Engine:
     def _spent(self) -> bool:
         return self.options.max_rewrites is not None and len(self.fired) >= self.options.max_rewrites
 
-    def _pass(self, step: Pass, site: Site, verifier: Verifier | None) -> bool:
+    def _pass(self, step: Pass, site: Site, verifier: RewriteVerifier | None) -> bool:
         with site.entered():
             if not step.is_applicable(site.facts.graph):
                 self._note(step, Attempt(None, 0, "is_applicable(graph) returned False"))
@@ -124,7 +124,7 @@ class Engine:
         self._fire(step, None)
         return True
 
-    def _sweep(self, rule: Rule, site: Site, verifier: Verifier | None) -> None:
+    def _sweep(self, rule: Rule, site: Site, verifier: RewriteVerifier | None) -> None:
         facts = site.facts
         watched = rule is self.watched
         on_miss = lambda progress, node, reason: self._note(rule, Attempt(node, progress, reason))
@@ -140,7 +140,7 @@ class Engine:
                 matches = (match for matcher in work[root] for match in matcher.at(root))
                 any(self._try(rule, match, site, verifier) for match in matches)
 
-    def _try(self, rule: Rule, match: Match, site: Site, verifier: Verifier | None) -> bool:
+    def _try(self, rule: Rule, match: Match, site: Site, verifier: RewriteVerifier | None) -> bool:
         root = match.root
         # A refusal stands until something around the match changes.
         setting = (

@@ -12,16 +12,17 @@ from torch import Tensor, fx
 
 from fxfuse._compat.rewriting import MODE_CHANGES
 from fxfuse.errors import VerifyError
-from fxfuse.frontend.rewrite.agreement import Fault, fault, same_draws, value_fault
 from fxfuse.frontend.rewrite.definitions import Pass
 from fxfuse.frontend.rewrite.facts import Facts, Kind, tensors_in
 from fxfuse.frontend.rewrite.patch import Patch
 from fxfuse.frontend.rewrite.pattern import run_node
+from fxfuse.frontend.rewrite.sides import fault, same_draws
 from fxfuse.frontend.rewrite.standard import Standard, standard_for
 from fxfuse.ir.symbolic import size_hint
+from fxfuse.numerics.accuracy import Fault, value_fault
 
 
-class Verifier:
+class RewriteVerifier:
     """Runs the graph in eager, on copies of its inputs, as far as each rewrite needs."""
 
     def __init__(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> None:
@@ -68,8 +69,8 @@ class Verifier:
         for position, (got, want) in enumerate(zip(self.outputs(facts), before, strict=True)):
             if (got.shape, got.dtype) != (want.shape, want.dtype):
                 raise VerifyError(f"pass {step.name!r} changed the type of output {position}", step.name)
-            if (index := value_fault(step.numerics, got, want)) is not None:
-                found = Fault(f"output {position}", index, want, got)
+            if (place := value_fault(step.numerics, got, want)) is not None:
+                found = Fault(f"output {position}", place, want, got)
                 raise VerifyError(f"pass {step.name!r} ({step.numerics}): {found}", step.name)
 
     def arguments(self, node: fx.Node, facts: Facts) -> list[Any]:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat.rewriting import overloads
-from fxfuse.frontend.rewrite.agreement import map_values
 from fxfuse.frontend.rewrite.canonicalize import keyword, type_name
 from fxfuse.frontend.rewrite.definitions import Rule
 from fxfuse.frontend.rewrite.pattern import Pattern
+from fxfuse.frontend.rewrite.sides import map_values
 from fxfuse.frontend.rewrite.standard import regroups
 from fxfuse.ir.dtypes import DTYPES, HALVES
 from fxfuse.ir.steps import leaves

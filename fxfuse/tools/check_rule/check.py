@@ -15,7 +15,6 @@ from fxfuse._compat.rewriting import faking, to_fake
 from fxfuse.backends.choice import backend_for
 from fxfuse.backends.triton.backend import TritonBackend
 from fxfuse.backends.triton.interpreter.user_kernels import interpret
-from fxfuse.frontend.rewrite.agreement import Fault, Side, Values, copied, fault, map_values, run
 from fxfuse.frontend.rewrite.canonicalize import has_tag
 from fxfuse.frontend.rewrite.definitions import Rule
 from fxfuse.frontend.rewrite.facts import Facts, Region, tensors_in
@@ -25,9 +24,11 @@ from fxfuse.frontend.rewrite.ops import interpreting
 from fxfuse.frontend.rewrite.patch import Patch
 from fxfuse.frontend.rewrite.pattern import Pattern
 from fxfuse.frontend.rewrite.record import Recorder
+from fxfuse.frontend.rewrite.sides import Side, Values, copied, fault, map_values, run
 from fxfuse.frontend.rewrite.site import Site
 from fxfuse.frontend.rewrite.standard import regroups, standard_for
 from fxfuse.ir.backend import NO_KERNELS, Backend
+from fxfuse.numerics.accuracy import Fault
 from fxfuse.options import Options
 from fxfuse.tools.check_rule.cases import Cases, has_gradients
 from fxfuse.tools.check_rule.like_cuda import LikeCuda
@@ -268,7 +269,7 @@ def _arguments(values: Values, found: Fault | None) -> str:
 
     def show(value: Any) -> str:
         if found and isinstance(value, Tensor) and value.shape == found.want.shape:
-            return f"{value[found.index].item()!r} in {describe(value)}"
+            return f"{value[found.place].item()!r} in {describe(value)}"
         return describe(value)
 
     return ", ".join(f"{name} = {show(value)}" for name, value in values.items())

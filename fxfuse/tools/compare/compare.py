@@ -18,9 +18,9 @@ from tqdm import tqdm
 from fxfuse._compat.dynamo import uncompiled
 from fxfuse._compat.measuring import await_compile_workers
 from fxfuse.tools.compare import arms, facts
-from fxfuse.tools.compare.agreement import Judge
 from fxfuse.tools.compare.arms import Keywords
 from fxfuse.tools.compare.caches import caches_in
+from fxfuse.tools.compare.judge import Judge
 from fxfuse.tools.compare.meters import Cuda, meter_for
 from fxfuse.tools.compare.result import EAGER, Agreement, Arm, Comparison, Interpreted
 from fxfuse.tools.compare.subject import Observation, Subject

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxfuse._compat.measuring import inside_func_transform
 from fxfuse._compat.storage import tree_leaves
-from fxfuse.tools.compare.precision import Substitution
+from fxfuse.numerics.reference import Substitution
 from fxfuse.tools.isolation import stand_ins
 from fxfuse.tools.reach import reach, tensors
 from fxfuse.tools.snapshot import Snapshot

@@ -13,16 +13,18 @@ import numpy
 import torch
 from torch import Tensor
 
-from fxfuse.tools.compare.distance import Distance, distance, summary
-from fxfuse.tools.compare.precision import NARROW, Float64, Jitter
+from fxfuse.numerics.accuracy import allowance
+from fxfuse.numerics.distance import Distance, distance, summary
+from fxfuse.numerics.reference import NARROW, Float64, Jitter
 from fxfuse.tools.compare.result import Agreement
 from fxfuse.tools.compare.subject import Observation, Subject
 
 log = logging.getLogger(__name__)
 
-# How many times eager's own error an arm may have. Two fair orders of summation differ by 2 or so.
-SLACK = 4
-SLACK_FOR_NOISE = 100  # where eager has no correct digit, as in a gradient that is zero in theory
+# Times the error that fxfuse allows itself. Other backends never made that promise, and two fair orders
+# of summation differ by 2 or so.
+LEEWAY = 2
+LEEWAY_FOR_NOISE = 50  # where eager has no correct digit, as in a gradient that is zero in theory
 # An error below this passes whatever eager's is: one ulp in half precision, and in the wider types
 # what a long sum in another order loses.
 FLOOR = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5, torch.float64: 1e-11}
@@ -95,7 +97,7 @@ class Judge:
             return None if close else f"is {found!r}, not {eager!r}"
         if ours is None or _describe(eager) != _describe(found):
             return f"is {_describe(found)}, not {_describe(eager)}"
-        theirs = self._eagers.get(name, Distance(0, 0, 0))
+        theirs = self._eagers.get(name, Distance())
         if ours.misplaced:
             return f"has NaN or infinity where eager has not, or the reverse ({ours.misplaced:,} elements)"
         if _within(ours, theirs, self._floor(eager)):
@@ -137,7 +139,7 @@ class Judge:
                 for name, eager in self.eager.items().items():
                     if isinstance(eager, Tensor) and _describe(eager) == _describe(moved.items()[name]):
                         step = distance(moved.items()[name], eager, eager)
-                        found[name] = max(step, found.get(name, step))
+                        found[name] = max(step, found.get(name, step), key=lambda each: each.overall)
         return found
 
     def _distribution_faults(self, run: Callable[..., Any], suspects: dict[str, str]) -> dict[str, str]:
@@ -171,12 +173,14 @@ class Judge:
         """The largest error against float64, of the tensors in which eager has a correct digit."""
         known = [name for name in values if name in self._eagers and self._eagers[name].overall < 1]
         found = [distances[name] for name in known if values[name].is_floating_point()]
-        return max(found).overall if found and not any(each.misplaced for each in found) else None
+        if any(each.misplaced for each in found):
+            return None
+        return max((each.overall for each in found), default=None)
 
 
 def _within(ours: Distance, theirs: Distance, floor: float) -> bool:
-    slack = SLACK if theirs.overall < 1 else SLACK_FOR_NOISE
-    overall, worst = (max(slack * each, floor) for each in (theirs.overall, theirs.worst))
+    leeway = LEEWAY if theirs.overall < 1 else LEEWAY_FOR_NOISE
+    overall, worst = (max(allowance(each, leeway=leeway), floor) for each in (theirs.overall, theirs.worst))
     return ours.overall <= overall and ours.worst <= 2 * worst  # the worst varies more than the mean
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,15 +15,26 @@ HUGE = 1e300  # stands for an error relative to zero, since JSON has no infinity
 
 
 class Distance(NamedTuple):
-    overall: float  # the difference's norm over the reference's; for integers, the share that differ
-    worst: float  # the largest difference over the largest element
-    misplaced: int  # elements that are NaN or infinite and are not eager's, or that should have been
+    norm: float = 0  # of the difference; for integers, how many elements differ
+    peak: float = 0  # its largest element
+    exact_norm: float = 0
+    exact_peak: float = 0
+    misplaced: int = 0  # elements that are NaN or infinite and are not eager's, or that should have been
+
+    @property
+    def overall(self) -> float:
+        return _ratio(self.norm, self.exact_norm)
+
+    @property
+    def worst(self) -> float:
+        return _ratio(self.peak, self.exact_peak)
 
 
-def distance(found: Tensor, exact: Tensor, eager: Tensor) -> Distance:
-    """From `found` to `exact`, over the elements that are finite in all three."""
+def distance(found: Tensor, exact: Tensor, eager: Tensor | None = None) -> Distance:
+    """From `found` to `exact`, over the elements that are finite in them and in `eager`."""
+    eager = exact if eager is None else eager
     if not (eager.is_floating_point() or eager.is_complex()):
-        return Distance((found != exact).sum().item() / max(eager.numel(), 1), 0, 0)
+        return Distance((found != exact).sum().item(), exact_norm=eager.numel())
     norms, peaks, misplaced = [0.0, 0.0], [0.0, 0.0], 0
     for x, reference, e in _slices(found, exact, eager):
         finite = x.isfinite() & reference.isfinite()
@@ -30,11 +42,11 @@ def distance(found: Tensor, exact: Tensor, eager: Tensor) -> Distance:
         misplaced += int((~(same | finite)).sum())  # avoiding an overflow that eager has is no fault
         for i, values in enumerate((x - reference, reference)):
             values = values.where(finite & e.isfinite(), 0).abs()
-            peak = values.max().item()
-            if peak:
-                peaks[i] = max(peaks[i], peak)
-                norms[i] = math.hypot(norms[i], peak * (values / peak).norm().item())  # squares may overflow
-    return Distance(_ratio(*norms), _ratio(*peaks), misplaced)
+            if peak := values.max().item():
+                norm = peak * (values / peak).norm().item()  # squares may overflow
+                # An infinite norm would allow any error.
+                norms[i], peaks[i] = min(math.hypot(norms[i], norm), sys.float_info.max), max(peaks[i], peak)
+    return Distance(norms[0], peaks[0], norms[1], peaks[1], misplaced)
 
 
 def summary(drawn: Any, eager: Any, earlier: Any) -> list[float]:

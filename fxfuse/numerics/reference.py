@@ -1,8 +1,8 @@
-"""Runs a program in float64, or on slightly changed inputs, without editing it or its tensors."""
+"""What a result is measured against: the same ops in float64, and on slightly changed inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,10 +14,29 @@ from fxfuse._compat.storage import tree_map_only
 
 NARROW = (torch.bfloat16, torch.float16, torch.float32)  # least precise first
 _CASTS = {Tensor.bfloat16: torch.bfloat16, Tensor.half: torch.float16, Tensor.float: torch.float32}
+# Small enough for a linear response, and large enough to survive a cast to float32 among the ops.
+NUDGE = 2.0**-16
+NUDGES = range(1, 5)
+MAGNITUDES = -1  # in place of a nudge: absolute values, in which no terms cancel
+
+
+def in_float64(nudge: int) -> Callable[[Any], Any]:
+    """Widens an operand, if it is a float tensor or dtype. Each of `NUDGES` also moves it in its own way."""
+    generator = torch.Generator().manual_seed(nudge)
+
+    def widen(x: Any) -> Any:
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+        x = x.detach().to(torch.float64, copy=True)
+        if nudge in NUDGES:
+            return x * (1 + NUDGE * torch.randn(x.shape, generator=generator, dtype=x.dtype).to(x.device))
+        return x.abs() if nudge == MAGNITUDES else x
+
+    return widen
 
 
 class Substitution(TorchFunctionMode):
-    """Hands each op a converted copy in place of each of the given floating-point tensors."""
+    """For a whole program, left unedited: hands each op a converted copy of each of these float tensors."""
 
     def __init__(self, state: Iterable[Tensor]) -> None:
         super().__init__()

@@ -1,0 +1,1 @@
+"""The one accuracy check, for `check_rule`, the `verify` option and `compare`."""
