@@ -109,7 +109,7 @@ class KernelVerifier:
 def _rounds_otherwise(launch: Launch) -> bool:
     """Whether it has more than the arithmetic that gives eager's very bits."""
     nodes = walk(root for member in launch.members for root in member.kernel.roots)
-    return any(x.op in PRIMITIVES and PRIMITIVES[x.op].cost > 1 for x in nodes)
+    return any(x.op in PRIMITIVES and not PRIMITIVES[x.op].basic for x in nodes)
 
 
 def _combines(node: fx.Node) -> bool:
