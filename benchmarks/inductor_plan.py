@@ -151,7 +151,7 @@ def tracing(
 
         def trace() -> None:
             with contextlib.suppress(_Planned):
-                compiled(*args)
+                compiled.function(*args)
 
         yield trace
 

@@ -16,7 +16,7 @@ from fxfuse.options import Options
 from fxfuse.tools.files import keeping_directory
 
 if TYPE_CHECKING:
-    from fxfuse.tools.compare.result import Comparison
+    from fxfuse.tools.compare.formats import ComparisonReport
 
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
 TARGET = (
@@ -121,7 +121,7 @@ def _compare(given: argparse.Namespace) -> int:
     return int(bool(problems)) if all(saved) else 2
 
 
-def _save(result: Comparison, path: Path, protected: Path | None) -> bool:
+def _save(result: ComparisonReport, path: Path, protected: Path | None) -> bool:
     """Whether all went well. One report's failure must not cost the others."""
     try:
         if protected and path.exists() and protected.exists() and path.samefile(protected):

@@ -16,30 +16,12 @@ from fxfuse.tools.files import keeping_directory
 from fxfuse.tools.snapshot import Snapshot
 
 
-class Compiled:
-    """A privately compiled function."""
-
-    def __init__(self, state: PrivateCompile) -> None:
-        self._state = state
-        self.function = state.function  # for timing: calling it adds nothing to torch.compile's cost
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
-
-    @property
-    def graphs(self) -> int:
-        """How many graphs the backend has compiled. 0 after a call means that Dynamo found none."""
-        return self._state.graphs
-
-
-@contextlib.contextmanager
-def private_compile(fn: Any, /, **keywords: Any) -> Iterator[Compiled]:
-    """`torch.compile(fn, **keywords)`, sharing no cache, recompile limit or history of sizes with any other.
+def private_compile(fn: Any, /, **keywords: Any) -> contextlib.AbstractContextManager[PrivateCompile]:
+    """Its `.function` is `torch.compile(fn, **keywords)`, with a cache, limits and history of its own.
 
     Where `torch.compile` would give up and run in eager, past a limit or after an error, this raises.
     """
-    with contextlib.closing(PrivateCompile(fn, keywords)) as state:
-        yield Compiled(state)
+    return contextlib.closing(PrivateCompile(fn, keywords))
 
 
 @contextlib.contextmanager

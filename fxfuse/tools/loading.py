@@ -19,11 +19,11 @@ from fxfuse.tools.compare.timing import cause
 from fxfuse.tools.examples import EXAMPLES
 from fxfuse.tools.reach import reach
 
-Program = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+Invocation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 FORMS = f"file.py:name, package.module:name, or one of {', '.join(EXAMPLES)}"
 
 
-def load(target: str, device: torch.device | None, dtype: torch.dtype | None) -> Program:
+def load(target: str, device: torch.device | None, dtype: torch.dtype | None) -> Invocation:
     """A user's program stays where it was made unless told otherwise. Raises ValueError for a bad target."""
     torch.manual_seed(0)
     if target in EXAMPLES:
@@ -81,7 +81,7 @@ def _run_file(path: Path) -> ModuleType:
     return module
 
 
-def _moved(program: Program, device: torch.device | None, dtype: torch.dtype | None) -> Program:
+def _moved(program: Invocation, device: torch.device | None, dtype: torch.dtype | None) -> Invocation:
     if device is None and dtype is None:
         return program
     model, args, kwargs = program

@@ -1,15 +1,15 @@
 """A made-up comparison with every part that a GPU run has, for the tests of the formats."""
 
+from fxfuse.tools.compare.formats import ComparisonReport
 from fxfuse.tools.compare.result import (
     Agreement,
     Arm,
-    Buffer,
-    Comparison,
     KernelTime,
+    PlannedBuffer,
+    PlannedStep,
     PlanSummary,
     Profile,
     Setup,
-    Step,
     Timeline,
 )
 
@@ -19,8 +19,11 @@ def sample(text="text", seconds=1e-3, eager=2e-3, launches=2):
     samples = lambda median: [median * (1 + step / 500) for step in range(-6, 7)]
     right = Agreement(True, "close", 1e-7, None)
     profile = lambda median: Profile(samples(median / 2), 2, [KernelTime(text, 2, median / 2)])
-    steps = [Step(text, 4000, [text], [text], text, None), Step(text, 100, [text], [], None, text)]
-    timeline = Timeline(text, 3, [Buffer(text, 400, 0, 1, None), Buffer(text, 800, 1, 2, None)])
+    steps = [
+        PlannedStep(text, 4000, [text], [text], text, None),
+        PlannedStep(text, 100, [text], [], None, text),
+    ]
+    timeline = Timeline(text, 3, [PlannedBuffer(text, 400, 0, 1, None), PlannedBuffer(text, 800, 1, 2, None)])
     own = Arm(text, text, None, right, 2.0, 0.5, samples(seconds), eager / seconds, 1200, profile(seconds))
     own.plan, own.notes = PlanSummary(launches, 4100, 1200, [text], steps, [timeline]), [text]
     arms = [
@@ -38,6 +41,6 @@ def sample(text="text", seconds=1e-3, eager=2e-3, launches=2):
         Arm("wrong", "", text, Agreement(False, text, 1e300, 0.5), samples=samples(1e-6)),
         Arm("failed", "", text),
     ]
-    return Comparison(
+    return ComparisonReport(
         Setup(text, [text], False, "cuda", text, {"torch": "2"}, "today", 10**9, 3e12, [text]), arms
     )

@@ -47,7 +47,7 @@ def test_the_users_cache_and_history_of_sizes_are_not_seen():
     users(torch.ones(4))
     backend.dynamic.clear()
     with private_compile(broken, backend=backend) as compiled:
-        assert torch.equal(compiled(torch.ones(4)), broken(torch.ones(4)))
+        assert torch.equal(compiled.function(torch.ones(4)), broken(torch.ones(4)))
     assert backend.dynamic == [False] * 4
     assert compiled.graphs == 4
 
@@ -61,7 +61,7 @@ def test_the_users_cache_limit_and_history_are_left_alone(user_first):
             users(torch.ones(3))
         for size in (5, 6, 7):
             with private_compile(broken, backend="eager") as compiled:
-                compiled(torch.ones(size))
+                compiled.function(torch.ones(size))
         users(torch.ones(3))
         assert backend.dynamic == [False] * 4
         users(torch.ones(3, dtype=torch.float64))
@@ -76,14 +76,14 @@ def test_it_compiles_frames_that_the_user_took_past_the_recompile_limit():
         users.calls = 0
         with private_compile(broken, backend=own) as compiled:
             for dtype in (torch.float32, torch.float64):
-                compiled(torch.ones(3, dtype=dtype))
+                compiled.function(torch.ones(3, dtype=dtype))
     assert (own.calls, users.calls) == (8, 0)
 
 
 def test_two_with_one_backend_share_nothing():
     with private_compile(broken, backend="eager") as a, private_compile(broken, backend="eager") as b:
         for compiled in (a, b, a, b):
-            compiled(torch.ones(3))
+            compiled.function(torch.ones(3))
         assert (a.graphs, b.graphs) == (4, 4)
     assert not torch._dynamo.eval_frame._debug_get_cache_entry_list(inner)
 
@@ -100,7 +100,7 @@ def test_what_it_compiled_is_freed(user_first):
         return run
 
     with private_compile(broken, backend=backend) as compiled:
-        compiled(torch.ones(3))
+        compiled.function(torch.ones(3))
     del compiled
     for _ in range(3):
         gc.collect()
@@ -116,14 +116,14 @@ def test_something_already_compiled_is_unwrapped(kind):
         fn = {"function": lambda x: x + 1, "module": model, "torch function": torch.relu}[kind]
         model = torch.compile(fn, backend=users)
     with private_compile(model, backend=own) as compiled:
-        compiled(torch.ones(3))
+        compiled.function(torch.ones(3))
     assert (own.calls, users.calls) == (1, 0)
 
 
 def test_a_function_that_the_user_disabled_stays_uncompiled():
     skipped = torch.compiler.disable(lambda x: x * 3, recursive=False)
     with private_compile(lambda x: skipped(x + 1), backend="eager") as compiled:
-        compiled(torch.ones(3))
+        compiled.function(torch.ones(3))
     assert compiled.graphs == 1
 
 
@@ -136,7 +136,7 @@ def test_it_raises_where_torch_compile_would_fall_back():
         private_compile(broken, backend=failing) as compiled,
         pytest.raises(Exception, match="no good"),
     ):
-        compiled(torch.ones(3))
+        compiled.function(torch.ones(3))
     with torch.compiler.set_stance("force_eager"), pytest.raises(RuntimeError, match="turned off"):
         private_compile(broken, backend="eager").__enter__()
 

@@ -32,17 +32,22 @@ STYLE: Any = {
 }
 
 
-def svg(draw: Callable[[Any], None], width: float, height: float) -> bytes:
-    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure((width, height), layout="constrained")
-        draw(figure.subplots())
-        out = io.BytesIO()
-        figure.savefig(out, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
-    return out.getvalue()
+def _as_svg(draw: Callable[..., None]) -> Callable[..., bytes]:
+    """`draw` is given new axes before its own arguments."""
+
+    def chart(*args: Any, **kwargs: Any) -> bytes:
+        with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            figure, out = Figure(layout="constrained"), io.BytesIO()
+            draw(figure.subplots(), *args, **kwargs)
+            figure.savefig(out, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+        return out.getvalue()
+
+    return chart
 
 
-def speedups(comparison: Comparison, gpu: bool) -> bytes:
+@_as_svg
+def speedups(axes: Any, comparison: Comparison, gpu: bool) -> None:
     found = [comparison.speedup(label, gpu=gpu) for label in comparison]
     texts = [
         status(arm).replace("correct", "-") if speedup is None
@@ -51,39 +56,27 @@ def speedups(comparison: Comparison, gpu: bool) -> bytes:
         else f"{speedup.value:.2f}x"
         for arm, speedup in zip(comparison.arms, found)
     ]  # fmt: skip
-
-    def draw(axes: Any) -> None:
-        values = [s.value if s else 0 for s in found]
-        reach = [[s.value - s.low if s else 0 for s in found], [s.high - s.value if s else 0 for s in found]]
-        _bars(axes, comparison, values, texts, xerr=reach, error_kw={"elinewidth": 1.2})
-        axes.axvline(1, color="#333", linewidth=0.8, linestyle=":", zorder=0)
-        _finish(axes, comparison, f"Speedup over eager, {'GPU' if gpu else 'wall'} time", lambda x: f"{x:g}x")
-
-    return svg(draw, 5, _height(comparison))
+    values = [s.value if s else 0 for s in found]
+    reach = [[s.value - s.low if s else 0 for s in found], [s.high - s.value if s else 0 for s in found]]
+    _bars(axes, comparison, values, texts, xerr=reach, error_kw={"elinewidth": 1.2})
+    axes.axvline(1, color="#333", linewidth=0.8, linestyle=":", zorder=0)
+    _finish(axes, comparison, f"Speedup over eager, {'GPU' if gpu else 'wall'} time", lambda x: f"{x:g}x")
 
 
-def starts(comparison: Comparison) -> bytes:
-    def draw(axes: Any) -> None:
-        for name, shift, alpha in [("cold", -0.19, 1), ("warm", 0.19, 0.5)]:
-            times = [getattr(arm, f"{name}_seconds") for arm in comparison.arms]
-            texts = [f"{duration(time)} {name}" if time else "" for time in times]
-            _bars(axes, comparison, times, texts, shift, height=0.36, alpha=alpha)
-        _finish(axes, comparison, "Time to the first result", lambda x: f"{x:g} s")
-
-    return svg(draw, 5, _height(comparison))
+@_as_svg
+def starts(axes: Any, comparison: Comparison) -> None:
+    for name, shift, alpha in [("cold", -0.19, 1), ("warm", 0.19, 0.5)]:
+        times = [getattr(arm, f"{name}_seconds") for arm in comparison.arms]
+        texts = [f"{duration(time)} {name}" if time else "" for time in times]
+        _bars(axes, comparison, times, texts, shift, height=0.36, alpha=alpha)
+    _finish(axes, comparison, "Time to the first result", lambda x: f"{x:g} s")
 
 
-def memory(comparison: Comparison) -> bytes:
-    def draw(axes: Any) -> None:
-        peaks = [arm.peak_bytes for arm in comparison.arms]
-        _bars(axes, comparison, peaks, [size(peak) or "" for peak in peaks])
-        _finish(axes, comparison, "Peak memory of a call", size)
-
-    return svg(draw, 5, _height(comparison))
-
-
-def _height(comparison: Comparison) -> float:
-    return 0.8 + 0.5 * len(comparison.arms)
+@_as_svg
+def memory(axes: Any, comparison: Comparison) -> None:
+    peaks = [arm.peak_bytes for arm in comparison.arms]
+    _bars(axes, comparison, peaks, [size(peak) or "" for peak in peaks])
+    _finish(axes, comparison, "Peak memory of a call", size)
 
 
 def _bars(
@@ -97,6 +90,7 @@ def _bars(
 
 def _finish(axes: Any, comparison: Comparison, title: str, tick: Callable[[float], Any]) -> None:
     labels = [clipped(printable(label), LABEL_WIDTH) for label in comparison]
+    axes.figure.set_size_inches(5, 0.8 + 0.5 * len(labels))
     axes.set_yticks(range(len(labels)), labels)
     axes.set(title=title, ylim=(len(labels) - 0.5, -0.5), xlim=(0, axes.get_xlim()[1] * 1.35))
     axes.xaxis.set(
@@ -104,23 +98,21 @@ def _finish(axes: Any, comparison: Comparison, title: str, tick: Callable[[float
     )
 
 
-def buffers(timeline: Timeline) -> bytes:
+@_as_svg
+def buffers(axes: Any, timeline: Timeline) -> None:
     """Each buffer is a band as thick as its bytes, stacked on those that are live at the same time."""
-
-    def draw(axes: Any) -> None:
-        live, bands = [0] * (max(b.last for b in timeline.buffers) + 1), []
-        for buffer in sorted(timeline.buffers, key=lambda b: (-b.last, b.first)):
-            span = range(max(buffer.first, 0), buffer.last + 1)
-            floor = [(x + side, live[x]) for x in span for side in (-0.5, 0.5)]
-            bands.append(floor + [(x, y + buffer.nbytes) for x, y in reversed(floor)])
-            for x in span:
-                live[x] += buffer.nbytes
-        axes.add_collection(
-            PolyCollection(bands, facecolors=COLOURS, edgecolors="white", linewidths=0.4, alpha=0.8)
-        )
-        title = f"{printable(timeline.name)}: {len(bands)} buffers, at most {size(max(live))} live"
-        axes.set(title=title, xlabel="command", xlim=(-0.5, len(live) - 0.5), ylim=(0, 1.05 * max(live) or 1))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: size(y) or ""))
-
-    return svg(draw, 10, 2.8)
+    axes.figure.set_size_inches(10, 2.8)
+    live, bands = [0] * (max(b.last for b in timeline.buffers) + 1), []
+    for buffer in sorted(timeline.buffers, key=lambda b: (-b.last, b.first)):
+        span = range(max(buffer.first, 0), buffer.last + 1)
+        floor = [(x + side, live[x]) for x in span for side in (-0.5, 0.5)]
+        bands.append(floor + [(x, y + buffer.nbytes) for x, y in reversed(floor)])
+        for x in span:
+            live[x] += buffer.nbytes
+    axes.add_collection(
+        PolyCollection(bands, facecolors=COLOURS, edgecolors="white", linewidths=0.4, alpha=0.8)
+    )
+    title = f"{printable(timeline.name)}: {len(bands)} buffers, at most {size(max(live))} live"
+    axes.set(title=title, xlabel="command", xlim=(-0.5, len(live) - 0.5), ylim=(0, 1.05 * max(live) or 1))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: size(y) or ""))

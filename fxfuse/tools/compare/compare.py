@@ -15,17 +15,18 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from fxfuse._compat.dynamo import uncompiled
+from fxfuse._compat.dynamo import PrivateCompile, uncompiled
 from fxfuse._compat.measuring import await_compile_workers
 from fxfuse.tools.compare import arms, facts
 from fxfuse.tools.compare.arms import Keywords
 from fxfuse.tools.compare.caches import caches_in
+from fxfuse.tools.compare.formats import ComparisonReport
 from fxfuse.tools.compare.judge import Judge
 from fxfuse.tools.compare.meters import Cuda, meter_for
-from fxfuse.tools.compare.result import EAGER, Agreement, Arm, Comparison, Interpreted
+from fxfuse.tools.compare.result import EAGER, Agreement, Arm, Interpreted
 from fxfuse.tools.compare.subject import Observation, Subject
 from fxfuse.tools.compare.timing import Runner, Timer, blamed, cause
-from fxfuse.tools.isolation import Compiled, preserved, private_compile
+from fxfuse.tools.isolation import preserved, private_compile
 
 BUSY = 40  # preemptions a second. A process with cores to itself has a few, and one that shares them 100
 _started: set[tuple[str, Any]] = set()  # backends by name, each with a device that it has compiled for
@@ -43,7 +44,7 @@ def compare(
     plan: bool = True,
     interpret: bool = False,
     progress: bool = True,
-) -> Comparison:
+) -> ComparisonReport:
     """Check and time `model(*args, **kwargs)` under each backend, against eager.
 
     `backends` lists backends, or maps labels to `torch.compile` keywords. `budget` is the seconds
@@ -87,7 +88,7 @@ def compare(
                 with blamed(arm):
                     run.interpret(arm, settings[label])
         setup = facts.setup(subject, run.judge.eager, run.meter, run.notes)
-    comparison = Comparison(setup, [run.eager, *results.values()])
+    comparison = ComparisonReport(setup, [run.eager, *results.values()])
     for arm in comparison.arms:
         speedup = comparison.speedup(arm.label)
         arm.speedup = speedup.value if speedup else None
@@ -108,7 +109,7 @@ class _Run:
         self.meter = meter_for(value for value in seen.values() if isinstance(value, torch.Tensor))
         self.eager = Arm(EAGER, agreement=self.judge.judge(self.judge.eager, subject.fn))
         self.notes: list[str] = []
-        self._compiled: list[tuple[Runner, Compiled]] = []
+        self._compiled: list[tuple[Runner, PrivateCompile]] = []
 
     def trace(self) -> None:
         """Spare the first arm the imports and look-ups that tracing a program for the first time sets off."""
@@ -181,14 +182,14 @@ class _Run:
             private_compile(_trifle, **keywords) as compiled,
             torch.enable_grad(),
         ):
-            compiled(torch.ones(64, device=device, requires_grad=True)).backward()
+            compiled.function(torch.ones(64, device=device, requires_grad=True)).backward()
             if backend == "inductor" and device.type == "cuda":
                 await_compile_workers()
 
     def _new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._root))
 
-    def _first_call(self, compiled: Compiled, folder: Path) -> tuple[float, Observation]:
+    def _first_call(self, compiled: PrivateCompile, folder: Path) -> tuple[float, Observation]:
         clock = []
 
         @contextlib.contextmanager

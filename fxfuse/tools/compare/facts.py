@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 import fxfuse
+from fxfuse.frontend.rewrite.guards import describe
 from fxfuse.options import Options
 from fxfuse.tools.compare.meters import Cpu
-from fxfuse.tools.compare.result import Buffer, PlanSummary, Setup, Step, Timeline
+from fxfuse.tools.compare.result import PlannedBuffer, PlannedStep, PlanSummary, Setup, Timeline
 from fxfuse.tools.compare.subject import Observation, Subject
 from fxfuse.tools.reach import reach
 
@@ -26,9 +27,9 @@ def setup(subject: Subject, eager: Observation, meter: Cpu, notes: list[str]) ->
         for path, value, _ in reach({"args": subject.args, "kwargs": subject.kwargs})
         if isinstance(value, Tensor) or (isinstance(value, int | float | str) and "." not in path)
     ]
-    if held := [x for name, x in state.items() if not name.startswith(("args[", "kwargs["))]:
-        dtypes = ", ".join(sorted({_dtype(x) for x in held}))
-        inputs.append(f"model: {sum(x.numel() for x in held):,} elements of {dtypes}")
+    if weights := [x for name, x in state.items() if not name.startswith(("args[", "kwargs["))]:
+        dtypes = ", ".join(sorted({_dtype(x) for x in weights}))
+        inputs.append(f"model: {sum(x.numel() for x in weights):,} elements of {dtypes}")
     least = _nbytes(state.values()) + _nbytes(eager.items().values())
     if subject.backward:  # which reads a gradient for each output
         least += _nbytes(value for name, value in eager.outputs.items() if name not in state)
@@ -54,17 +55,18 @@ def plan(subject: Subject, options: Options) -> PlanSummary:
         subject.fn, subject.args, subject.kwargs, backward=subject.backward, options=options
     )
     steps = [
-        Step(k.name, int(k.bytes_moved), list(k.lines), [*map(str, k.ops)], k.source, None)
+        PlannedStep(k.name, int(k.bytes_moved), list(k.lines), [*map(str, k.ops)], k.source, None)
         for k in report.kernels
     ]
     steps += [
-        Step(str(c.op), int(c.bytes_moved), list(c.lines), [], None, c.reason) for c in report.eager_calls
+        PlannedStep(str(c.op), int(c.bytes_moved), list(c.lines), [], None, c.reason)
+        for c in report.eager_calls
     ]
     timelines = [
         Timeline(
             program.name,
             len(program.commands),
-            [Buffer(a.name, int(a.nbytes), a.first, a.last, a.offset) for a in program.allocations],
+            [PlannedBuffer(a.name, int(a.nbytes), a.first, a.last, a.offset) for a in program.allocations],
         )
         for program in report.programs
     ]
@@ -78,7 +80,7 @@ def _describe(value: Any) -> str:
     if value.is_nested:
         return f"nested {_dtype(value)}"
     plain = value.layout != torch.strided or value.is_contiguous()
-    return f"{_dtype(value)}{list(value.shape)}" + ("" if plain else f" with strides {list(value.stride())}")
+    return describe(value) + ("" if plain else f" with strides {list(value.stride())}")
 
 
 def _dtype(tensor: Tensor) -> str:

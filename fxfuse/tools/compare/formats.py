@@ -24,6 +24,20 @@ from fxfuse.tools.files import write_whole
 FORMAT = 1  # of the JSON. It goes up when a field is removed or changes its meaning.
 
 
+class ComparisonReport(Comparison):
+    """What `compare` returns: the data, with the means to show and save it."""
+
+    def __repr__(self) -> str:
+        return text(self)
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """In the format that the suffix names, among `WRITERS`. A failure leaves an old file whole."""
+        write_whole(path, writer_for(path)(self).encode("utf-8", "backslashreplace"))
+
+
 def text_table(table: Table) -> str:
     return f"{printable(table.title)}\n{_tabulate(table, printable, 'simple')}"
 
@@ -100,12 +114,12 @@ def to_json(comparison: Comparison) -> str:
     return json.dumps(data, indent=1, allow_nan=False) + "\n"
 
 
-def load(path: str | os.PathLike[str]) -> Comparison:
+def load(path: str | os.PathLike[str]) -> ComparisonReport:
     try:
         data = json.loads(Path(path).read_bytes())  # from bytes, json finds the encoding and skips a BOM
         if data["format"] != FORMAT:
             raise ValueError(f"it has format {data['format']!r}, and this version reads {FORMAT}")
-        return _decode(Comparison, data)
+        return _decode(ComparisonReport, data)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is not a JSON report from fxfuse compare: {reason}") from error
@@ -132,7 +146,3 @@ def writer_for(path: str | os.PathLike[str]) -> Callable[[Comparison], str]:
     if suffix not in WRITERS:
         raise ValueError(f"can't tell the format of {os.fspath(path)!r}: end it in {', '.join(WRITERS)}")
     return WRITERS[suffix]
-
-
-def save(comparison: Comparison, path: str | os.PathLike[str]) -> None:
-    write_whole(path, writer_for(path)(comparison).encode("utf-8", "backslashreplace"))

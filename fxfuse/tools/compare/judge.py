@@ -13,6 +13,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from fxfuse.frontend.rewrite.guards import describe
 from fxfuse.numerics.accuracy import allowance
 from fxfuse.numerics.distance import Distance, distance, summary
 from fxfuse.numerics.reference import NARROW, Float64, Jitter
@@ -185,9 +186,9 @@ def _within(ours: Distance, theirs: Distance, floor: float) -> bool:
 
 
 def _describe(value: Any) -> str:
-    if not isinstance(value, Tensor):
-        return "missing" if value is None else repr(value)
-    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)} on {value.device}"
+    if isinstance(value, Tensor):
+        return f"{describe(value)} on {value.device}"
+    return "missing" if value is None else repr(value)
 
 
 def _equal(a: Any, b: Any) -> bool:

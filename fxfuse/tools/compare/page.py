@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from fxfuse.tools.compare import tables
-from fxfuse.tools.compare.result import Arm, Comparison, Step
+from fxfuse.tools.compare.result import Arm, Comparison, PlannedStep
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("fxfuse.tools.compare", "templates"),
@@ -46,7 +46,7 @@ def document(comparison: Comparison) -> str:
 def _distinct_steps(arm: Arm) -> list[dict[str, Any]]:
     """Repeated layers are shown once, with a count, and the most traffic comes first."""
     assert arm.plan
-    groups: dict[Any, list[Step]] = {}
+    groups: dict[Any, list[PlannedStep]] = {}
     for step in arm.plan.steps:
         groups.setdefault((step.name, step.source, step.reason), []).append(step)
     times = {kernel.name: kernel.seconds for kernel in arm.profile.kernels} if arm.profile else {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,7 +40,7 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Step:
+class PlannedStep:
     """A generated kernel, which has source, or an eager call, which has a reason."""
 
     name: str
@@ -53,7 +52,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Buffer:
+class PlannedBuffer:
     name: str
     nbytes: int
     first: int  # positions of commands
@@ -65,7 +64,7 @@ class Buffer:
 class Timeline:
     name: str
     commands: int
-    buffers: list[Buffer]
+    buffers: list[PlannedBuffer]
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class PlanSummary:
     bytes_moved: int
     peak_bytes: int
     rewrites: list[str]
-    steps: list[Step]
+    steps: list[PlannedStep]
     timelines: list[Timeline]
 
 
@@ -160,24 +159,3 @@ class Comparison:
         samples: list[Any] = [arm.profile and arm.profile.samples if gpu else arm.samples for arm in arms]
         usable = all(arm.correct for arm in arms) and all(s and min(s) > 0 for s in samples)
         return ratio(*samples) if usable else None
-
-    # The formats import this module, and load libraries that a caller of `compare` may never need.
-
-    def __repr__(self) -> str:
-        from fxfuse.tools.compare import formats
-
-        return formats.text(self)
-
-    def _repr_html_(self) -> str:
-        from fxfuse.tools.compare import page
-
-        return page.fragment(self)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a report in the format that the suffix names: .html, .json, .md or .csv.
-
-        If that fails, a file that was there is left as it was.
-        """
-        from fxfuse.tools.compare import formats
-
-        formats.save(self, path)

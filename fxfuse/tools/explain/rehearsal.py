@@ -44,7 +44,7 @@ def rehearsal(
         return protected
 
     def call() -> int:
-        compiled(*own_args, **own_kwargs)
+        compiled.function(*own_args, **own_kwargs)
         return compiled.graphs
 
     with (

@@ -26,7 +26,7 @@ SHOWN_LINES = 3  # of the user's, in a row of the table
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelLaunch:
     """One launch of generated code."""
 
     name: str
@@ -79,7 +79,7 @@ class Programs(tuple[Program, ...]):
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    steps: tuple[Kernel | EagerCall, ...]
+    steps: tuple[KernelLaunch | EagerCall, ...]
     rewrites: list[str]
     programs: Programs
     gpu: str
@@ -94,8 +94,8 @@ class Report:
         return Report(steps, rewrites, Programs(each.program for each in ordered), gpu.name, seconds)
 
     @property
-    def kernels(self) -> list[Kernel]:
-        return [step for step in self.steps if isinstance(step, Kernel)]
+    def kernels(self) -> list[KernelLaunch]:
+        return [step for step in self.steps if isinstance(step, KernelLaunch)]
 
     @property
     def eager_calls(self) -> list[EagerCall]:
@@ -116,10 +116,10 @@ class Report:
     @property
     def peak_bytes(self) -> int:
         """What a graph returns is taken to stay live. A backward frees what was saved for it as it goes."""
-        held = peak = 0
+        kept = peak = 0
         for program in self.programs:
-            peak = max(peak, held + program.peak_bytes)
-            held += program.kept_bytes
+            peak = max(peak, kept + program.peak_bytes)
+            kept += program.kept_bytes
         return peak
 
     def __str__(self) -> str:
@@ -141,8 +141,8 @@ class Report:
     __repr__ = __str__
 
 
-def _row(step: Kernel | EagerCall) -> tuple[str, ...]:
-    if isinstance(step, Kernel):
+def _row(step: KernelLaunch | EagerCall) -> tuple[str, ...]:
+    if isinstance(step, KernelLaunch):
         runs, what = step.name, textwrap.fill(" ".join(dict.fromkeys(step.ops)), 48)
     else:
         runs, what = f"eager {step.op}", step.reason
@@ -154,7 +154,7 @@ def first_few(lines: list[str], count: int) -> list[str]:
     return lines if len(lines) <= count else [*lines[:count], f"and {len(lines) - count} more"]
 
 
-def _steps(plan: Plan, gpu: Gpu) -> Iterator[Kernel | EagerCall]:
+def _steps(plan: Plan, gpu: Gpu) -> Iterator[KernelLaunch | EagerCall]:
     program = plan.program
     apart = _why_apart(plan)
     for command in program.commands:
@@ -165,7 +165,7 @@ def _steps(plan: Plan, gpu: Gpu) -> Iterator[Kernel | EagerCall]:
                 reason = "copies a table of addresses to the GPU, only when one has changed"
                 yield EagerCall("upload_table", reason, (), 8 * len(table.entries), program.name)
             details = made.bytes_moved, hint(made.grid), program.name, tuple(dict.fromkeys(apart[command]))
-            yield Kernel(made.name, made.ops, made.lines, *details, made.source, gpu.capability)
+            yield KernelLaunch(made.name, made.ops, made.lines, *details, made.source, gpu.capability)
         elif command.reason is not None:
             lines = (command.origin.line,) * bool(command.origin.line)
             yield EagerCall(str(command.target), command.reason, lines, _bytes_moved(command), program.name)
