@@ -1,6 +1,8 @@
 """CPU tensors with CUDA eager's arithmetic, where that differs: on Python numbers, and in cuBLAS.
 
-The first is the part of `lower/elementwise/devices.py` that an algebraic identity is likely to meet.
+The first is the part of `lower/elementwise/devices.py` that an algebraic identity is likely to meet. That
+table builds kernels, which are too slow to interpret for each case, so this uses eager ops. A test holds the
+two to the same bits.
 """
 
 from __future__ import annotations
