@@ -15,7 +15,8 @@ from fxfuse._compat.storage import shares_memory
 from fxfuse.ir import symbolic
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.steps import Call, Origin, leaves, values_in
-from fxfuse.lower.choice import GENERATED, is_view, tensors_of
+from fxfuse.lower.choice import GENERATED
+from fxfuse.lower.nodes import is_view, tensors_of
 from fxfuse.lower.scope import Scope
 
 aten = torch.ops.aten

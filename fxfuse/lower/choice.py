@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import networkx
@@ -14,30 +13,24 @@ from torch import fx
 from fxfuse._compat import aten as schemas
 from fxfuse.ir.backend import WORTH_A_KERNEL, Backend
 from fxfuse.ir.dtypes import DTYPES
-from fxfuse.ir.steps import leaves
 from fxfuse.ir.symbolic import is_zero, stride_hints
-from fxfuse.lower import (
-    barrier,  # noqa: F401  They fill LOWERINGS.
-    gathers,  # noqa: F401  They fill LOWERINGS.
-    pieces,  # noqa: F401  They fill LOWERINGS.
-    positions,  # noqa: F401  They fill LOWERINGS.
-    reductions,  # noqa: F401  They fill LOWERINGS.
-    windows,  # noqa: F401  They fill LOWERINGS.
-)
+from fxfuse.lower import barrier, gathers, pieces, positions, reductions, windows  # noqa: F401  for LOWERINGS
 from fxfuse.lower.elementwise import ELEMENTWISE
+from fxfuse.lower.nodes import (
+    base_of,
+    has_plain_layout,
+    is_view,
+    operand_tensors,
+    producer,
+    tensors_of,
+    users_of,
+)
 from fxfuse.lower.table import ALWAYS, LOWERINGS
 from fxfuse.lower.trial import TRIAL, rejection
 
 aten = torch.ops.aten
+is_plain = has_plain_layout
 GENERATED = "fxfuse_generated"  # in a node's meta: it is part of a larger op, so eager would be slower
-# fmt: off
-_VIEWS = {
-    aten.view, aten._unsafe_view, aten._reshape_alias, aten.permute, aten.t, aten.transpose, aten.expand,
-    aten.slice, aten.select, aten.squeeze, aten.unsqueeze, aten.split, aten.split_with_sizes, aten.unbind,
-    aten.unsafe_split, aten.unsafe_split_with_sizes, aten.diagonal, aten.unfold, aten.alias, aten.detach,
-    aten.as_strided,
-}
-# fmt: on
 _LIBRARY_WORDS = {
     "a matmul: cuBLAS is the right tool": ("mm", "mv", "dot", "addmm", "addmv", "bmm", "baddbmm", "addbmm"),
     "a convolution: cuDNN is the right tool": ("convolution",),
@@ -49,36 +42,13 @@ _LIBRARY_WORDS = {
 }
 
 
-def is_view(node: fx.Node) -> bool:
-    """Whether the node's tensors are only other layouts of its first argument."""
-    if node.target is operator.getitem:
-        return is_view(node.all_input_nodes[0])
-    return getattr(node.target, "overloadpacket", None) in _VIEWS
-
-
-def base_of(node: fx.Node) -> fx.Node:
-    while is_view(node):
-        node = node.all_input_nodes[0]
-    return node
-
-
-def tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its memory is described by its dtype, sizes and strides alone."""
-    special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
-    return tensor.layout == torch.strided and not special
-
-
 def refusal(node: fx.Node, backend: Backend) -> str | None:
     """Why no kernel can compute this node."""
     if not backend.generates_kernels:
         return "no kernels are generated"
     if node.target in ELEMENTWISE or node.target in LOWERINGS or node.target is aten.copy_.default:
         return tensor_refusal(node, backend) or rejection(node, backend)
-    if TRIAL in node.meta and (reason := rejection(node, backend)):  # which kept it from being expanded
+    if TRIAL in node.meta and (reason := rejection(node, backend)):  # which kept it from being decomposed
         return reason
     return _why_no_lowering(node)
 
@@ -94,10 +64,9 @@ def tensor_refusal(
     node: fx.Node, backend: Backend, decomposing: bool = False, host_operands: bool = False
 ) -> str | None:
     """Why no kernel can touch this node's tensors."""
-    results = tensors_of(node)
-    operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
+    results, operands = tensors_of(node), operand_tensors(node)
     for tensor in results + operands:
-        if not is_plain(tensor):
+        if not has_plain_layout(tensor):
             return "a sparse, quantized, nested or conjugated tensor"
         if tensor.dtype not in DTYPES:
             return f"a {str(tensor.dtype).removeprefix('torch.')} tensor"
@@ -129,32 +98,19 @@ def weight(node: fx.Node) -> float:
 def _changes_layout(node: fx.Node) -> bool:
     """Whether its full-sized tensors are contiguous along different dimensions, or it only packs one."""
     result = node.meta["val"]
-    operands = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
-    layouts = [stride_hints(tensor) for tensor in (result, *operands) if tensor.ndim == result.ndim]
+    layouts = [
+        stride_hints(tensor) for tensor in (result, *operand_tensors(node)) if tensor.ndim == result.ndim
+    ]
     full = [each for each in layouts if each and each.keys() == layouts[0].keys() and all(each.values())]
     if node.target is aten.clone.default and len(layouts) == 2 and layouts[0] != layouts[1]:
         return True
     return len({min(each, key=each.__getitem__) for each in full}) > 1
 
 
-def users_of(node: fx.Node) -> Iterator[fx.Node]:
-    """Those that read its memory, directly or through views."""
-    pending = [node]
-    while pending:
-        for user in pending.pop().users:
-            if is_view(user) or user.target is operator.getitem:
-                pending.append(user)
-            elif tensors_of(user) or not schemas.reads_only_sizes(user.target):
-                yield user
-
-
 def choose_eager(graph: fx.Graph, backend: Backend, threshold: int) -> dict[fx.Node, str]:
     """The reason for each node that can't be fused, or whose region is too small to be worth it."""
-    computing = [
-        node
-        for node in graph.nodes
-        if node.op == "call_function" and not is_view(node) and node.target is not operator.getitem
-    ]
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    computing = [node for node in calls if not is_view(node) and node.target is not operator.getitem]
     eager = {node: reason for node in computing if (reason := refusal(node, backend))}
     fusible = [node for node in computing if node not in eager]
     regions = networkx.utils.UnionFind(fusible)
@@ -163,9 +119,8 @@ def choose_eager(graph: fx.Graph, backend: Backend, threshold: int) -> dict[fx.N
             eager[node] = "only allocates"
             continue
         for source in map(base_of, node.all_input_nodes):
-            parent = source.all_input_nodes[0] if source.target is operator.getitem else source
             if tensors_of(source):  # joins those that share an operand, too
-                regions.union(node, source if parent in eager else parent)
+                regions.union(node, source if producer(source) in eager else producer(source))
     totals: dict[fx.Node, float] = defaultdict(float)
     for node in fusible:
         totals[regions[node]] += weight(node)

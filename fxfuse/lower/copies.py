@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Collection
 from typing import Any
 
@@ -14,7 +13,8 @@ from fxfuse._compat import bindings
 from fxfuse._compat.custom_ops import is_custom
 from fxfuse.ir.steps import leaves
 from fxfuse.ir.symbolic import to_size
-from fxfuse.lower.choice import GENERATED, base_of, is_plain, is_view, users_of
+from fxfuse.lower.choice import GENERATED
+from fxfuse.lower.nodes import base_of, has_plain_layout, is_view, nodes_in, producer, users_of
 
 aten = torch.ops.aten
 _SOURCE = {aten.clone.default: 0, aten._to_copy.default: 0, aten.copy.default: 1}  # its position
@@ -41,10 +41,7 @@ def remove_copies(graph: fx.Graph) -> None:
 
 
 def _may_be_written(graph: fx.Graph) -> list[fx.Node]:
-    declared = leaves(
-        [schemas.written_arguments(node.target, node.args, node.kwargs) for node in graph.nodes]
-    )
-    found = [each for each in declared if isinstance(each, fx.Node)]
+    found = nodes_in([schemas.written_arguments(node.target, node.args, node.kwargs) for node in graph.nodes])
     if custom := [node for node in graph.nodes if is_custom(node.target)]:
         found += graph.find_nodes(op="placeholder")
         found += [operand for node in custom for operand in node.all_input_nodes]
@@ -55,8 +52,8 @@ def adopt_layouts(graph: fx.Graph) -> None:
     """Where an eager call's result is only copied to another layout, copy only if it turns out to differ."""
     for node in graph.find_nodes(op="call_function", target=aten.clone.default):
         source, traced = node.all_input_nodes[0], node.meta["val"]
-        call: Any = source.args[0] if source.target is operator.getitem else source
-        alone = len(source.users) == 1 and _is_own(source) and is_plain(traced)
+        call = producer(source)
+        alone = len(source.users) == 1 and _is_own(source) and has_plain_layout(traced)
         # An elementwise op may run in place, which nothing checks.
         if alone and "memory_format" in node.kwargs and not bindings.is_elementwise(call.target):
             if call is not source:
@@ -99,7 +96,7 @@ def _updates_its_operand(
     old, *others = leaves((node.args, node.kwargs))
     if not (isinstance(old, fx.Node) and _same_layout(node, old) and _is_only_read(node, [write])):
         return False
-    read_twice = any(isinstance(each, fx.Node) and base_of(each) is old for each in others)
+    read_twice = any(base_of(each) is old for each in nodes_in(others))
     if read_twice or not _is_only_read(old, {write, *in_place}):
         return False
     return all(user is write or order.get(user, len(order)) <= order[node] for user in users_of(old))
@@ -117,7 +114,7 @@ def _write_slice(graph: fx.Graph, node: fx.Node) -> None:
 
 def _same_layout(a: fx.Node, b: fx.Node) -> bool:
     def layout(x: Any) -> Any:
-        if not (isinstance(x, torch.Tensor) and is_plain(x)):
+        if not (isinstance(x, torch.Tensor) and has_plain_layout(x)):
             return object()
         return x.dtype, x.device, [to_size(n) for n in (*x.shape, *x.stride(), x.storage_offset())]
 
@@ -139,6 +136,6 @@ def _is_only_read(node: fx.Node, writes: Collection[fx.Node] = ()) -> bool:
 
 def _is_own(node: fx.Node, inputs: bool = False) -> bool:
     """Whether it is a new tensor from an ATen op, or with `inputs`, an argument."""
-    maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+    maker = producer(node)
     aliases = is_view(maker) or schemas.launches_nothing(maker.target) or schemas.is_mutable(maker.target)
     return (inputs and node.op == "placeholder") or (schemas.is_aten(maker.target) and not aliases)

@@ -19,9 +19,9 @@ from fxfuse.ir.sizes import Poly, hint
 from fxfuse.ir.steps import Graph, Origin, Python, leaves, values_in
 from fxfuse.lower.barrier import BARRIER
 from fxfuse.lower.calls import eager_call
-from fxfuse.lower.choice import is_view, users_of
 from fxfuse.lower.elementwise import ELEMENTWISE, Context, Element, Unsupported
 from fxfuse.lower.inplace import Uses
+from fxfuse.lower.nodes import is_view, users_of
 from fxfuse.lower.origins import origin_of
 from fxfuse.lower.scope import Scope
 from fxfuse.lower.size_checks import PendingChecks
@@ -168,9 +168,9 @@ class _Lowerer:
         if not (movable and self.uses.move_into(old, new, self.needed_after(node))):
             # Fusion removes the temporary wherever no element could be read after it is overwritten.
             new = replace(old.next_version(self.scope.name(node.name)), traced_as=(b.origin.position, 0))
-            held = replace(new, name=self.scope.name(node.name), overwrites=None).view()
-            b.copy(held, source)
-            b.copy(new.view(), held)
+            temporary = replace(new, name=self.scope.name(node.name), overwrites=None).view()
+            b.copy(temporary, source)
+            b.copy(new.view(), temporary)
             self.uses.add(*b.kernels)
         self.successors[old] = new
         return new.view()

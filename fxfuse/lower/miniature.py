@@ -24,7 +24,7 @@ MOST_ELEMENTS = 2**16  # a CPU takes under a millisecond over so many
 _INDEX_PARAMETERS = ("index", "indices", "target")
 
 
-class Operand(NamedTuple):
+class TensorSpec(NamedTuple):
     dtype: torch.dtype
     sizes: tuple[Any, ...]  # ints, or polynomials in dynamic sizes
     is_index: bool
@@ -43,7 +43,7 @@ class Constant(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """Each argument is an Operand, an Extent, a Constant or a tuple of those."""
+    """Each argument is a TensorSpec, an Extent, a Constant or a tuple of those."""
 
     op: Any
     arguments: tuple[tuple[str, Any], ...]
@@ -57,7 +57,9 @@ class Signature(NamedTuple):
                 return tuple(describe(name, each) for each in x)
             if isinstance(x, Tensor):
                 is_index = name in _INDEX_PARAMETERS and not x.is_floating_point()
-                return Operand(x.dtype, tuple(map(symbolic.to_size, x.shape)), is_index, x.device != device)
+                return TensorSpec(
+                    x.dtype, tuple(map(symbolic.to_size, x.shape)), is_index, x.device != device
+                )
             if name in size_parameters(op) and x is not None:
                 return Extent(symbolic.to_size(x))
             return _constant(stand_in(x) if isinstance(x, symbolic.Symbolic) else x)
@@ -70,8 +72,8 @@ class Signature(NamedTuple):
         for _, argument in self.arguments:
             yield from argument if type(argument) is tuple else [argument]
 
-    def operands(self) -> list[Operand]:
-        return [leaf for leaf in self.leaves() if isinstance(leaf, Operand)]
+    def operands(self) -> list[TensorSpec]:
+        return [leaf for leaf in self.leaves() if isinstance(leaf, TensorSpec)]
 
     def sizes(self) -> list[Any]:
         extents = [leaf.size for leaf in self.leaves() if isinstance(leaf, Extent)]
@@ -83,7 +85,7 @@ class Signature(NamedTuple):
 
     def resized(self, new_size: Callable[[Any], Size]) -> Signature:
         def resize(leaf: Any) -> Any:
-            if isinstance(leaf, Operand):
+            if isinstance(leaf, TensorSpec):
                 return leaf._replace(sizes=tuple(map(new_size, leaf.sizes)))
             return Extent(new_size(leaf.size)) if isinstance(leaf, Extent) else leaf
 
@@ -146,7 +148,7 @@ DERIVES_SIZES = {
 Arguments = dict[str, Any]
 
 
-def _with_size(x: Operand, dim: int, size: int) -> Operand:
+def _with_size(x: TensorSpec, dim: int, size: int) -> TensorSpec:
     sizes = list(x.sizes)
     sizes[dim] = size
     return x._replace(sizes=tuple(sizes))
@@ -188,7 +190,7 @@ def _unless_cropped(given: Arguments) -> Arguments | None:
 
 def _unless_masked(given: Arguments) -> Arguments | None:
     """The number of values must be that of the mask's true elements."""
-    dtypes = {each.dtype for each in given["indices"] if isinstance(each, Operand)}
+    dtypes = {each.dtype for each in given["indices"] if isinstance(each, TensorSpec)}
     return given if dtypes.isdisjoint([torch.bool, torch.uint8]) else None
 
 

@@ -13,7 +13,7 @@ from torch import fx
 from fxfuse._compat.aten import name_of
 from fxfuse.ir.steps import Origin
 
-PART_OF = "fxfuse_part_of"  # in a node's meta: the op that it was expanded from, and which call of it
+PART_OF = "fxfuse_part_of"  # in a node's meta: the op that it was decomposed from, and which call of it
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n    (?!File ")(.*))?')
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1]) + os.sep
 

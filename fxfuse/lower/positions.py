@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from fxfuse.ir.buffers import View
-from fxfuse.ir.dtypes import HALVES
+from fxfuse.ir.dtypes import HALVES, opmath
 from fxfuse.ir.expr import TRUE, Expr, apply, const, where
 from fxfuse.ir.index import affine, inside, number, rem, shifted, within
 from fxfuse.ir.sizes import Size, modulo
-from fxfuse.lower.table import Builder, Index, axes, fill_value, lowering, need, opmath, put, scalar
+from fxfuse.lower.table import Builder, Index, axes, fill_value, lowering, need, put, scalar
 
 aten = torch.ops.aten
 
@@ -142,10 +142,8 @@ def as_strided_scatter(
     """As the backward of a channels-last global pooling makes it: the window is the whole tensor."""
     window = View(b.out.buffer, b.out.dtype, tuple(size), tuple(stride))
     whole = replace(b.out.buffer, sizes=window.sizes, strides=window.strides).span == b.out.buffer.span
-    need(
-        whole and window.numel == b.out.buffer.span and window.has_distinct_elements(),
-        "writes to raw storage",
-    )
+    covers = whole and window.numel == b.out.buffer.span
+    need(covers and window.has_distinct_elements(), "writes to raw storage")
     b.copy(window, src)
 
 

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from fxfuse.ir.buffers import View
+from fxfuse.ir.dtypes import opmath
 from fxfuse.ir.expr import Expr, apply, bitcast, const, reduce, where
 from fxfuse.ir.index import affine, after, asserted, flatten, number, substitute
 from fxfuse.ir.reductions import COMBINE, corrected_mean
 from fxfuse.ir.sizes import at_most, product
-from fxfuse.lower.table import ALWAYS, Builder, axes, lowering, need, opmath, scalar
+from fxfuse.lower.table import ALWAYS, Builder, axes, lowering, need, scalar
 
 aten = torch.ops.aten
 Dims = int | Sequence[int] | None
@@ -178,11 +179,11 @@ def vector_norm(b: Builder, x: View, ord: Any = 2, dim: Dims = None, keepdim: bo
         over.give(apply("pow", total, const(1 / ord, value.dtype)))
 
 
-@lowering(aten.binary_cross_entropy.default, weight=ALWAYS, recomputable=False)
+@reduction(aten.binary_cross_entropy.default)
 def binary_cross_entropy(
     b: Builder, x: View, target: View, weight: View | None = None, reduction: int = 1
 ) -> None:
-    """Lowered, not expanded, so that it keeps eager's check."""
+    """Lowered, not decomposed, so that it keeps eager's check."""
     need(x.sizes == target.sizes and x.dtype == target.dtype, "its operands differ")
     over = Over(b, x, None)
     p, y = _widened(over.x), _widened(target[over.index])

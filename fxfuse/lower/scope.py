@@ -15,7 +15,7 @@ from fxfuse.ir import symbolic
 from fxfuse.ir.buffers import Buffer, Value, View
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.steps import Python
-from fxfuse.lower.choice import is_plain
+from fxfuse.lower.nodes import has_plain_layout
 
 Source = Literal["argument", "call", "kernel"]
 # torch's symbols, and what their expressions call. The host function's helpers start with an underscore.
@@ -43,7 +43,7 @@ class Scope:
         for name, value in named:
             if isinstance(value, symbolic.Symbolic):
                 numbers.append((value, name))
-            elif isinstance(value, Tensor) and is_plain(value) and not self.knows(value):
+            elif isinstance(value, Tensor) and has_plain_layout(value) and not self.knows(value):
                 layouts += [(size, f"{name}.size({dim})") for dim, size in enumerate(value.shape)]
                 layouts += [(stride, f"{name}.stride({dim})") for dim, stride in enumerate(value.stride())]
         found = []
@@ -66,7 +66,7 @@ class Scope:
 
     def layout(self, traced: Any) -> tuple[tuple[Size, ...], tuple[Size, ...]] | None:
         """The sizes and strides of a tensor, if they describe it and the host can compute them."""
-        if not (isinstance(traced, Tensor) and is_plain(traced) and self.knows(traced)):
+        if not (isinstance(traced, Tensor) and has_plain_layout(traced) and self.knows(traced)):
             return None
         return tuple(map(symbolic.to_size, traced.shape)), tuple(map(symbolic.to_size, traced.stride()))
 

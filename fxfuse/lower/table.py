@@ -11,13 +11,12 @@ import torch
 
 from fxfuse.ir.backend import Backend
 from fxfuse.ir.buffers import Buffer, View
-from fxfuse.ir.dtypes import HALVES
 from fxfuse.ir.expr import Expr, bitcast, const, host
 from fxfuse.ir.index import axis, number
 from fxfuse.ir.sizes import Poly, Size
 from fxfuse.ir.steps import Kernel, Origin, Python, Store
-from fxfuse.lower.elementwise import Element, Unsupported
-from fxfuse.lower.elementwise.table import checked
+from fxfuse.lower.elementwise import Element
+from fxfuse.lower.elementwise.table import checked, need
 
 Index = Sequence[Expr]
 ALWAYS = math.inf  # the weight of an op that is worth a kernel by itself
@@ -105,12 +104,3 @@ def fill_value(value: Any, dtype: torch.dtype) -> Expr:
         return scalar(value, dtype)
     exact = torch.int64 if isinstance(value, Poly) else value.dtype
     return checked(Element(scalar(value, exact), "number"), dtype)
-
-
-def opmath(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in HALVES else dtype
-
-
-def need(holds: object, reason: str) -> None:
-    if not holds:
-        raise Unsupported(reason)

@@ -18,10 +18,10 @@ from fxfuse._compat.aten import is_random
 from fxfuse._compat.eager import bare_kernels
 from fxfuse.ir.backend import Backend
 from fxfuse.lower.elementwise import ELEMENTWISE
-from fxfuse.lower.miniature import Constant, Extent, Operand, Signature, miniature
+from fxfuse.lower.miniature import Constant, Extent, Signature, TensorSpec, miniature
 
 CPU = torch.device("cpu")
-TRIAL = "fxfuse_trial"  # in a node's meta. The parts of an expanded op inherit it, and aren't tried alone
+TRIAL = "fxfuse_trial"  # in a node's meta. The parts of a decomposed op inherit it, and aren't tried alone
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,8 +103,8 @@ def _attempt(call: Signature, device: torch.device, settings: tuple[Any, ...]) -
 def run(call: Signature, device: torch.device) -> None:
     """Make the call on ones, which are valid as divisors and as probabilities, and on zeros as indices."""
 
-    def real(x: Operand | Extent | Constant) -> Any:
-        if isinstance(x, Operand):
+    def real(x: TensorSpec | Extent | Constant) -> Any:
+        if isinstance(x, TensorSpec):
             return torch.full(x.sizes, not x.is_index, dtype=x.dtype, device=CPU if x.on_host else device)
         if isinstance(x, Extent):
             return x.size

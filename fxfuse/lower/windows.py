@@ -13,12 +13,13 @@ from typing import Any
 import torch
 
 from fxfuse.ir.buffers import View
+from fxfuse.ir.dtypes import opmath
 from fxfuse.ir.expr import Expr, apply, const, where
 from fxfuse.ir.index import affine, flatten, inside, number, quot, rem, shifted, within
 from fxfuse.ir.reductions import identity
 from fxfuse.ir.sizes import Size, at_most, exact_quotient, hint, product
 from fxfuse.lower.positions import padded
-from fxfuse.lower.table import Builder, Index, axes, lowering, need, opmath
+from fxfuse.lower.table import Builder, Index, axes, lowering, need
 
 aten = torch.ops.aten
 LARGEST_WINDOW = 25  # each element of a window is a load of its own; 5 by 5 is the largest in common use
@@ -35,11 +36,12 @@ class Window:
     dilation: Sequence[int]
 
     @staticmethod
-    def of(size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1) -> Window:
-        pairs = [
-            [x] * 2 if isinstance(x, int) else (list(x) * 2)[:2]
-            for x in (size, stride or size, padding, dilation)
-        ]
+    def of(
+        size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+    ) -> Window:
+        """From a max pooling's arguments. `ceil_mode` shows only in the result's sizes."""
+        given = size, stride or size, padding, dilation
+        pairs = [[x] * 2 if isinstance(x, int) else (list(x) * 2)[:2] for x in given]
         need(all(isinstance(x, int) for pair in pairs for x in pair), "a dynamic window")
         need(math.prod(pairs[0]) <= LARGEST_WINDOW, "a large window")
         return Window(*pairs)
@@ -76,17 +78,9 @@ def _total(terms: Iterator[Expr]) -> Expr:
 
 
 @lowering(aten.max_pool2d_with_indices.default, weight=2, recomputable=False)
-def max_pool(
-    b: Builder,
-    x: View,
-    size: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-) -> None:
+def max_pool(b: Builder, x: View, *pooling: Any) -> None:
     need(x.dtype.is_floating_point, "pools integers")
-    window, index = Window.of(size, stride, padding, dilation), axes(b.out.sizes)
+    window, index = Window.of(*pooling), axes(b.out.sizes)
     need(list(window.dilation) == [1, 1] or not any(window.padding), "a dilated window with padding")
     counter = _counter(x)
     places = list(window.covered(index))
@@ -101,18 +95,9 @@ def max_pool(
 
 
 @lowering(aten.max_pool2d_with_indices_backward.default, weight=2, recomputable=False)
-def max_pool_backward(
-    b: Builder,
-    grad: View,
-    x: View,
-    size: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: bool,
-    indices: View,
-) -> None:
-    window, index = Window.of(size, stride, padding, dilation), axes(b.out.sizes)
+def max_pool_backward(b: Builder, grad: View, x: View, *rest: Any) -> None:
+    *pooling, indices = rest
+    window, index = Window.of(*pooling), axes(b.out.sizes)
     counter = _counter(x)
     here = flatten(index[-2:], x.sizes[-2:]).to(counter)
 
@@ -123,74 +108,62 @@ def max_pool_backward(
     b.emit((b.out, index, _total(share(at) for at, _ in window.covering(index, grad))))
 
 
-def _divisor(
-    window: Window, at: Index, x: View, with_padding: bool, override: int | None, ceil_mode: bool
-) -> Expr:
-    """What the window of an output position divides its sum by."""
-    dtype = opmath(x.dtype)
-    if override or not (ceil_mode or (any(window.padding) and not with_padding)):
-        return const(override or math.prod(window.size), dtype)
-    count = const(1, torch.int32)
-    for place, size, step, pad, full in zip(
-        at[-2:], window.size, window.stride, window.padding, x.sizes[-2:]
-    ):
-        margin = pad if with_padding else 0
-        start = shifted(place, -pad, step).to(torch.int32)
-        end = apply("minimum", start + size, number(full + margin, torch.int32))
-        count = count * (end - apply("maximum", start, -margin))
-    return apply("maximum", count, 1).to(dtype)
+class _Average:
+    """From an average pooling's arguments: its window, and what it divides each sum by."""
+
+    def __init__(
+        self,
+        x: View,
+        size: Any,
+        stride: Any = (),
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        with_padding: bool = True,
+        override: int | None = None,
+    ) -> None:
+        self.x, self.window, self.with_padding = x, Window.of(size, stride, padding), with_padding
+        is_clipped = ceil_mode or (any(self.window.padding) and not with_padding)
+        self.fixed = override or (None if is_clipped else math.prod(self.window.size))
+
+    def divisor(self, at: Index) -> Expr:
+        window, dtype = self.window, opmath(self.x.dtype)
+        if self.fixed:
+            return const(self.fixed, dtype)
+        count = const(1, torch.int32)
+        dims = zip(at[-2:], window.size, window.stride, window.padding, self.x.sizes[-2:])
+        for place, size, step, pad, full in dims:
+            margin = pad if self.with_padding else 0
+            start = shifted(place, -pad, step).to(torch.int32)
+            end = apply("minimum", start + size, number(full + margin, torch.int32))
+            count = count * (end - apply("maximum", start, -margin))
+        return apply("maximum", count, 1).to(dtype)
 
 
 @lowering(aten.avg_pool2d.default, recomputable=False)
-def avg_pool(
-    b: Builder,
-    x: View,
-    size: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> None:
+def avg_pool(b: Builder, x: View, *pooling: Any) -> None:
     need(x.dtype.is_floating_point, "pools integers")
-    window, index = Window.of(size, stride, padding), axes(b.out.sizes)
-    total = _total(padded(x, at, const(0, x.dtype)).to(opmath(x.dtype)) for at in window.covered(index))
-    b.emit((b.out, index, total / _divisor(window, index, x, count_include_pad, divisor_override, ceil_mode)))
+    average, index = _Average(x, *pooling), axes(b.out.sizes)
+    terms = (padded(x, at, const(0, x.dtype)).to(opmath(x.dtype)) for at in average.window.covered(index))
+    b.emit((b.out, index, _total(terms) / average.divisor(index)))
 
 
 @lowering(aten.avg_pool2d_backward.default, recomputable=False)
-def avg_pool_backward(
-    b: Builder,
-    grad: View,
-    x: View,
-    size: Any,
-    stride: Any,
-    padding: Any,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor_override: int | None,
-) -> None:
-    window, index = Window.of(size, stride, padding), axes(b.out.sizes)
+def avg_pool_backward(b: Builder, grad: View, x: View, *pooling: Any) -> None:
+    average, index = _Average(x, *pooling), axes(b.out.sizes)
 
     def share(at: Index, covers: Expr) -> Expr:
         value = padded(grad, at, const(0, grad.dtype)).to(opmath(grad.dtype))
-        return where(
-            covers, value / _divisor(window, at, x, count_include_pad, divisor_override, ceil_mode), 0
-        )
+        return where(covers, value / average.divisor(at), 0)
 
-    b.emit((b.out, index, _total(itertools.starmap(share, window.covering(index, grad)))))
+    b.emit((b.out, index, _total(itertools.starmap(share, average.window.covering(index, grad)))))
 
 
 def _whole_factors(small: View, large: View, scales: Sequence[float | None]) -> list[int] | None:
     """Each dimension's growth, if all are powers of two: only there is ATen's float formula exact."""
-    factors = [exact_quotient(big, size) for big, size in zip(large.sizes, small.sizes)]
+    factors: list[Any] = [exact_quotient(big, size) for big, size in zip(large.sizes, small.sizes)]
     given = [None] * (small.ndim - len(scales)) + list(scales)
-    whole = [
-        f
-        for f, scale in zip(factors, given)
-        if isinstance(f, int) and f.bit_count() == 1 and scale in (None, f)
-    ]
-    return whole if len(whole) == small.ndim else None
+    is_whole = lambda n, scale: isinstance(n, int) and n.bit_count() == 1 and scale in (None, n)
+    return factors if all(map(is_whole, factors, given)) else None
 
 
 def _is_channels_last(x: View) -> bool:
@@ -215,32 +188,26 @@ def upsample_nearest(b: Builder, x: View, size: Any, *scales: float | None) -> N
     scales += (None,) * (x.ndim - 2 - len(scales))
     if factors := _whole_factors(x, b.out, scales):
         index = axes(x.sizes)
-        grown = [
-            affine(0, [(at, factor), (copy, 1)]) for at, factor, copy in zip(index, factors, axes(factors))
-        ]
+        dims = zip(index, factors, axes(factors))
+        grown = [affine(0, [(at, factor), (copy, 1)]) for at, factor, copy in dims]
         b.emit((b.out, grown, x[index]))
         return
     index = axes(b.out.sizes)
     source = index[:2]
     for at, small, large, scale in zip(index[2:], x.sizes[2:], b.out.sizes[2:], scales):
         need(isinstance(small, int) and isinstance(large, int), "a dynamic ratio")
-        need(
-            large not in (small, 2 * small) or scale in (None, hint(large) / hint(small)),
-            "an ambiguous ratio",
-        )
+        has_short_cut = large in (small, 2 * small)
+        need(not has_short_cut or scale in (None, hint(large) / hint(small)), "an ambiguous ratio")
         ratio = 1 / scale if scale else hint(small) / hint(large)
         nearest = (shifted(at).to(_ratio_dtype(b, x)) * ratio).to(torch.float32).to(torch.int64)
         source.append(within(apply("minimum", nearest, hint(small) - 1), small))
     b.emit((b.out, index, x[source]))
 
 
-@lowering(
-    aten.upsample_nearest1d_backward.default, aten.upsample_nearest2d_backward.default, recomputable=False
-)
+@lowering(aten.upsample_nearest1d_backward.default, recomputable=False)
+@lowering(aten.upsample_nearest2d_backward.default, recomputable=False)
 @lowering(aten.upsample_nearest3d_backward.default, recomputable=False)
-def upsample_nearest_backward(
-    b: Builder, grad: View, size: Any, input_size: Any, *scales: float | None
-) -> None:
+def upsample_nearest_backward(b: Builder, grad: View, size: Any, input_size: Any, *scales: Any) -> None:
     factors = _whole_factors(b.out, grad, scales + (None,) * (grad.ndim - 2 - len(scales))) or []
     need(factors and math.prod(factors) <= LARGEST_WINDOW, "the ratio isn't a small power of two")
     index = axes(b.out.sizes)

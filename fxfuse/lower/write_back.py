@@ -12,7 +12,7 @@ from torch import fx
 
 from fxfuse._compat.custom_ops import is_users
 from fxfuse._compat.joint import is_in_backward
-from fxfuse.lower.choice import base_of, users_of
+from fxfuse.lower.nodes import base_of, users_of
 
 aten = torch.ops.aten
 EARLY = "fxfuse_early"  # in the meta of a copy that a mark became: the graph goes on after it

@@ -118,9 +118,5 @@ class _Differentiable(torch.autograd.Function):
             found = iter(in_own_dtypes(grad.device, gradient.in_eager, *arguments))
         else:
             found = iter(in_own_dtypes(grad.device, gradient.compiled, arguments))
-        return (
-            None,
-            None,
-            *[next(found) if needs else None for needs in gradient.wanted],
-            *[None] * len(ctx.factors),
-        )
+        wanted = [next(found) if needs else None for needs in gradient.wanted]
+        return None, None, *wanted, *[None] * len(ctx.factors)

@@ -20,6 +20,7 @@ from fxfuse.frontend.contraction.operation import (
     validate,
 )
 from fxfuse.modes.plan import Dtype, Plan, Settings, traced
+from fxfuse.modes.recipe import Factors
 
 MOST_PLANS = 512  # the least recently used goes first
 
@@ -41,9 +42,8 @@ def contract(
 ) -> Tensor:
     """`alpha * sum(a * b) + beta * c`, where the sum is over the modes that the output lacks."""
     request = ("contract", out_modes, (), compute_dtype, out_dtype)
-    return _call(
-        request, (a, b) if c is None else (a, b, c), (a_modes, b_modes, c_modes), options, alpha, beta
-    )
+    tensors = (a, b) if c is None else (a, b, c)
+    return _call(request, tensors, (a_modes, b_modes, c_modes), options, (alpha, beta, 1))
 
 
 def reduce(
@@ -62,7 +62,7 @@ def reduce(
 ) -> Tensor:
     """`alpha * op(x) + beta * c`, where `op` reduces the modes that the output lacks."""
     request = ("reduce", out_modes, (op,), compute_dtype, out_dtype)
-    return _call(request, (x,) if c is None else (x, c), (modes, c_modes), options, alpha, beta)
+    return _call(request, (x,) if c is None else (x, c), (modes, c_modes), options, (alpha, beta, 1))
 
 
 def permute(
@@ -75,7 +75,7 @@ def permute(
     options: Settings = None,
 ) -> Tensor:
     """`alpha * x.permute(axes)` as a new packed tensor."""
-    return _call(("permute", axes, (), compute_dtype, out_dtype), (x,), (None,), options, alpha)
+    return _call(("permute", axes, (), compute_dtype, out_dtype), (x,), (None,), options, (alpha, 1, 1))
 
 
 def elementwise_binary(
@@ -94,7 +94,7 @@ def elementwise_binary(
 ) -> Tensor:
     """`op(alpha * a, beta * b)`, broadcast by name."""
     request = ("elementwise", out_modes, (op,), compute_dtype, out_dtype)
-    return _call(request, (a, b), (a_modes, b_modes), options, alpha, beta)
+    return _call(request, (a, b), (a_modes, b_modes), options, (alpha, beta, 1))
 
 
 def elementwise_trinary(
@@ -117,20 +117,14 @@ def elementwise_trinary(
 ) -> Tensor:
     """`op_abc(op_ab(alpha * a, beta * b), gamma * c)`, broadcast by name."""
     request = ("elementwise", out_modes, (op_ab, op_abc), compute_dtype, out_dtype)
-    return _call(request, (a, b, c), (a_modes, b_modes, c_modes), options, alpha, beta, gamma)
+    return _call(request, (a, b, c), (a_modes, b_modes, c_modes), options, (alpha, beta, gamma))
 
 
 def _call(
-    request: tuple[Any, ...],
-    tensors: tuple[Tensor, ...],
-    modes: tuple[Any, ...],
-    options: Any,
-    alpha: Any,
-    beta: Any = 1,
-    gamma: Any = 1,
+    request: tuple, tensors: tuple[Tensor, ...], modes: tuple, options: Any, factors: Factors
 ) -> Tensor:
     if is_dynamo_compiling():
-        return traced(_validated(request, tensors, modes), tensors, (alpha, beta, gamma))
+        return traced(_validated(request, tensors, modes), tensors, factors)
     try:
         layouts = [(x.shape, x.stride(), x.dtype, x.device, x.layout) for x in tensors]
         try:
@@ -141,8 +135,8 @@ def _call(
         operation = _validated(request, tensors, modes)  # names the bad argument, if there is one
         if all(type(n) is int for x in tensors for n in (*x.shape, *x.stride())):
             raise
-        return traced(operation, tensors, (alpha, beta, gamma))  # another tracer's symbolic sizes
-    return plan._run(tensors, alpha, beta, gamma)
+        return traced(operation, tensors, factors)  # another tracer's symbolic sizes
+    return plan._run(tensors, *factors)
 
 
 def _validated(request: tuple[Any, ...], tensors: tuple[Tensor, ...], modes: tuple[Any, ...]) -> Operation:

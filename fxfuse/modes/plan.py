@@ -164,14 +164,12 @@ class Plan:
         return self._recipes.setdefault(form, make_recipe(self._operation, form, kernels=False))
 
     def _program(self, form: Form) -> CompiledOperation:
-        from fxfuse.modes.compiled import (
-            CompiledOperation,  # the compiler takes seconds to import, and a CPU needs none
-        )
+        # The compiler takes seconds to import, and a CPU needs none.
+        from fxfuse.modes.compiled import CompiledOperation
 
         assert self._backend is not None
-        return self._programs.setdefault(
-            form, CompiledOperation(self._operation, form, self._backend, self._options)
-        )
+        compiled = CompiledOperation(self._operation, form, self._backend, self._options)
+        return self._programs.setdefault(form, compiled)
 
     def _check(self, tensors: Sequence[Tensor]) -> None:
         if len(tensors) != len(self._inputs):

@@ -27,7 +27,7 @@ _planning = threading.Lock()
 
 
 class CompiledBackward:
-    """As `Planned`. Only the graph for calls that have every gradient is planned at once."""
+    """As `CompiledGraph`. Only the graph for calls that have every gradient is planned at once."""
 
     def __init__(self, module: fx.GraphModule, static: Sequence[int], entry: GraphCacheEntry) -> None:
         arguments, output = module.graph.find_nodes(op="placeholder"), module.graph.output_node()

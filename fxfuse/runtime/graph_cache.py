@@ -78,7 +78,7 @@ class GraphCacheEntry:
 
 def dumps(entry: Any) -> bytes:
     with real_tensors():
-        _Writer(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(entry)
+        _GraphPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(entry)
     return file.getvalue()
 
 
@@ -87,7 +87,7 @@ def loads(data: bytes) -> Any:
         return pickle.loads(data)
 
 
-class _Writer(pickle.Pickler):
+class _GraphPickler(pickle.Pickler):
     def reducer_override(self, x: Any) -> Any:
         if type(x) is Expr:
             # Ids tell axes apart, so those of another process would be taken for this one's.

@@ -36,21 +36,21 @@ def write_host(
     program: Program,
     kernels: Mapping[Launch, RenderedKernel],
     platform: Platform,
-    specialization_keys: SpecializationKeys | None,
+    keys: SpecializationKeys | None,
     watch: bool = False,
 ) -> Host:
-    """With `questions`, a call whose key isn't `_KEY` goes to `_other(key)`.
+    """With `keys`, a call whose key isn't `_KEY` goes to `_other(key)`.
 
     With `watch`, `_watch(position, tensors)` sees what each command wrote.
     """
-    writer = _Writer(program, kernels, platform, watch)
-    entry, body = writer.entry(specialization_keys), writer.body()
+    writer = _HostWriter(program, kernels, platform, watch)
+    entry, body = writer.entry(keys), writer.body()
     if platform.enter:
         body = [*platform.enter, "try:", *indented(body), "finally:", *indented(platform.leave)]
     return Host("\n".join(["def run(args):", *indented(entry + body), ""]), writer.namespace)
 
 
-class _Writer(PythonPrinter):
+class _HostWriter(PythonPrinter):
     def __init__(
         self, program: Program, kernels: Mapping[Launch, RenderedKernel], platform: Platform, watch: bool
     ) -> None:
@@ -62,7 +62,7 @@ class _Writer(PythonPrinter):
         self.addressed = {value.storage for each in launches for value in (*each.reads, *each.writes)}
         self.relied_on = self.addressed | _viewed_or_reused(program)  # these must be laid out as traced
 
-    def entry(self, specialization_keys: SpecializationKeys | None) -> list[str]:
+    def entry(self, keys: SpecializationKeys | None) -> list[str]:
         graph = self.program.graph
         self.namespace.update((value.name, constant) for value, constant in graph.constants.items())
         names = "".join(f"{value.name}, " for value in graph.inputs)
@@ -77,20 +77,10 @@ class _Writer(PythonPrinter):
                 self.conform(value, False, self.differs(value))
         for value in (*graph.inputs, *graph.constants):
             self.arrive(value, value.name)
-        if specialization_keys and (
-            specialization_keys.pointers
-            or specialization_keys.strides
-            or specialization_keys.rows
-            or specialization_keys.reaches
-        ):
-            key = specialization_keys.key_source(
-                [self.address(buffer) for buffer in specialization_keys.pointers]
-            )
-            release = [f"del {names}"] if names else []
-            self.lines += [
-                f"if (_key := {key}) != _KEY:",
-                *indented([*release, "return _other(_key)(args)"]),
-            ]
+        if keys and (keys.pointers or keys.strides or keys.rows or keys.reaches):
+            key = keys.key_source([self.address(buffer) for buffer in keys.pointers])
+            hand_on = [*([f"del {names}"] if names else []), "return _other(_key)(args)"]
+            self.lines += [f"if (_key := {key}) != _KEY:", *indented(hand_on)]
         lines, self.lines = [*self.lines, "args.clear()"], []
         return lines
 
@@ -234,9 +224,8 @@ class _Writer(PythonPrinter):
 def _viewed_or_reused(program: Program) -> set[Value]:
     operands = (x for command in program.commands if isinstance(command, Call) for x in command.operands)
     views = [x for x in operands if isinstance(x, View) and not x.is_whole]
-    views += [
-        x for x in program.graph.outputs if isinstance(x, View) and (x.kind != "base" or not x.is_whole)
-    ]
+    returned = [x for x in program.graph.outputs if isinstance(x, View)]
+    views += [x for x in returned if x.kind != "base" or not x.is_whole]
     reused = {each.reuses.value for each in program.storages.values() if each.reuses}
     return reused | {view.buffer.storage for view in views}
 

@@ -3,18 +3,19 @@
 from pathlib import Path
 
 from fxfuse.frontend.decompositions import DECOMPOSITIONS, RANDOM_DECOMPOSITIONS
+from fxfuse.ir import dtypes
 from fxfuse.lower.choice import LOWERINGS
-from fxfuse.lower.elementwise import ELEMENTWISE, table
+from fxfuse.lower.elementwise import ELEMENTWISE
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 START, END = "<!-- python -m tests.sweeps.ops_page writes from here -->", "<!-- to here -->"
 RESULTS = {
-    table.ANY: "any",
-    table.NUMBERS: "any but bool",
-    table.FLOATS: "floating point",
-    table.WIDE_FLOATS: "float32, float64",
-    table.BITS: "bool, integer",
-    table.INTEGERS: "integer",
+    dtypes.DTYPES: "any",
+    dtypes.NUMBERS: "any but bool",
+    dtypes.FLOATS: "floating point",
+    dtypes.WIDE_FLOATS: "float32, float64",
+    dtypes.BITS: "bool, integer",
+    dtypes.INTEGERS: "integer",
 }
 FAMILIES = {
     "positions": "Positions",
@@ -41,9 +42,9 @@ def family(op):
 def lists():
     lines = ["## Elementwise", "", "| Dtype of the result | Ops |", "|---|---|"]
     assert {entry.dtypes for entry in ELEMENTWISE.values()} == set(RESULTS)
-    for dtypes, label in RESULTS.items():
+    for results, label in RESULTS.items():
         lines.append(
-            f"| {label} | {names(op for op, entry in ELEMENTWISE.items() if entry.dtypes == dtypes)} |"
+            f"| {label} | {names(op for op, entry in ELEMENTWISE.items() if entry.dtypes == results)} |"
         )
     lines += ["", "## Moving and combining elements", "", "| Family | Ops |", "|---|---|"]
     for label in sorted(set(map(family, LOWERINGS))):

@@ -13,7 +13,7 @@ from fxfuse._compat import aten as schemas
 from fxfuse._compat.autograd_nodes import GATE
 from fxfuse._compat.custom_ops import is_custom
 from fxfuse._compat.storage import shares_memory
-from fxfuse.lower.choice import tensors_of
+from fxfuse.lower.nodes import tensors_of
 
 aten = torch.ops.aten
 
@@ -26,12 +26,10 @@ def clean_up(graph: fx.Graph) -> None:
             node.target = aten.zeros.default
         if schemas.is_mutable(node.target) or is_custom(node.target):
             seen.clear()
-        elif (
-            _is_repeatable(node)
-            and node not in returned
-            and (earlier := seen.setdefault(_key(node), node)) is not node
-        ):
-            node.replace_all_uses_with(earlier)
+        elif _is_repeatable(node) and node not in returned:
+            earlier = seen.setdefault(_key(node), node)
+            if earlier is not node:
+                node.replace_all_uses_with(earlier)
     for node in reversed(graph.nodes):
         if not node.users and _is_repeatable(node):
             graph.erase_node(node)
@@ -46,17 +44,10 @@ def _key(node: fx.Node) -> Hashable:
 
 def _is_repeatable(node: fx.Node) -> bool:
     op = node.target
-    special = (
-        schemas.is_random(op)
-        or schemas.is_mutable(op)
-        or schemas.only_allocates(op)
-        or schemas.returns_nothing(op)
-    )
-    return (
-        (op is operator.getitem or schemas.is_aten(op))
-        and not special
-        and not node.meta.get("unbacked_bindings")
-    )
+    has_effect = schemas.is_random(op) or schemas.is_mutable(op) or schemas.returns_nothing(op)
+    if has_effect or schemas.only_allocates(op) or node.meta.get("unbacked_bindings"):
+        return False
+    return op is operator.getitem or schemas.is_aten(op)
 
 
 def _aliasing_outputs(graph: fx.Graph) -> set[fx.Node]:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -22,20 +21,21 @@ from fxfuse._compat.custom_ops import (
 )
 from fxfuse._compat.rewriting import is_plain
 from fxfuse._compat.storage import storage_of
-from fxfuse.frontend.capture.overlap import may_overlap
-from fxfuse.frontend.capture.writes import graph_modules
-from fxfuse.frontend.rewrite.facts import tensors_in, value_of, written_by
+from fxfuse.frontend.capture.overlap import may_overlap, storages_in
+from fxfuse.frontend.nodes import all_nodes, value_of
+from fxfuse.frontend.rewrite.canonicalize import written_by
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.symbolic import is_expanded, to_size
+from fxfuse.lower.nodes import nodes_in, producer
 from fxfuse.lower.write_back import FENCE, REMEMBER, WRITE_BACK
 
 
 def mark_writes(gm: fx.GraphModule) -> None:
     """Marks the last write to such a tensor before each custom op, and before the end."""
     graph = gm.graph
-    if not any(is_users(node.target) for node in _all_nodes(gm)):
+    if not any(is_users(node.target) for node in all_nodes(gm)):
         return
-    held = _Held(graph)
+    reachable = _Reachable(graph)
     pending: dict[fx.Node, fx.Node] = {}  # the last write to each tensor
     writes: list[tuple[fx.Node, fx.Node]] = []
     fenced: dict[fx.Node, fx.Node] = {}
@@ -43,18 +43,18 @@ def mark_writes(gm: fx.GraphModule) -> None:
         if _runs_custom_op(node):
             writes += pending.items()
             pending.clear()
-        held.visit(node)
+        reachable.visit(node)
         for destination in filter(_can_be_marked, written_by(node)):
-            if not (tensor := held.tensors.get(_storage(destination))):
+            if not (tensor := reachable.tensors.get(_storage(destination))):
                 continue
-            if held.twin_is_used_after(tensor, node):
+            if reachable.twin_is_used_after(tensor, node):
                 pending.pop(tensor, None)
                 writes.append((tensor, node))
                 fenced[node] = tensor
             else:
                 pending[tensor] = node
     writes += [(tensor, write) for tensor, write in pending.items() if tensor.op != "placeholder"]
-    places = {tensor: _after(held.since[tensor], REMEMBER, tensor) for tensor in dict(writes)}
+    places = {tensor: _after(reachable.since[tensor], REMEMBER, tensor) for tensor in dict(writes)}
     for write, tensor in fenced.items():
         _after(write, FENCE, tensor)
     for tensor, write in writes:  # which puts them before the fences
@@ -63,7 +63,7 @@ def mark_writes(gm: fx.GraphModule) -> None:
         gm.recompile()
 
 
-class _Held:
+class _Reachable:
     """The tensors that custom ops may hold, at some point of a walk over the graph."""
 
     def __init__(self, graph: fx.Graph) -> None:
@@ -83,7 +83,7 @@ class _Held:
         self.since.setdefault(self.tensors.setdefault(_storage(tensor), tensor), since)
 
     def visit(self, node: fx.Node) -> None:
-        call = node.all_input_nodes[0] if node.target is operator.getitem and node.all_input_nodes else node
+        call = producer(node) if node.all_input_nodes else node
         if not _runs_custom_op(call):
             return
         operands = list(filter(_can_be_marked, call.all_input_nodes))
@@ -110,74 +110,59 @@ def overwrites_its_operand(gm: fx.GraphModule) -> bool:
 
     Traced, it writes to a copy.
     """
-    return any(_op_overwrites_operand(node) or _kernel_overwrites_operand(node) for node in _all_nodes(gm))
+    return any(_op_overwrites_operand(node) or _kernel_overwrites_operand(node) for node in all_nodes(gm))
 
 
 def _op_overwrites_operand(node: fx.Node) -> bool:
     if not is_users(node.target):
         return False
     written = list(dict.fromkeys(written_by(node)))
-    read = _operands(node)
+    read = nodes_in((node.args, node.kwargs))
     for each in written:
         read.remove(each)
-    pairs = may_overlap(list(map(value_of, written + read)), range(len(written)))
+    pairs = may_overlap(written + read, range(len(written)))
     return any(max(pair) >= len(written) for pair in pairs)
 
 
 def _kernel_overwrites_operand(node: fx.Node) -> bool:
     if node.target is not TRITON_LAUNCH:
         return False
-    operands = _operands(node)
-    pairs = may_overlap(list(map(value_of, operands)), range(len(operands)))
+    operands = nodes_in((node.args, node.kwargs))
+    pairs = may_overlap(operands, range(len(operands)))
     overlapping = {operands[at] for pair in pairs for at in pair}
     return bool(overlapping) and not overlapping.isdisjoint(written_by_kernel(node))
 
 
 def hides_a_write(gm: fx.GraphModule) -> bool:
     """Whether a custom op may hold a tensor whose write no mark can make real."""
-    calls = [node for node in _all_nodes(gm) if is_users(node.target)]
+    calls = [node for node in all_nodes(gm) if is_users(node.target)]
     return bool(calls) and (_writes_in_a_subgraph(gm, calls) or _writes_a_gradient_to_an_argument(gm.graph))
 
 
 def _writes_in_a_subgraph(gm: fx.GraphModule, calls: list[fx.Node]) -> bool:
-    held = [*gm.graph.find_nodes(op="placeholder"), *calls, *(x for call in calls for x in _operands(call))]
-    inner = (node for node in _all_nodes(gm) if node.graph is not gm.graph and not is_users(node.target))
-    return not _storages(held).isdisjoint(_storages(each for node in inner for each in written_by(node)))
+    reachable = [gm.graph.find_nodes(op="placeholder"), calls, [call.all_input_nodes for call in calls]]
+    inner = (node for node in all_nodes(gm) if node.graph is not gm.graph and not is_users(node.target))
+    return not storages_in(reachable).isdisjoint(storages_in(list(map(written_by, inner))))
 
 
 def _writes_a_gradient_to_an_argument(graph: fx.Graph) -> bool:
     """Before a custom op. AOTAutograd traces such a write on a clone, and copies it back after the graph."""
     arguments = graph.find_nodes(op="placeholder")
-    tracked = _storages(node for node in arguments if getattr(value_of(node), "grad_fn", None))
+    tracked = storages_in([node for node in arguments if getattr(value_of(node), "grad_fn", None)])
     is_written = False
     for node in graph.nodes:
         if is_written and _runs_custom_op(node):
             return True
-        is_written |= not tracked.isdisjoint(_storages(written_by(node)))
+        is_written |= not tracked.isdisjoint(storages_in(written_by(node)))
     return False
-
-
-def _all_nodes(gm: fx.GraphModule) -> list[fx.Node]:
-    return [node for module in graph_modules(gm) for node in module.graph.nodes]
-
-
-def _operands(node: fx.Node) -> list[fx.Node]:
-    """One that is passed twice is there twice."""
-    operands: list[fx.Node] = []
-    fx.map_arg((node.args, node.kwargs), operands.append)
-    return operands
 
 
 def _runs_custom_op(node: fx.Node) -> bool:
     """Itself, or in one of its subgraphs."""
     names = (str(each.target) for each in node.all_input_nodes if each.op == "get_attr")
     attributes = (operator.attrgetter(name)(node.graph.owning_module) for name in names)
-    inner = (each for body in attributes if isinstance(body, fx.GraphModule) for each in _all_nodes(body))
+    inner = (each for body in attributes if isinstance(body, fx.GraphModule) for each in all_nodes(body))
     return any(is_users(each.target) for each in (node, *inner))
-
-
-def _storages(nodes: Iterable[fx.Node]) -> set[int]:
-    return {storage_of(x) for node in nodes for x in tensors_in(value_of(node)) if is_plain(x)}
 
 
 def _storage(node: fx.Node) -> int:

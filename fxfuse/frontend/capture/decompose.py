@@ -11,14 +11,14 @@ from torch import Tensor, fx
 from fxfuse._compat import aot
 from fxfuse._compat.aten import is_random
 from fxfuse.frontend.capture.foreach import unroll_foreach
-from fxfuse.frontend.capture.parts import meta_for_parts, replace_results
-from fxfuse.frontend.capture.seeds import Seeds
-from fxfuse.frontend.decompositions import RANDOM_DECOMPOSITIONS, decomposition_of
+from fxfuse.frontend.capture.parts import copy_template, meta_for_parts, replace_results
+from fxfuse.frontend.decompositions import RANDOM_DECOMPOSITIONS, decompositions_for
 from fxfuse.ir import symbolic
 from fxfuse.ir.backend import Backend
 from fxfuse.ir.steps import leaves
-from fxfuse.lower.choice import is_view, tensor_refusal
+from fxfuse.lower.choice import tensor_refusal
 from fxfuse.lower.elementwise import Unsupported
+from fxfuse.lower.nodes import is_view, nodes_in, tensors_of
 from fxfuse.lower.trial import rejection
 
 aten = torch.ops.aten
@@ -27,22 +27,18 @@ aten = torch.ops.aten
 def decompose(graph: fx.Graph, backend: Backend) -> None:
     unroll_foreach(graph, backend)
     templates: dict[Hashable, fx.Graph | None] = {}
-    seeds = Seeds(graph)
+    decompositions, seeds = decompositions_for(backend), _Seeds(graph)
     pending = list(graph.nodes)[::-1]
     while pending:
         node = pending.pop()
         random = backend.fast and is_random(node.target)
-        decomposition = (
-            RANDOM_DECOMPOSITIONS.get(node.target) if random else decomposition_of(node.target, backend)
-        )
-        if (
-            decomposition is None
-            or tensor_refusal(node, backend, decomposing=True)
-            or rejection(node, backend)
-        ):
+        table = RANDOM_DECOMPOSITIONS if random else decompositions
+        if (decomposition := table.get(node.target)) is None:
+            continue
+        if tensor_refusal(node, backend, decomposing=True) or rejection(node, backend):
             continue
         args = (seeds.take(node), *node.args) if random else node.args
-        operands = [leaf for leaf in leaves((args, node.kwargs)) if isinstance(leaf, fx.Node)]
+        operands = nodes_in((args, node.kwargs))
         forms = fx.node.map_arg((args, node.kwargs, node), lambda each: _form(each.meta["val"]))
         if (key := (node.target, repr(forms))) not in templates:
             templates[key] = _trace(decomposition, args, node, operands)
@@ -76,7 +72,7 @@ def _trace(
 
 
 def _conformed(result: Tensor | None, like: Tensor | None) -> Tensor | None:
-    """In the dtype and shape that the op gives. A result that an expansion leaves out is never used."""
+    """In the dtype and shape that the op gives. A result that a decomposition leaves out is never used."""
     if like is None:
         return None
     if result is None or any(map(symbolic.is_zero, like.shape)):
@@ -88,14 +84,10 @@ def _conformed(result: Tensor | None, like: Tensor | None) -> Tensor | None:
 
 def _splice(graph: fx.Graph, node: fx.Node, template: fx.Graph, operands: list[fx.Node]) -> list[fx.Node]:
     """Put a copy of the template in the node's place, and return its parts."""
-    inherited = meta_for_parts(node) | {"tensor_meta": None}
-    copies = dict(zip(template.find_nodes(op="placeholder"), operands))
-    steps = [step for step in template.nodes if step.op == "call_function"]
+    inherited = meta_for_parts(node)
     results: list[Any] = []
     with graph.inserting_before(node):
-        for step in steps:
-            copies[step] = graph.node_copy(step, copies.__getitem__)
-            copies[step].meta = inherited | {"val": step.meta.get("val")}
+        copies = copy_template(template, operands, inherited)
         for step, traced in zip(leaves(template.output_node().args), leaves([node.meta["val"]])):
             if (result := copies.get(step)) is not None:
                 shared = result in operands or result in results or is_view(result)
@@ -105,4 +97,34 @@ def _splice(graph: fx.Graph, node: fx.Node, template: fx.Graph, operands: list[f
                 result.meta = inherited | {"val": traced}
             results.append(result)
     replace_results(graph, node, results)
-    return [copies[step] for step in steps]
+    return [part for step, part in copies.items() if step.op == "call_function"]
+
+
+class _Seeds:
+    """Under numerics="fast", one eager draw gives every random op of a graph its seed."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.taken: list[fx.Node] = []
+
+    def take(self, node: fx.Node) -> fx.Node:
+        """A 0-d int64 tensor, which `draw` connects to its source."""
+        with self.graph.inserting_before(node):
+            seed = self.graph.call_function(aten.select.int, (None, 0, len(self.taken)))
+        seed.meta = {"val": tensors_of(node)[0].new_empty((), dtype=torch.int64), "tensor_meta": None}
+        self.taken.append(seed)
+        return seed
+
+    def draw(self) -> None:
+        if not any(seed.users for seed in self.taken):
+            for seed in self.taken:
+                self.graph.erase_node(seed)
+            return
+        traced = self.taken[0].meta["val"].new_empty(len(self.taken))
+        arguments = (-(2**63), 2**63 - 1, [len(self.taken)]), {"dtype": torch.int64, "device": traced.device}
+        with self.graph.inserting_before(self.taken[0]):
+            source = self.graph.call_function(aten.randint.low, *arguments)
+        source.meta = {"val": traced, "tensor_meta": None}
+        for position, seed in enumerate(self.taken):
+            seed.update_arg(0, source)
+            seed.meta["val"] = traced[position]

@@ -11,9 +11,11 @@ from torch import Tensor, fx
 
 from fxfuse._compat import aot
 from fxfuse._compat.joint import is_in_backward
-from fxfuse.frontend.rewrite.facts import call_of, value_of
+from fxfuse.frontend.capture.parts import copy_template
+from fxfuse.frontend.nodes import value_of
+from fxfuse.frontend.rewrite.canonicalize import call_of
 from fxfuse.ir.symbolic import to_size
-from fxfuse.lower.choice import base_of
+from fxfuse.lower.nodes import base_of
 
 aten = torch.ops.aten
 _SELECTING = aten.max.default, aten.min.default, aten.median.default, aten.nanmedian.default
@@ -74,11 +76,8 @@ def _choose_formula(product: fx.Node, scanned: fx.Node, x: fx.Node, dim: Any) ->
     operands = [scanned.all_input_nodes[0], x, product, scanned]
     formula = functools.partial(_prod_backward, dim, product.target is aten.prod.default)
     template = aot.trace_function(formula, [each.meta["val"] for each in operands])
-    copies = dict(zip(template.find_nodes(op="placeholder"), operands))
     with graph.inserting_before(scanned.next):
-        for step in (step for step in template.nodes if step.op == "call_function"):
-            copies[step] = graph.node_copy(step, copies.__getitem__)
-            copies[step].meta = scanned.meta | {"val": step.meta.get("val"), "tensor_meta": None}
+        copies = copy_template(template, operands, scanned.meta)
     for user in users:
         user.replace_input_with(scanned, copies[template.output_node().all_input_nodes[0]])
 
@@ -99,12 +98,8 @@ def has_product_of_one(gm: fx.GraphModule) -> bool:
     """Eager's gradient divides the element by itself. Tracing records no step that could be mended."""
     for node in gm.graph.nodes:
         if isinstance(result := value_of(node), Tensor) and result.requires_grad and node.all_input_nodes:
-            x = value_of(node.all_input_nodes[0])
-            if (
-                (call := call_of(node))
-                and call.op == "prod"
-                and to_size(x.numel()) == to_size(result.numel())
-            ):
+            x, call = value_of(node.all_input_nodes[0]), call_of(node)
+            if call and call.op == "prod" and to_size(x.numel()) == to_size(result.numel()):
                 return True
     return False
 

@@ -15,17 +15,20 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat import aten as schemas
-from fxfuse._compat import joint, tensors
+from fxfuse._compat import joint
 from fxfuse._compat.autograd_nodes import saved_tensors
 from fxfuse._compat.storage import storage_of, view_base
+from fxfuse.frontend.capture.overlap import parts_in, storages_in
+from fxfuse.frontend.nodes import value_of
 from fxfuse.ir import symbolic
 from fxfuse.ir.steps import leaves
-from fxfuse.lower.choice import GENERATED, is_plain, is_view, tensors_of
+from fxfuse.lower.choice import GENERATED
 from fxfuse.lower.graph import PRIVATE
+from fxfuse.lower.nodes import has_plain_layout, is_view, nodes_in, tensors_of
 from fxfuse.lower.table import LOWERINGS
 
-Window = str  # the elements of a storage that a tensor covers
-Reads = dict[Hashable, set[Window]]  # for each block of memory
+Footprint = str  # the elements of a storage that a tensor covers
+Reads = dict[Hashable, set[Footprint]]  # for each block of memory
 Positions = tuple[int, ...]
 
 
@@ -35,8 +38,8 @@ class Unread:
 
     arguments: Positions = ()
     results: Positions = ()
-    # Arguments and results of which it reads only these windows.
-    but_for: tuple[tuple[Positions, Positions, tuple[Window, ...]], ...] = ()
+    # Arguments and results of which it reads only these footprints.
+    but_for: tuple[tuple[Positions, Positions, tuple[Footprint, ...]], ...] = ()
 
 
 AS_TRACED = Unread()  # for a graph that no rule has changed
@@ -46,7 +49,7 @@ class BeforeRules:
     """What Dynamo traced. A rule that drops a copy, as in `x * 1`, changes what the backward reads."""
 
     def __init__(self, graph: fx.Graph) -> None:
-        traced = lambda nodes: [getattr(node, "meta", {}).get("example_value") for node in nodes]
+        traced = lambda nodes: list(map(value_of, nodes))
         self.values = traced(graph.nodes)
         self.arguments = traced(graph.find_nodes(op="placeholder"))
         self.results = traced(leaves(graph.output_node().args))
@@ -61,35 +64,29 @@ class BeforeRules:
         if not differentiable:
             return AS_TRACED
         read: Reads = {}
-        for part in _parts([list(saved_tensors(differentiable)), self.unknown]):
-            read.setdefault(storage_of(part), set()).add(_window(part))
-        windows_of = lambda x: {window for storage in _storages(x) for window in read.get(storage, ())}
-        positions = lambda values: tuple(at for at, x in enumerate(values) if not windows_of(x))
+        for part in parts_in([list(saved_tensors(differentiable)), self.unknown]):
+            read.setdefault(storage_of(part), set()).add(_footprint(part))
+        footprints_of = lambda x: {
+            footprint for storage in storages_in(x) for footprint in read.get(storage, ())
+        }
+        positions = lambda values: tuple(at for at, x in enumerate(values) if not footprints_of(x))
         places: list[tuple[Positions, Positions, Any]] = [
             ((at,), (), x) for at, x in enumerate(self.arguments)
         ]
         places += [((), (at,), x) for at, x in enumerate(self.results)]
         partly = tuple(
-            (arguments, results, tuple(sorted(windows)))
+            (arguments, results, tuple(sorted(footprints)))
             for arguments, results, x in places
-            if (windows := windows_of(x)) and not _windows(x) <= windows
+            if (footprints := footprints_of(x)) and not _footprints(x) <= footprints
         )
         return Unread(positions(self.arguments), positions(self.results), partly)
 
 
-def _parts(tree: Any) -> list[Tensor]:
-    return [part for each in leaves([tree]) for part in tensors.parts(each)]
+def _footprints(tree: Any) -> set[Footprint]:
+    return set(map(_footprint, parts_in(tree)))
 
 
-def _storages(tree: Any) -> set[int]:
-    return set(map(storage_of, _parts(tree)))
-
-
-def _windows(tree: Any) -> set[Window]:
-    return set(map(_window, _parts(tree)))
-
-
-def _window(tensor: Tensor) -> Window:
+def _footprint(tensor: Tensor) -> Footprint:
     """The same for a tensor that is permuted, reshaped or expanded."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return "all"
@@ -105,8 +102,8 @@ def _window(tensor: Tensor) -> Window:
     return f"{runs} from {in_bytes(tensor.storage_offset())}"
 
 
-class _Memory:
-    """Names the memory of each node in a way that outlasts expansion and partitioning.
+class _Blocks:
+    """Names the memory of each node in a way that outlasts decomposition and partitioning.
 
     Arguments that shared a storage while tracing may not on the next call, so each goes by its own name.
     """
@@ -115,7 +112,7 @@ class _Memory:
         self.blocks: dict[fx.Node, set[Hashable]] = {}
         storages: dict[fx.Node, set[int]] = {}
         for node in graph.nodes:
-            storages[node] = own = _storages(node.meta.get("val"))
+            storages[node] = own = storages_in(node.meta.get("val"))
             viewed = [each for each in node.all_input_nodes if storages[each] == own]
             if own and viewed:
                 self.blocks[node] = self.blocks[viewed[0]]
@@ -125,11 +122,11 @@ class _Memory:
     def of(self, nodes: Iterable[Any]) -> set[Hashable]:
         return {block for node in nodes if isinstance(node, fx.Node) for block in self.blocks[node]}
 
-    def windows(self, nodes: Iterable[fx.Node]) -> Reads:
+    def footprints(self, nodes: Iterable[fx.Node]) -> Reads:
         found: Reads = {}
         for node in set(nodes):
             for block in self.blocks[node]:
-                found.setdefault(block, set()).update(_windows(node.meta["val"]))
+                found.setdefault(block, set()).update(_footprints(node.meta["val"]))
         return found
 
 
@@ -139,16 +136,16 @@ def _is_reader(node: fx.Node) -> bool:
 
 
 def read_by_backward(graph: fx.Graph, unread: Unread) -> Reads:
-    """The memory that eager's backward uses, from a joint graph in which no op has been expanded."""
-    memory = _Memory(graph)
+    """The memory that eager's backward uses, from a joint graph in which no op has been decomposed."""
+    memory = _Blocks(graph)
     steps = [node for node in graph.nodes if joint.is_in_backward(node) or joint.must_recompute(node)]
-    read = memory.windows(each for node in filter(_is_reader, steps) for each in node.all_input_nodes)
+    read = memory.footprints(each for node in filter(_is_reader, steps) for each in node.all_input_nodes)
     only_after_rules = memory.of(joint.nodes_at(graph, unread.arguments, unread.results))
-    for arguments, results, windows in unread.but_for:
+    for arguments, results, footprints in unread.but_for:
         blocks = memory.of(joint.nodes_at(graph, arguments, results))
-        only_after_rules |= {block for block in blocks if not read.get(block, set()).issubset(windows)}
-    kept = {block: windows for block, windows in read.items() if block not in only_after_rules}
-    return kept | memory.windows(joint.written_in_backward(graph))
+        only_after_rules |= {block for block in blocks if not read.get(block, set()).issubset(footprints)}
+    kept = {block: footprints for block, footprints in read.items() if block not in only_after_rules}
+    return kept | memory.footprints(joint.written_in_backward(graph))
 
 
 @dataclass(frozen=True)
@@ -162,11 +159,11 @@ class Limits:
 
 def off_limits(graph: fx.Graph, returned: int, read: Reads) -> Limits:
     """The first `returned` outputs are the forward's."""
-    memory = _Memory(graph)
+    memory = _Blocks(graph)
     exposed = memory.of(_exposed(graph, returned))
 
     def is_read(node: fx.Node, block: Hashable) -> bool:
-        if _windows(node.meta["val"]) <= read[block]:
+        if _footprints(node.meta["val"]) <= read[block]:
             return True
         stays_inside = is_view(node) and "as_strided" not in str(node.target)
         return stays_inside and is_read(node.all_input_nodes[0], block)
@@ -204,9 +201,9 @@ def _outputs(graph: fx.Graph) -> Sequence[Any]:
 
 def hand_over(forward: fx.Graph, backward: fx.Graph, returned: int, copied: Collection[str]) -> None:
     """Save a copy of each node that is named, and mark the saved values that only the backward can reach."""
-    memory, outputs = _Memory(forward), _outputs(forward)
+    memory, outputs = _Blocks(forward), _outputs(forward)
     exposed = memory.of(_exposed(forward, returned))
-    saved = [node for node in outputs[returned:] if isinstance(node, fx.Node)]
+    saved = nodes_in(outputs[returned:])
     copies = {node: _copy(node) for node in saved if node.name in copied}
     forward.output_node().args = ((*outputs[:returned], *(copies.get(x, x) for x in outputs[returned:])),)
     private = {node.name for node in saved if node in copies or exposed.isdisjoint(memory.of([node]))}
@@ -219,6 +216,7 @@ def _copy(node: fx.Node) -> fx.Node:
     graph, (traced,) = node.graph, tensors_of(node)
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node):
         copy = graph.call_function(torch.ops.aten.clone.default, (node,))
-    value = traced.new_empty_strided(traced.shape, traced.stride()) if is_plain(traced) else traced.clone()
+    is_plain = has_plain_layout(traced)
+    value = traced.new_empty_strided(traced.shape, traced.stride()) if is_plain else traced.clone()
     copy.meta = joint.meta_for_saved_copy(node) | {"val": value, GENERATED: True}
     return copy

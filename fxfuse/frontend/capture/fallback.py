@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,16 +13,16 @@ from torch import fx
 
 from fxfuse._compat import tensors
 from fxfuse._compat.custom_ops import TRITON_LAUNCH
-from fxfuse._compat.storage import storage_of
 from fxfuse.frontend.capture.custom_ops import hides_a_write, overwrites_its_operand
 from fxfuse.frontend.capture.derivatives import has_product_of_one
 from fxfuse.frontend.capture.misshapen import has_misshapen_result
-from fxfuse.frontend.capture.overlap import Overlap, overlap_test, overlaps
+from fxfuse.frontend.capture.overlap import Overlap, overlap_test, overlaps, storages_in
 from fxfuse.frontend.capture.rejected_writes import may_reject_a_write
-from fxfuse.frontend.capture.writes import graph_modules, writes_untraceably
-from fxfuse.frontend.rewrite.facts import value_of, written_by
+from fxfuse.frontend.capture.writes import writes_untraceably
+from fxfuse.frontend.nodes import graph_modules, value_of
+from fxfuse.frontend.rewrite.canonicalize import written_by
 
-Function = Callable[..., Any]
+_Compiled = Callable[..., Any]
 
 
 def needs_eager(gm: fx.GraphModule, inputs: Sequence[Any]) -> bool:
@@ -41,18 +41,20 @@ def needs_eager(gm: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     if not ((written := _written(gm, arguments)) and _traced_overlaps(inputs, written)):
         return False
     returned = gm.graph.output_node().all_input_nodes
-    return any(map(tensors.is_wrapper, inputs)) or not _storages(arguments).isdisjoint(_storages(returned))
+    return any(map(tensors.is_wrapper, inputs)) or not storages_in(arguments).isdisjoint(
+        storages_in(returned)
+    )
 
 
-def guarding_overlap(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[Function], Function]:
+def guarding_overlap(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[_Compiled], _Compiled]:
     """Tracing fixes how the arguments that are written to overlap the others. A call may differ.
 
     This gives a decorator for the compiled graph, which sends such a call to the graph as it is now.
     Rules take arguments to overlap as they were traced, so they must not have run yet.
     """
-    held = [node for node in gm.graph.find_nodes(op="get_attr") if tensors.parts(value_of(node))]
-    constants = tuple(operator.attrgetter(str(node.target))(gm) for node in held)
-    sources, given = [*gm.graph.find_nodes(op="placeholder"), *held], (*inputs, *constants)
+    attributes = [node for node in gm.graph.find_nodes(op="get_attr") if tensors.parts(value_of(node))]
+    constants = tuple(operator.attrgetter(str(node.target))(gm) for node in attributes)
+    sources, given = [*gm.graph.find_nodes(op="placeholder"), *attributes], (*inputs, *constants)
     if sum(bool(tensors.parts(x)) for x in given) < 2 or not (written := _written(gm, sources)):
         return lambda compiled: compiled
     graph = copy.deepcopy(gm.graph)
@@ -70,10 +72,6 @@ def _traced_overlaps(inputs: Sequence[Any], written: set[int]) -> set[Overlap]:
     return {each for each in overlaps(inputs, written) if each.offsets}
 
 
-def _storages(nodes: Iterable[fx.Node]) -> set[int]:
-    return {storage_of(x) for node in nodes for x in tensors.parts(value_of(node))}
-
-
 def _written(gm: fx.GraphModule, sources: Sequence[fx.Node]) -> set[int]:
     """The positions of those that the graph may write to.
 
@@ -82,9 +80,6 @@ def _written(gm: fx.GraphModule, sources: Sequence[fx.Node]) -> set[int]:
     operands = (
         node.all_input_nodes if node.target is TRITON_LAUNCH else written_by(node) for node in gm.graph.nodes
     )
-    targets = _storages(operand for each in operands for operand in each)
-    return {
-        at
-        for at, node in enumerate(sources)
-        if tensors.was_written(value_of(node)) or not targets.isdisjoint(_storages([node]))
-    }
+    targets = storages_in(list(operands))
+    is_written = lambda node: tensors.was_written(value_of(node)) or not targets.isdisjoint(storages_in(node))
+    return {at for at, node in enumerate(sources) if is_written(node)}

@@ -17,12 +17,11 @@ from torch import Tensor, fx
 from fxfuse._compat.aten import is_aten, name_of, named_arguments
 from fxfuse.frontend.capture.parts import meta_for_parts, replace_results
 from fxfuse.ir.backend import Backend
-from fxfuse.ir.dtypes import HALVES
+from fxfuse.ir.dtypes import HALVES, opmath
 from fxfuse.ir.steps import leaves
 from fxfuse.ir.symbolic import seen, stride_hints
 from fxfuse.lower.choice import tensor_refusal
 from fxfuse.lower.elementwise import ELEMENTWISE, Context, devices
-from fxfuse.lower.table import opmath
 
 aten = torch.ops.aten
 _OVERLOADS = {
@@ -30,8 +29,8 @@ _OVERLOADS = {
     True: ("Tensor_Scalar", "Scalar", "default"),
 }
 _SYNONYMS = {"maximum": "clamp_min", "minimum": "clamp_max"}
-_Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
-_Formula = Callable[..., fx.Node]  # of a function that adds a call to the graph, and the operands
+_PlainCall = tuple[Any, tuple[Any, ...], dict[str, Any]]
+_KernelFormula = Callable[..., fx.Node]  # of a function that adds a call to the graph, and the operands
 
 
 def unroll_foreach(graph: fx.Graph, backend: Backend) -> None:
@@ -39,9 +38,8 @@ def unroll_foreach(graph: fx.Graph, backend: Backend) -> None:
         name = name_of(node.target)
         if not (is_aten(node.target) and name.startswith("_foreach_")) or name.endswith("_"):
             continue
-        if tensor_refusal(node, backend, host_operands=True) or any(
-            user.target is not operator.getitem for user in node.users
-        ):
+        is_unpacked = all(user.target is operator.getitem for user in node.users)
+        if not is_unpacked or tensor_refusal(node, backend, host_operands=True):
             continue
         with graph.inserting_before(node):
             results = _unrolled(node, name.removeprefix("_foreach_"), backend)
@@ -69,7 +67,7 @@ def _unrolled(node: fx.Node, name: str, backend: Backend) -> list[fx.Node]:
     return [] if None in calls else [node.graph.call_function(*call) for call in calls if call]
 
 
-def _plain_call(name: str, own: dict[str, Any]) -> _Call | None:
+def _plain_call(name: str, own: dict[str, Any]) -> _PlainCall | None:
     if name == "norm":
         return aten.linalg_vector_norm.default, (own["self"], own.get("ord", 2)), {"dtype": own.get("dtype")}
     if name == "max":
@@ -118,7 +116,7 @@ def _kernel_may_raise(name: str, arguments: dict[str, Any], dtype: torch.dtype) 
     return not all(limit.min <= x <= limit.max for x in numbers)
 
 
-def _kernel_of(name: str, arguments: dict[str, Any], dtype: torch.dtype) -> _Formula | None:
+def _kernel_of(name: str, arguments: dict[str, Any], dtype: torch.dtype) -> _KernelFormula | None:
     if not dtype.is_floating_point:
         return None
     if name == "div" and "scalars" in arguments:  # a single number's reciprocal is taken, but not a list's
@@ -135,7 +133,7 @@ def _kernel_of(name: str, arguments: dict[str, Any], dtype: torch.dtype) -> _For
     return None
 
 
-def _in_opmath(formula: _Formula, whole: fx.Node, like: Tensor, *operands: Any) -> fx.Node:
+def _in_opmath(formula: _KernelFormula, whole: fx.Node, like: Tensor, *operands: Any) -> fx.Node:
     """Tensors are widened and numbers become tensors, all in the result's layout. Only the result rounds."""
     dtype, tensor = opmath(like.dtype), next(filter(_is_tensor, operands))
 
@@ -153,7 +151,7 @@ def _in_opmath(formula: _Formula, whole: fx.Node, like: Tensor, *operands: Any) 
 
 
 def _describe(part: fx.Node, whole: fx.Node, traced: Tensor) -> fx.Node:
-    part.meta = meta_for_parts(whole) | {"val": traced, "tensor_meta": None}
+    part.meta = meta_for_parts(whole) | {"val": traced}
     return part
 
 

@@ -9,18 +9,12 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat.aot import memory_format_of
-from fxfuse.frontend.rewrite.canonicalize import Call, kind_of
-from fxfuse.frontend.rewrite.facts import call_of, value_of
+from fxfuse.frontend.nodes import value_of
+from fxfuse.frontend.rewrite.canonicalize import Call, call_of
 from fxfuse.ir.steps import leaves
 from fxfuse.ir.symbolic import seen
 
-_NORMS = (
-    "batch_norm",
-    "native_batch_norm",
-    "_native_batch_norm_legit",
-    "_batch_norm_with_update",
-    "group_norm",
-)
+_BATCH_NORMS = "batch_norm", "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"
 
 
 def match_layouts(gm: fx.GraphModule) -> None:
@@ -37,10 +31,9 @@ def match_layouts(gm: fx.GraphModule) -> None:
             with graph.inserting_before(node):
                 node.replace_input_with(operand, _formatted(operand, "clone", torch.contiguous_format))
         elif (wanted := _cpu_format(node, call, traced)) and not traced.is_contiguous(memory_format=wanted):
-            users = list(node.users)
             with graph.inserting_after(node):
                 formatted = _formatted(node, "contiguous", wanted)
-            for user in users:
+            for user in [user for user in node.users if user is not formatted]:
                 user.replace_input_with(node, formatted)
     if len(graph.nodes) > before:
         gm.recompile()
@@ -64,13 +57,13 @@ def _cpu_format(node: fx.Node, call: Call, traced: Tensor) -> torch.memory_forma
     from_edges = call.op == "pad" and any(mode in given for mode in ("reflect", "replicate"))
     if call.op == "roll" and len(given) > 2:
         return torch.contiguous_format if _has_whole_turn(call, first) else memory_format_of(first)
-    if call.op in _NORMS or from_edges:
+    if call.op in (*_BATCH_NORMS, "group_norm") or from_edges:
         return memory_format_of(first)
     return torch.contiguous_format if call.op == "log_sigmoid" else None
 
 
 def _has_whole_turn(roll: Call, x: Tensor) -> bool:
     """The CPU joins two slices for each dimension. An empty one makes the result contiguous."""
-    form = roll.forms(lambda each: kind_of(value_of(each)))[0]
+    form = roll.forms()[0]
     shifts, dims = (map(value_of, leaves([form.get(name, [])])) for name in ("shifts", "dims"))
     return any(seen(shift) % max(seen(x.shape[dim]), 1) == 0 for shift, dim in zip(shifts, dims))

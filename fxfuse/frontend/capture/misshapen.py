@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from fxfuse._compat.aten import name_of
 from fxfuse._compat.modes import any_autocast
 from fxfuse._compat.rewriting import ENTER_AUTOCAST
-from fxfuse.frontend.rewrite.facts import value_of
+from fxfuse.frontend.nodes import tensors_given, value_of
 from fxfuse.ir.steps import leaves
 
 _NORMS = "norm", "linalg_norm", "linalg_vector_norm"
@@ -36,8 +36,7 @@ def _is_promoted(loss: fx.Node, autocast: bool) -> bool:
 def _keeps_a_dimension(norm: fx.Node) -> bool:
     """torch 2.11 traces `x.norm(dim=-1)` as if with `keepdim`, if that dimension has size 1."""
     given = dict(zip(_PARAMETERS, norm.args)) | dict(norm.kwargs)
-    operands = [each for each in map(value_of, norm.all_input_nodes) if isinstance(each, Tensor)]
-    result = value_of(norm)
+    operands, result = tensors_given(norm), value_of(norm)
     if given.get("keepdim") or given.get("dim") is None or not (operands and isinstance(result, Tensor)):
         return False
     return result.ndim > max(operands[0].ndim - len(leaves([given["dim"]])), 0)

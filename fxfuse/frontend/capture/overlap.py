@@ -7,11 +7,13 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxfuse._compat import tensors
 from fxfuse._compat.storage import address_of, storage_of
+from fxfuse.frontend.nodes import value_of
 from fxfuse.ir.sizes import span
+from fxfuse.ir.steps import leaves
 from fxfuse.ir.symbolic import seen, symbols_in
 
 _REAL = 0  # the address space of every tensor that has data, on any device
@@ -26,13 +28,22 @@ class Overlap(NamedTuple):
     offsets: tuple[int, int] | None  # where they start in their storage, if they share one
 
 
-class _Extent(NamedTuple):
+class _ByteRange(NamedTuple):
     space: int
     start: int
     end: int
     position: int
     storage: int
     offset: int
+
+
+def parts_in(tree: Any) -> list[Tensor]:
+    """The strided tensors of these nodes or values, with those that subclasses wrap."""
+    return [part for leaf in leaves([fx.map_arg(tree, value_of)]) for part in tensors.parts(leaf)]
+
+
+def storages_in(tree: Any) -> set[int]:
+    return set(map(storage_of, parts_in(tree)))
 
 
 def overlaps(values: Sequence[Any], written: Collection[int]) -> set[Overlap]:
@@ -44,8 +55,8 @@ def overlaps(values: Sequence[Any], written: Collection[int]) -> set[Overlap]:
 
 
 def _meeting(
-    values: Sequence[Any], written: Collection[int], extent: Callable[[Tensor, int], _Extent]
-) -> Iterator[tuple[_Extent, _Extent]]:
+    values: Sequence[Any], written: Collection[int], extent: Callable[[Tensor, int], _ByteRange]
+) -> Iterator[tuple[_ByteRange, _ByteRange]]:
     extents = sorted(extent(x, at) for at, each in enumerate(values) for x in tensors.parts(each))
     for at, a in enumerate(extents):
         for later in range(at + 1, len(extents)):
@@ -55,21 +66,21 @@ def _meeting(
                 yield a, b
 
 
-def _extent(x: Tensor, position: int) -> _Extent:
+def _extent(x: Tensor, position: int) -> _ByteRange:
     storage, offset = storage_of(x), seen(x.storage_offset()) * x.itemsize
     space, start = (_REAL, address_of(x)) if tensors.has_data(x) else (storage, offset)
     length = span(list(map(seen, x.shape)), list(map(seen, x.stride()))) * x.itemsize
-    return _Extent(space, start, start + length, position, storage, offset)
+    return _ByteRange(space, start, start + length, position, storage, offset)
 
 
-def may_overlap(traced: Sequence[Any], written: Collection[int]) -> set[tuple[int, int]]:
-    """The positions of such pairs, at any value of the dynamic sizes."""
+def may_overlap(nodes: Sequence[Any], written: Collection[int]) -> set[tuple[int, int]]:
+    """The positions of such pairs among Dynamo's nodes, at any value of the dynamic sizes."""
 
-    def reach(x: Tensor, position: int) -> _Extent:
+    def reach(x: Tensor, position: int) -> _ByteRange:
         moves = symbols_in(x) or symbols_in(x.storage_offset())
         return _extent(x, position)._replace(start=0, end=sys.maxsize) if moves else _extent(x, position)
 
-    return {(a.position, b.position) for a, b in _meeting(traced, written, reach)}
+    return {(a.position, b.position) for a, b in _meeting(list(map(value_of, nodes)), written, reach)}
 
 
 def overlap_test(traced: Sequence[Any], written: Collection[int]) -> Callable[[Sequence[Any]], bool]:

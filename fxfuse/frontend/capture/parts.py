@@ -17,7 +17,19 @@ _OWN = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals", "example_
 def meta_for_parts(node: fx.Node) -> dict[Any, Any]:
     """They keep its source line, and its side of a checkpoint."""
     kept = {key: value for key, value in node.meta.items() if key not in _OWN}
-    return {GENERATED: True, PART_OF: (name_of(node.target).strip("_"), node.name)} | kept
+    whole = name_of(node.target).strip("_"), node.name
+    return {GENERATED: True, PART_OF: whole, "tensor_meta": None} | kept
+
+
+def copy_template(
+    template: fx.Graph, operands: list[fx.Node], meta: dict[Any, Any]
+) -> dict[fx.Node, fx.Node]:
+    """Add its calls at the insertion point of the operands' graph. Gives the node for each of its own."""
+    graph, copies = operands[0].graph, dict(zip(template.find_nodes(op="placeholder"), operands))
+    for step in (step for step in template.nodes if step.op == "call_function"):
+        copies[step] = graph.node_copy(step, copies.__getitem__)
+        copies[step].meta = meta | {"val": step.meta.get("val"), "tensor_meta": None}
+    return copies
 
 
 def replace_results(graph: fx.Graph, node: fx.Node, results: list[fx.Node]) -> None:

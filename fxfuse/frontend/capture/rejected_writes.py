@@ -13,25 +13,22 @@ from fxfuse._compat.eager import bare_kernels
 from fxfuse._compat.storage import storage_of
 from fxfuse._compat.symbolic import Symbolic
 from fxfuse.frontend.capture.overlap import overlaps
-from fxfuse.frontend.capture.writes import graph_modules
-from fxfuse.frontend.rewrite.canonicalize import Call, has_tag
-from fxfuse.frontend.rewrite.facts import call_of, tensors_in, value_of, written_by
-from fxfuse.frontend.rewrite.pattern import run_node
+from fxfuse.frontend.nodes import all_nodes, run_node, tensors_given, tensors_in, value_of
+from fxfuse.frontend.rewrite.canonicalize import Call, call_of, has_tag, written_by
 from fxfuse.ir.steps import leaves
 from fxfuse.ir.symbolic import seen, stride_hints
 from fxfuse.lower.miniature import stand_in
 
 
 def may_reject_a_write(gm: fx.GraphModule) -> bool:
-    for node in (node for module in graph_modules(gm) for node in module.graph.nodes):
+    for node in all_nodes(gm):
         call = call_of(node)
         if call and _drops_out_integers(node, call):
             return True
         if not call or "::" in call.op or not (call.inplace or "out" in node.kwargs):
             continue
         written = tensors_in([value_of(each) for each in written_by(node, call)])
-        operands = tensors_in([value_of(each) for each in node.all_input_nodes])
-        if not (written and all(map(compat.is_plain, operands))):
+        if not (written and all(map(compat.is_plain, tensors_given(node)))):
             continue
         if _reads_what_it_writes(node, call, written[0]):
             return True

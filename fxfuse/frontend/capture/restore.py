@@ -10,12 +10,11 @@ import operator
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from fxfuse._compat.retrace import ENDS_PARTS_WITH_FMA, is_fma, retrace_with
 from fxfuse.frontend.capture.tensor_scalars import FORMS
-from fxfuse.frontend.capture.writes import graph_modules
-from fxfuse.frontend.rewrite.facts import value_of
+from fxfuse.frontend.nodes import graph_modules, is_tensor, value_of
 
 _COMBINED = {torch.mul: "addcmul_", torch.div: "addcdiv_"}
 
@@ -43,7 +42,7 @@ def _restore_from_fma(gm: fx.GraphModule) -> None:
 
 
 def _scales_by_number(node: Any) -> bool:
-    if not _is_fma(node) or _is_tensor(node.args[1]):
+    if not _is_fma(node) or is_tensor(node.args[1]):
         return False
     return any(_calls(node.args[0], target) for target in _COMBINED)
 
@@ -59,9 +58,9 @@ def _may_end_parts(node: fx.Node) -> bool:
     if node.target is torch.add:  # addcdiv
         return _calls(second, torch.mul, torch.div)
     if node.target is torch._foreach_pow:
-        return _is_tensor(first) and value_of(first).ndim == 0 and _is_tensor(second)
+        return is_tensor(first) and value_of(first).ndim == 0 and is_tensor(second)
     if node.target == "fill_":  # full, whose dtype follows the value's
-        return _calls(first, torch.empty) and _is_tensor(second) and not value_of(second).is_floating_point()
+        return _calls(first, torch.empty) and is_tensor(second) and not value_of(second).is_floating_point()
     return _is_fma(node)
 
 
@@ -82,7 +81,3 @@ def _calls(node: Any, *targets: Any) -> bool:
 
 def _is_fma(node: Any) -> bool:
     return isinstance(node, fx.Node) and is_fma(node.target)
-
-
-def _is_tensor(x: Any) -> bool:
-    return isinstance(value_of(x), Tensor)

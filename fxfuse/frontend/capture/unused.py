@@ -17,9 +17,11 @@ from torch import Tensor, fx
 from fxfuse._compat import aten as schemas
 from fxfuse._compat import joint
 from fxfuse._compat.autograd_nodes import GATE, RUNS_FOR, Tangents, tangents_behind
+from fxfuse.frontend.nodes import graph_modules
 from fxfuse.ir import symbolic
 from fxfuse.ir.steps import leaves
-from fxfuse.lower.choice import GENERATED, is_view
+from fxfuse.lower.choice import GENERATED
+from fxfuse.lower.nodes import is_view
 
 aten = torch.ops.aten
 
@@ -33,7 +35,7 @@ class Pruned:
 
 def open_regions(gm: fx.GraphModule) -> None:
     """Trace through each nested compile region with several gradients: as one call, it needs them all."""
-    for module in [each for each in gm.modules() if isinstance(each, fx.GraphModule)]:
+    for module in graph_modules(gm):
         for node in module.graph.find_nodes(op="call_function", target=joint.nested_region):
             results = leaves(node.meta.get("example_value"))
             if sum(isinstance(each, Tensor) and each.requires_grad for each in results) > 1:

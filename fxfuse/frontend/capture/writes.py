@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,8 +12,8 @@ from fxfuse._compat.rewriting import is_plain
 from fxfuse._compat.storage import shares_memory, storage_of
 from fxfuse.frontend.capture.overlap import may_overlap
 from fxfuse.frontend.capture.strides import is_row_major
-from fxfuse.frontend.rewrite.canonicalize import has_tag
-from fxfuse.frontend.rewrite.facts import call_of, tensors_in, value_of, written_by
+from fxfuse.frontend.nodes import graph_modules, tensors_given, tensors_in, value_of
+from fxfuse.frontend.rewrite.canonicalize import call_of, has_tag, written_by
 from fxfuse.ir.symbolic import is_expanded, to_size
 
 _KEEP_STRIDES = ("setitem", "copy", "index_put", "zero", "fill", "requires_grad")
@@ -30,8 +29,7 @@ def keep_layouts(gm: fx.GraphModule) -> None:
         node for node in graph.nodes if _may_lose_layout(node) and storage_of(value_of(node)) not in given
     ]
     for node in risky:
-        target, traced = node.args[0], value_of(node)
-        users = list(node.users)
+        target, traced, users = node.args[0], value_of(node), list(node.users)
         with graph.inserting_before(node):
             clone = graph.call_method("clone", (target,))
         with graph.inserting_after(node):
@@ -68,11 +66,6 @@ def order_foreach_writes(gm: fx.GraphModule) -> None:
             module.recompile()
 
 
-def graph_modules(gm: fx.GraphModule) -> list[fx.GraphModule]:
-    """With the bodies of its checkpoints, branches and autograd functions."""
-    return [each for each in gm.modules() if isinstance(each, fx.GraphModule)]
-
-
 def _is_foreach_write(node: fx.Node) -> bool:
     call = call_of(node) if name_of(node.target).startswith("_foreach_") else None  # most calls end here
     return call is not None and call.inplace
@@ -84,10 +77,6 @@ def _arguments(node: fx.Node) -> list[Any]:
     return [*node.args, *(value for _, value in named)]
 
 
-def _has_gradient(nodes: Sequence[fx.Node]) -> bool:
-    return any(value_of(node).grad_fn for node in nodes)
-
-
 def _positions_overlap(node: fx.Node) -> bool:
     operands: list[Any] = []
     positions: list[int | None] = []  # None for an operand that every position reads
@@ -95,7 +84,7 @@ def _positions_overlap(node: fx.Node) -> bool:
         is_list = isinstance(argument, list | tuple)
         operands += argument if is_list else [argument]
         positions += range(len(argument)) if is_list else [None]
-    pairs = may_overlap(list(map(value_of, operands)), range(len(arguments[0])))
+    pairs = may_overlap(operands, range(len(arguments[0])))
     return any(positions[a] != positions[b] for a, b in pairs)
 
 
@@ -122,7 +111,7 @@ def _may_lose_layout(node: fx.Node) -> bool:
     if call.op in _KEEP_STRIDES or has_tag(call.op + "_", "inplace_view"):
         return False
     if traced.ndim > 1 and 1 in map(to_size, traced.shape):  # any operand may decide such a stride
-        return not all(is_row_major(x) for each in node.all_input_nodes for x in _plain_results(each))
+        return not all(map(is_row_major, filter(is_plain, tensors_given(node))))
     unary = len(node.all_input_nodes) == 1 and has_tag(call.op, "pointwise") and call.op != "mvlgamma"
     return not (unary or call.op in _KEEP_ORDER or traced.is_contiguous())
 
@@ -138,7 +127,8 @@ def writes_untraceably(gm: fx.GraphModule) -> bool:
         results, call = _plain_results(node), call_of(node)
         if windows and not windows.isdisjoint(written_by(node, call)):
             return True
-        if _is_foreach_write(node) and _has_gradient(_arguments(node)[0]) and _positions_overlap(node):
+        written = _arguments(node)[0] if _is_foreach_write(node) else []
+        if any(value_of(each).grad_fn for each in written) and _positions_overlap(node):
             return True
         op = call.op if call else None
         detaches = op == "detach" or (op == "view" and any(isinstance(x, torch.dtype) for x in node.args))

@@ -52,10 +52,8 @@ def _candidates(a: Sizes, b: Sizes, out: Group, extents: Sizes) -> Iterator[Arra
         rows = [tuple(m for m in each if m in a and m not in b and m not in batch) for each in (out, in_a)]
         columns = [tuple(m for m in each if m in b and m not in a and m not in batch) for each in (out, in_b)]
         summed = [tuple(m for m in each if m not in out) for each in (in_a, in_b)]
-        if (
-            len(batch) == len(shared)
-            or min(_count(rows[0], extents), _count(columns[0], extents)) >= NARROWEST
-        ):
+        narrowest = min(_count(rows[0], extents), _count(columns[0], extents))
+        if len(batch) == len(shared) or narrowest >= NARROWEST:
             yield from itertools.product([batch], rows, columns, summed)
 
 

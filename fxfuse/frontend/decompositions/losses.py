@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fxfuse._compat.aot import decomposition
-from fxfuse.frontend.decompositions.table import CPU_DECOMPOSITIONS, DECOMPOSITIONS, decomposes, wide
+from fxfuse.frontend.decompositions.table import CPU_DECOMPOSITIONS, decomposes, wide
 
 aten = torch.ops.aten
 NONE, MEAN, SUM = range(3)  # ATen's values for `reduction`
@@ -76,9 +76,8 @@ def nll_loss_backward(
     dim, counted, safe, weights = _classes(x, target, weight, ignore_index)
     grad = grad / total if reduction == MEAN else grad.unsqueeze(dim) if grad.ndim and x.ndim > 1 else grad
     grad = -grad if weight is None else (-wide(grad) * weights).to(grad.dtype)
-    classes = torch.arange(x.size(dim), device=x.device, dtype=torch.int32).reshape(
-        -1, *[1] * (x.ndim - dim - 1)
-    )
+    classes = torch.arange(x.size(dim), device=x.device, dtype=torch.int32)
+    classes = classes.reshape(-1, *[1] * (x.ndim - dim - 1))
     return torch.where(classes == safe.int(), torch.where(counted, grad, 0), 0)
 
 
@@ -133,4 +132,4 @@ def binary_cross_entropy_backward(
 
 
 for _op in (aten.huber_loss_backward.default, aten.binary_cross_entropy_with_logits.default):
-    DECOMPOSITIONS[_op] = decomposition(_op)
+    decomposes(_op)(decomposition(_op))

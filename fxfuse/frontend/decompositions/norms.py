@@ -161,21 +161,11 @@ def _is_packed(x: Tensor) -> bool:
 
 
 @decomposes(aten._native_batch_norm_legit_functional.default, table=CPU_DECOMPOSITIONS)
-def batch_norm_on_cpu(
-    x: Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    means: Maybe,
-    variances: Maybe,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> Any:
+def batch_norm_on_cpu(x: Tensor, weight: Maybe, bias: Maybe, means: Maybe, *rest: Any) -> Any:
+    _, training, momentum, _ = rest
     if x.dtype == torch.float32 and not _is_packed(x):
         x = x.double()  # its general kernel keeps the variance in float64, where it can't overflow
-    result, mean, rstd, updated, variances = batch_norm(
-        x, weight, bias, means, variances, training, momentum, eps
-    )
+    result, mean, rstd, updated, variances = batch_norm(x, weight, bias, means, *rest)
     if training and means is not None:
         # It adds a channel up, so an infinity makes the running mean infinite, where CUDA's is NaN.
         from_sum = wide(means) * (1 - momentum) + wide(x).mean(_others(x)[0]) * momentum
@@ -184,10 +174,8 @@ def batch_norm_on_cpu(
 
 
 @decomposes(aten._native_batch_norm_legit.no_stats)
-def batch_norm_alone(
-    x: Tensor, weight: Maybe, bias: Maybe, training: bool, momentum: float, eps: float
-) -> Any:
-    return batch_norm(x, weight, bias, None, None, training, momentum, eps)
+def batch_norm_alone(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
+    return batch_norm(x, weight, bias, None, None, *rest)
 
 
 @decomposes(aten._native_batch_norm_legit.no_stats, table=CPU_DECOMPOSITIONS)

@@ -15,22 +15,19 @@ aten = torch.ops.aten
 
 
 @decomposes(aten.max_pool2d_with_indices.default)
-def max_pool(
-    x: Tensor, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
-) -> Any:
+def max_pool(x: Tensor, *pooling: Any) -> Any:
     """Passes the indices through a narrow form, so that the backward can save that in their place."""
-    window, width = Window.of(size, stride, padding, dilation), x.size(-1)
-    result, indices = aten.max_pool2d_with_indices(x, size, stride, padding, dilation, ceil_mode)
+    window, width = Window.of(*pooling), x.size(-1)
+    result, indices = aten.max_pool2d_with_indices(x, *pooling)
     rows, columns = (
         torch.arange(count, device=x.device) * step - pad
         for count, step, pad in zip(result.shape[-2:], window.stride, window.padding)
     )
     corners = rows[:, None] * width + columns
     down, across = ((taps - 1) * gap for taps, gap in zip(window.size, window.dilation))
-    need(isinstance(width, int) and down * width + across < 2**15, "a wide image")
-    return result, (indices - corners).to(
-        torch.uint8 if down * width + across < 2**8 else torch.int16
-    ) + corners
+    farthest = down * width + across
+    need(isinstance(width, int) and farthest < 2**15, "a wide image")
+    return result, (indices - corners).to(torch.uint8 if farthest < 2**8 else torch.int16) + corners
 
 
 def _even_window(x: Tensor, pooled: Any) -> list[int]:

@@ -1,4 +1,4 @@
-"""The tables of expansions."""
+"""The tables of decompositions."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from fxfuse.ir.backend import Backend
-from fxfuse.lower.table import opmath
+from fxfuse.ir.dtypes import opmath
 
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
-RANDOM_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}  # for numerics="fast"; each takes a seed first
-CPU_DECOMPOSITIONS: dict[
-    Any, Callable[..., Any]
-] = {}  # where the CPU's kernel gives other values than CUDA's
+Decompositions = dict[Any, Callable[..., Any]]
+
+DECOMPOSITIONS: Decompositions = {}
+RANDOM_DECOMPOSITIONS: Decompositions = {}  # for numerics="fast"; each takes a seed first
+CPU_DECOMPOSITIONS: Decompositions = {}  # where the CPU's kernel gives other values than CUDA's
 
 
-def decomposes(*ops: Any, table: dict[Any, Any] = DECOMPOSITIONS) -> Callable[[Any], Any]:
+def decomposes(*ops: Any, table: Decompositions = DECOMPOSITIONS) -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
         table.update(dict.fromkeys(ops, function))
         return function
@@ -25,12 +25,8 @@ def decomposes(*ops: Any, table: dict[Any, Any] = DECOMPOSITIONS) -> Callable[[A
     return register
 
 
-def decomposition_of(op: Any, backend: Backend) -> Callable[..., Any] | None:
-    return (
-        CPU_DECOMPOSITIONS[op]
-        if op in CPU_DECOMPOSITIONS and not backend.like_cuda
-        else DECOMPOSITIONS.get(op)
-    )
+def decompositions_for(backend: Backend) -> Decompositions:
+    return DECOMPOSITIONS if backend.like_cuda else DECOMPOSITIONS | CPU_DECOMPOSITIONS
 
 
 def wide(x: Tensor) -> Tensor:

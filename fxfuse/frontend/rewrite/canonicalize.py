@@ -13,6 +13,8 @@ import torch
 from torch import fx
 
 from fxfuse._compat.rewriting import OP_MODULES, overloads, registered_name
+from fxfuse.frontend.nodes import is_tensor, value_of
+from fxfuse.lower.nodes import nodes_in
 
 COMMUTATIVE = {"add", "mul", "eq", "ne", "maximum", "minimum"} | {
     f"{family}_{op}" for family in ("bitwise", "logical") for op in ("and", "or", "xor")
@@ -64,6 +66,13 @@ _ACCEPTS = {
 }
 
 
+def kind_of(arg: Any) -> str:
+    """The sort of argument that a node or a value is, as finely as overloads tell them apart."""
+    if isinstance(value := value_of(arg), torch.Tensor):
+        return "tensor"
+    return "list" if isinstance(value, list | tuple) else _KINDS.get(type(value), "other")
+
+
 @dataclass(slots=True)
 class Call:
     """`op` is an ATen name such as "add", or `namespace::name` for a custom op."""
@@ -74,7 +83,7 @@ class Call:
     inplace: bool = False
     rank: int | None = None  # `mm` is `matmul` on tensors of rank 2
 
-    def forms(self, kind: Callable[[Any], str]) -> list[dict[Any, Any]]:
+    def forms(self, kind: Callable[[Any], str] = kind_of) -> list[dict[Any, Any]]:
         """The arguments by name, defaults included, under each overload that accepts them."""
         keywords = tuple((name, kind(value)) for name, value in self.kwargs.items())
         found = []
@@ -83,12 +92,12 @@ class Call:
             found.append({**defaults, **dict(zip(names, args)), **self.kwargs})
         return found or [{**dict(enumerate(self.args)), **self.kwargs}]
 
-    def written(self, kind: Callable[[Any], str]) -> list[Any]:
+    def written(self) -> list[Any]:
         """The arguments that the call may write to."""
         first = [*self.args[:1], self.kwargs.get("self")] if self.inplace else []
         if not (names := _mutated(self.op, self.inplace)):
             return [*first, self.kwargs.get("out")]
-        form = self.forms(kind)[0]
+        form = self.forms()[0]
         if "::" not in self.op and form.get("train", form.get("use_input_stats")) is False:
             return first
         if self.op in _EMBEDDINGS and form.get("max_norm") is None:
@@ -96,11 +105,14 @@ class Call:
         return [*first, *(value for name, value in form.items() if name in names or isinstance(name, int))]
 
 
-def kind_of(value: Any) -> str:
-    """The sort of argument that a value is, as finely as overloads tell them apart."""
-    if isinstance(value, torch.Tensor):
-        return "tensor"
-    return "list" if isinstance(value, list | tuple) else _KINDS.get(type(value), "other")
+def call_of(node: fx.Node) -> Call | None:
+    return spell(node.op, node.target, node.args, node.kwargs)
+
+
+def written_by(node: fx.Node, call: Call | None = None) -> list[fx.Node]:
+    """The operands that it may write to."""
+    call = call or call_of(node)
+    return nodes_in(arguments) if call and any(arguments := call.written()) else []
 
 
 def spell(how: str, target: Any, args: tuple, kwargs: dict[str, Any]) -> Call | None:
@@ -128,7 +140,7 @@ def spell(how: str, target: Any, args: tuple, kwargs: dict[str, Any]) -> Call | 
     if op in _CASES:
         op, more, rank = _CASES[op]
         args = (*args, *more)
-    elif op in ("max", "min") and len(args) == 2 and _is_tensor(args[1]):
+    elif op in ("max", "min") and len(args) == 2 and isinstance(args[1], fx.Node) and is_tensor(args[1]):
         op += "imum"
     elif op == "type_as" or (op == "type" and len(args) == 2 and not isinstance(args[1], str | type)):
         op = "to"
@@ -160,10 +172,6 @@ def _mutated(op: str, inplace: bool) -> frozenset[str]:
     return frozenset(
         keyword(op, each.name) for each in parameters if each.alias_info and each.alias_info.is_write
     )
-
-
-def _is_tensor(arg: Any) -> bool:
-    return isinstance(arg, fx.Node) and isinstance(arg.meta.get("example_value"), torch.Tensor)
 
 
 @functools.lru_cache(maxsize=4096)

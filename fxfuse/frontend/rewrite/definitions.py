@@ -71,9 +71,9 @@ def rule(
             try:
                 signature.bind(**dict.fromkeys(pattern.variables))
             except TypeError as error:
-                symbol_bindings = ", ".join(pattern.variables)
+                variables = ", ".join(pattern.variables)
                 raise TypeError(
-                    f"rule {called!r} must take what its pattern binds ({symbol_bindings}): {error}"
+                    f"rule {called!r} must take what its pattern binds ({variables}): {error}"
                 ) from None
         hints = typing.get_type_hints(replacement, include_extras=True)
         guards = {each: guards_of(hint) for each, hint in hints.items() if each != "return"}

@@ -16,7 +16,8 @@ from torch import Tensor, fx
 
 from fxfuse._compat import rewriting as compat
 from fxfuse._compat.storage import storage_of
-from fxfuse.frontend.rewrite.canonicalize import Call, has_tag, kind_of, spell
+from fxfuse.frontend.nodes import tensors_given, tensors_in, value_of
+from fxfuse.frontend.rewrite.canonicalize import Call, call_of, has_tag, written_by
 
 SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _KEPT = "fxfuse_kept"  # in the meta of a node that was replaced, and stays only for its gradient
@@ -111,28 +112,6 @@ class Info:
     marks: set[Any] | None = None
 
 
-def value_of(arg: Any) -> Any:
-    return arg.meta.get("example_value") if isinstance(arg, fx.Node) else arg
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [each for item in value for each in tensors_in(item)] if isinstance(value, list | tuple) else []
-
-
-def call_of(node: fx.Node) -> Call | None:
-    return spell(node.op, node.target, node.args, node.kwargs)
-
-
-def written_by(node: fx.Node, call: Call | None = None) -> list[fx.Node]:
-    """The operands that it may write to."""
-    written: list[fx.Node] = []
-    if (call := call or call_of(node)) and any(arguments := call.written(_kind)):
-        fx.map_arg(arguments, written.append)
-    return written
-
-
 class Facts:
     def __init__(self, graph: fx.Graph, region: Region) -> None:
         self.graph, self.start = graph, region
@@ -198,7 +177,7 @@ class Facts:
     def forms(self, node: fx.Node) -> list[dict[Any, Any]]:
         info = self.info[node]
         if info.forms is None:
-            info.forms = info.call.forms(_kind) if info.call else []
+            info.forms = info.call.forms() if info.call else []
             for form in info.forms[:1] if self.op(node) == "to" else ():
                 # `x.type_as(y)` is also `x.to(y.dtype)`.
                 if "other" in form and value_of(form["other"]).device == value_of(form["self"]).device:
@@ -305,7 +284,7 @@ class Facts:
         elementwise = has_tag(call.op, "pointwise") and call.op not in _TESTS
         if not call.inplace or not call.args or not (elementwise or call.op in _ACCUMULATORS):
             return False
-        operands = tensors_in([value_of(each) for each in node.all_input_nodes])
+        operands = tensors_given(node)
         storage = self.storage(result)
         return (
             not (storage.external or storage.lent or storage.viewed or storage.stale)
@@ -340,10 +319,6 @@ class Facts:
         if node.target is compat.EXIT_AUTOCAST:
             return replace(region, autocast=self.info[args[0]].region.autocast)
         return region
-
-
-def _kind(arg: Any) -> str:
-    return kind_of(value_of(arg))
 
 
 def _is_number(value: Any) -> bool:

@@ -11,9 +11,11 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxfuse._compat.rewriting import faking
+from fxfuse.frontend.nodes import tensors_given, value_of
 from fxfuse.frontend.rewrite.canonicalize import kind_of
-from fxfuse.frontend.rewrite.facts import SCALARS, Facts, Kind, tensors_in, value_of
+from fxfuse.frontend.rewrite.facts import SCALARS, Facts, Kind
 from fxfuse.frontend.rewrite.pattern import Pattern
+from fxfuse.lower.nodes import nodes_in
 
 _DIMS = ("dim", "dims", "dim0", "dim1", "dim2", "start_dim", "end_dim")
 _ADDS_A_DIM = ("unsqueeze", "unsqueeze_copy", "stack", "diag_embed")
@@ -34,9 +36,7 @@ class Match:
         return self.nodes[0]
 
     def inputs(self) -> list[fx.Node]:
-        found: list[fx.Node] = []
-        fx.map_arg(list(self.bound.values()), found.append)
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(nodes_in(list(self.bound.values()))))
 
     def values(self, value: Callable[[fx.Node], Any] = value_of) -> dict[str, Any]:
         """What the replacement is called with."""
@@ -113,7 +113,7 @@ class Matcher:
                 "{} comes between it and {}: a write, an opaque call, or a change of grad or autocast mode"
             )
             return self._miss(nodes, got, reason, facts.info[nodes[0]].region.opener, nodes[0])
-        if call.rank and any(each.dim() != call.rank for each in _operands(got)):
+        if call.rank and any(each.dim() != call.rank for each in tensors_given(got)):
             return self._miss(nodes, got, "the pattern's op is for tensors of {} dims", call.rank)
         pairs = [(a, b) for a in self.pattern.forms[want] for b in facts.forms(got) if a.keys() == b.keys()]
         for wanted, found in pairs:
@@ -136,7 +136,7 @@ class Matcher:
         if isinstance(arg, list | tuple) and op != "getitem":
             return [self._standard(item, user, name) for item in arg]
         if name in _DIMS and type(arg) is int and arg < 0 and "::" not in op and op != "tile":
-            ranks = [each.dim() for each in _operands(user)]
+            ranks = [each.dim() for each in tensors_given(user)]
             # Where operands broadcast, or one is cat's one-dimensional empty tensor, the first may mislead.
             if ranks and ranks[0] == max(ranks):
                 return arg + max(ranks[0] + (op in _ADDS_A_DIM), 1)
@@ -146,17 +146,13 @@ class Matcher:
         want, got = self._standard(want, user, name), self._standard(got, user, name)
         if {type(want), type(got)} == {int, float} and want == got:
             # `x * 2` is `x * 2.0` only if x is a float.
-            floats = any(each.is_floating_point() for each in _operands(user))
+            floats = any(each.is_floating_point() for each in tensors_given(user))
             return (floats or name == "alpha") and _same(float(want), float(got))
         return _same(want, got)
 
     def _miss(self, nodes: tuple, node: fx.Node, reason: str, *parts: Any) -> None:
         if self.on_miss:
             self.on_miss(len(nodes), node, reason.format(*map(_show, parts)))
-
-
-def _operands(node: fx.Node) -> list[Tensor]:
-    return tensors_in([value_of(each) for each in node.all_input_nodes])
 
 
 def _items(arg: Any) -> list | None:
@@ -169,13 +165,10 @@ def _same(a: Any, b: Any) -> bool:
     if a is b:
         return True
     left, right = _items(a), _items(b)
+    if left is not None and right is not None:
+        return len(left) == len(right) and all(map(_same, left, right))
     if left is not None or right is not None:
-        return (
-            left is not None
-            and right is not None
-            and len(left) == len(right)
-            and all(map(_same, left, right))
-        )
+        return False
     a, b = value_of(a), value_of(b)
     if type(a) is type(b) is float:
         return (a == b and math.copysign(1, a) == math.copysign(1, b)) or (a != a and b != b)

@@ -8,21 +8,15 @@ from typing import Any
 from torch import Tensor, fx
 
 from fxfuse._compat.rewriting import faking, is_plain
+from fxfuse.frontend.nodes import run_node, value_of
 from fxfuse.frontend.rewrite.definitions import Pass
-from fxfuse.frontend.rewrite.facts import Facts, Kind, value_of
-from fxfuse.frontend.rewrite.pattern import run_node
-from fxfuse.frontend.rewrite.site import current_site
+from fxfuse.frontend.rewrite.facts import Facts, Kind
 
 
 class BuiltinPass(Pass):
     """A pass that edits the graph through its facts, which saves walking it again."""
 
     numerics = "exact"
-
-    def apply(self, graph: fx.Graph) -> bool:
-        site = current_site()
-        assert site is not None and site.facts.graph is graph
-        return self.edit(site.facts)
 
     def edit(self, facts: Facts) -> bool:
         raise NotImplementedError
@@ -31,7 +25,7 @@ class BuiltinPass(Pass):
 def run_pass(step: Pass, facts: Facts) -> bool:
     graph = facts.graph
     if isinstance(step, BuiltinPass):
-        return step.apply(graph)
+        return step.edit(facts)
     before = {node: _call(node) for node in graph.nodes}
     try:
         changed = step.apply(graph)

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import fx
 
-from fxfuse.frontend.rewrite.canonicalize import ARITHMETIC, COMMUTATIVE, Call, kind_of, spell
+from fxfuse.frontend.nodes import run_node
+from fxfuse.frontend.rewrite.canonicalize import ARITHMETIC, COMMUTATIVE, Call, call_of, kind_of
 
 _METADATA = {"dtype", "device", "shape", "ndim", "size", "dim", "numel"}
 
@@ -38,7 +39,7 @@ class Pattern:
         for node in graph.nodes:
             if node.op == "placeholder":
                 continue
-            call = spell(node.op, node.target, node.args, node.kwargs)
+            call = call_of(node)
             inputs = node.all_input_nodes
             if (call and call.op in _METADATA) or (inputs and self.derived.issuperset(inputs)):
                 self.derived.add(node)
@@ -50,12 +51,11 @@ class Pattern:
                 self.calls[node] = call
         if self.root not in self.calls:
             raise TypeError("a pattern must return a tensor")
-        self.op = self.calls[self.root].op
-        # A quick first test, against `Facts.marks`.
         root = self.calls[self.root]
-        self.marks: set[Any] = {
-            self.calls[node].op for node in self.root.all_input_nodes if node in self.calls
-        }
+        self.op = root.op
+        # A quick first test, against `Facts.marks`.
+        feeding = [self.calls[node] for node in self.root.all_input_nodes if node in self.calls]
+        self.marks: set[Any] = {call.op for call in feeding}
         self.marks |= {x for x in root.args if root.op in ARITHMETIC and type(x) in (int, float) and x == x}
 
     @functools.cached_property
@@ -81,10 +81,3 @@ class Pattern:
             return done[node]
 
         return value(node or self.root)
-
-
-def run_node(node: fx.Node, value: Callable[[fx.Node], Any]) -> Any:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), value)
-    if isinstance(node.target, str):
-        return getattr(args[0], node.target)(*args[1:], **kwargs)
-    return node.target(*args, **kwargs)

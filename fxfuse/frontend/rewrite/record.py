@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 from fxfuse._compat import rewriting as compat
 from fxfuse._compat.storage import storage_of
 from fxfuse._compat.symbolic import Symbolic
-from fxfuse.frontend.rewrite.canonicalize import kind_of, spell
-from fxfuse.frontend.rewrite.facts import Region, tensors_in, value_of
+from fxfuse.frontend.nodes import run_node, tensors_in, value_of
+from fxfuse.frontend.rewrite.canonicalize import spell
+from fxfuse.frontend.rewrite.facts import Region
 from fxfuse.frontend.rewrite.guards import Miss
-from fxfuse.frontend.rewrite.pattern import run_node
 from fxfuse.ir.symbolic import expression
 
 _DUNDERS = {"div": "truediv", "idiv": "itruediv", "and": "and_", "or": "or_"}
@@ -42,7 +42,7 @@ class Recorder(TorchFunctionMode):
         operands = tensors_in([*args, *kwargs.values()])
         if not all(map(compat.is_plain, operands)):
             raise Miss("the replacement uses a tensor that is not an argument of the rule")
-        written = tensors_in(call.written(kind_of)) if call else []
+        written = tensors_in(call.written()) if call else []
         if any(storage_of(each) in self.borrowed for each in written):
             raise Miss("the replacement writes to one of its arguments")
         result = func(*args, **kwargs)

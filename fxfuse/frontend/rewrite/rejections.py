@@ -9,8 +9,8 @@ from torch import fx
 
 from fxfuse._compat.eager import CallLog
 from fxfuse._compat.rewriting import faking
-from fxfuse.frontend.rewrite.facts import Facts, Kind, tensors_in, value_of
-from fxfuse.frontend.rewrite.pattern import run_node
+from fxfuse.frontend.nodes import run_node, tensors_in, value_of
+from fxfuse.frontend.rewrite.facts import Facts, Kind
 from fxfuse.ir.backend import Backend
 from fxfuse.lower.elementwise import ELEMENTWISE
 from fxfuse.lower.table import LOWERINGS

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, fx
 
-from fxfuse.frontend.rewrite.facts import Facts, value_of
+from fxfuse.frontend.nodes import value_of
+from fxfuse.frontend.rewrite.facts import Facts
 from fxfuse.frontend.rewrite.guards import Miss
 from fxfuse.frontend.rewrite.match import Match
 from fxfuse.ir.backend import Backend

@@ -6,14 +6,10 @@ from fxfuse.frontend.rewrite.definitions import CLASSES, Pass, Rule
 from fxfuse.frontend.rules import cleanup, concatenation, einsum, matmul, passes, strength
 from fxfuse.options import Options, check_choice
 
-BUILTIN: list[Rule | Pass] = [
-    *passes.PASSES,
-    *cleanup.RULES,
-    *concatenation.RULES,
-    *einsum.RULES,
-    *matmul.RULES,
-    *strength.RULES,
-]
+# Every rule that these files define, in order.
+_FILES = cleanup, concatenation, einsum, matmul, strength
+_RULES = [each for file in _FILES for each in vars(file).values() if isinstance(each, Rule)]
+BUILTIN: list[Rule | Pass] = [*passes.PASSES, *_RULES]
 
 
 def steps_for(options: Options) -> list[Rule | Pass]:
@@ -21,11 +17,8 @@ def steps_for(options: Options) -> list[Rule | Pass]:
     steps = list({id(step): step for step in (*map(as_step, options.rules), *BUILTIN)}.values())
     for name in options.disable:
         check_choice("rule to disable:", name, [step.name for step in steps])
-    return [
-        step
-        for step in steps
-        if step.name not in options.disable and (options.fast or step.numerics != "relaxed")
-    ]
+    enabled = [step for step in steps if step.name not in options.disable]
+    return [step for step in enabled if options.fast or step.numerics != "relaxed"]
 
 
 def as_step(step: Any) -> Rule | Pass:

@@ -171,17 +171,3 @@ def _range_along(index: Any, dim: int, rank: int, size: int) -> tuple[int, int]:
 )
 def cat_of_split(x: Tensor, dim: Dim, sizes: Any = None, count: Any = None) -> Tensor:
     return x
-
-
-RULES = [
-    neutral_operand,
-    integer_plus_zero,
-    double_negation,
-    idle_dropout,
-    idle_cast,
-    lossless_cast,
-    reshape_chain,
-    permute_chain,
-    slice_of_cat,
-    cat_of_split,
-]

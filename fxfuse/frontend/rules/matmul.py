@@ -1,4 +1,4 @@
-"""Where a matmul's bias is added, and attention."""
+"""Attention, and where a matmul's bias is added."""
 
 from __future__ import annotations
 
@@ -18,55 +18,6 @@ from fxfuse.frontend.rewrite.site import Site, is_fast, on_cuda, worthwhile
 from fxfuse.frontend.rules.costs import feeds_only_kernels
 from fxfuse.frontend.rules.products import product_dtype
 from fxfuse.ir.dtypes import HALVES
-
-
-def _followed_by_kernel(site: Site) -> bool:
-    return site.match is not None and feeds_only_kernels(site, site.match.root)
-
-
-@rule(
-    lambda x, matrix, bias: x @ matrix + bias,
-    lambda x, weight, bias: F.linear(x, weight) + bias,
-    numerics="reorder",
-    exclusive=True,
-    examples=lambda t: [
-        {"x": t(*rows, 40), "matrix": t(40, 6), "weight": t(6, 40), "bias": t(6)} for rows in ([9], [2, 9])
-    ],
-)
-def bias_into_addmm(
-    x: Float, bias: Float, matrix: Float | None = None, weight: Float | None = None
-) -> Tensor:
-    """cuBLAS adds a vector as it writes the product, which saves a pass if no kernel follows anyway."""
-    given = weight if matrix is None else matrix
-    assert given is not None
-    require(x.dim() >= 2 and given.dim() == 2 and bias.dtype == x.dtype)
-    columns = given.shape[0 if matrix is None else 1]
-    require(bias.dim() == 1 and statically_known_true(bias.shape[0] == columns), "the bias is not one row")
-    if not is_fast():
-        require(product_dtype(x) not in HALVES, "a half-precision product must be rounded before the add")
-        require(on_cuda(x), "a CPU's BLAS starts from the bias, and rounds each step to its precision")
-    worthwhile(
-        lambda site: not _followed_by_kernel(site), "the kernel that follows adds the bias for nothing"
-    )
-    return F.linear(x, given if matrix is None else given.t(), bias)
-
-
-@rule(
-    lambda bias, a, b: torch.addmm(bias, a, b),
-    numerics="reorder",
-    examples=lambda t: [{"bias": t(9, columns), "a": t(9, 40), "b": t(40, 6)} for columns in (1, 6)],
-)
-def bias_into_kernel(bias: Float, a: Float, b: Float) -> Tensor:
-    """addmm copies any bias but a vector into its result, and reads it back. A kernel reads it once."""
-    require(bias.dim() == 2)
-    require(is_fast() or product_dtype(a) not in HALVES, "it would round a half-precision product twice")
-    worthwhile(_followed_by_kernel, "no generated kernel follows")
-    worthwhile(lambda site: not _is_temporary(site, bias), "addmm can add to this bias in place")
-    return a @ b + bias
-
-
-def _is_temporary(site: Site, x: Tensor) -> bool:
-    return len(site.node(x).users) == 1 and not site.facts.storage(x).external
 
 
 def _attention(
@@ -125,16 +76,12 @@ def attention(
     )
     require(same_batch, "the fused attention kernels do not broadcast")
     require(hidden is None or fill <= -1e4, "the fill value does not hide anything")
-    mask = bias
-    if hidden is not None:
-        mask = ~hidden
+    mask = bias if hidden is None else ~hidden
     if mask is not None:
         scores = (*q.shape[:-1], keys.shape[-1])
         fits = lambda size, full: statically_known_true(size == 1) or statically_known_true(size == full)
-        require(
-            mask.dim() <= rank and all(map(fits, mask.shape[::-1], scores[::-1])),
-            "the mask broadcasts the scores",
-        )
+        is_within = mask.dim() <= rank and all(map(fits, mask.shape[::-1], scores[::-1]))
+        require(is_within, "the mask broadcasts the scores")
         mask = _with_four_dims(mask if mask.dtype is torch.bool else mask.to(q.dtype))
     if hidden is not None and fill != -math.inf:
         # A row that is all one finite value attends to every key equally, as a query of zeros does.
@@ -150,4 +97,50 @@ def _with_four_dims(x: Tensor) -> Tensor:
     return x if x.dim() == 4 else x[(None,) * (4 - x.dim())]
 
 
-RULES = [attention, bias_into_addmm, bias_into_kernel]
+def _followed_by_kernel(site: Site) -> bool:
+    return site.match is not None and feeds_only_kernels(site, site.match.root)
+
+
+@rule(
+    lambda x, matrix, bias: x @ matrix + bias,
+    lambda x, weight, bias: F.linear(x, weight) + bias,
+    numerics="reorder",
+    exclusive=True,
+    examples=lambda t: [
+        {"x": t(*rows, 40), "matrix": t(40, 6), "weight": t(6, 40), "bias": t(6)} for rows in ([9], [2, 9])
+    ],
+)
+def bias_into_addmm(
+    x: Float, bias: Float, matrix: Float | None = None, weight: Float | None = None
+) -> Tensor:
+    """cuBLAS adds a vector as it writes the product, which saves a pass if no kernel follows anyway."""
+    given = weight if matrix is None else matrix
+    assert given is not None
+    require(x.dim() >= 2 and given.dim() == 2 and bias.dtype == x.dtype)
+    columns = given.shape[0 if matrix is None else 1]
+    require(bias.dim() == 1 and statically_known_true(bias.shape[0] == columns), "the bias is not one row")
+    if not is_fast():
+        require(product_dtype(x) not in HALVES, "a half-precision product must be rounded before the add")
+        require(on_cuda(x), "a CPU's BLAS starts from the bias, and rounds each step to its precision")
+    worthwhile(
+        lambda site: not _followed_by_kernel(site), "the kernel that follows adds the bias for nothing"
+    )
+    return F.linear(x, given if matrix is None else given.t(), bias)
+
+
+@rule(
+    lambda bias, a, b: torch.addmm(bias, a, b),
+    numerics="reorder",
+    examples=lambda t: [{"bias": t(9, columns), "a": t(9, 40), "b": t(40, 6)} for columns in (1, 6)],
+)
+def bias_into_kernel(bias: Float, a: Float, b: Float) -> Tensor:
+    """addmm copies any bias but a vector into its result, and reads it back. A kernel reads it once."""
+    require(bias.dim() == 2)
+    require(is_fast() or product_dtype(a) not in HALVES, "it would round a half-precision product twice")
+    worthwhile(_followed_by_kernel, "no generated kernel follows")
+    worthwhile(lambda site: not _is_temporary(site, bias), "addmm can add to this bias in place")
+    return a @ b + bias
+
+
+def _is_temporary(site: Site, x: Tensor) -> bool:
+    return len(site.node(x).users) == 1 and not site.facts.storage(x).external

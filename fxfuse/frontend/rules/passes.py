@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat.rewriting import overloads
-from fxfuse.frontend.rewrite.facts import Facts, Kind, tensors_in, value_of
+from fxfuse.frontend.nodes import run_node, tensors_in, value_of
+from fxfuse.frontend.rewrite.facts import Facts, Kind
 from fxfuse.frontend.rewrite.passes import BuiltinPass
-from fxfuse.frontend.rewrite.pattern import run_node
-from fxfuse.ir.dtypes import FLOATS, HALVES, INTEGERS
+from fxfuse.ir.dtypes import FLOATS, HALVES, NUMBERS
 
 
 def _is_plain_op(facts: Facts, node: fx.Node) -> bool:
@@ -90,7 +90,6 @@ def _can_merge(facts: Facts, node: fx.Node, earlier: fx.Node) -> bool:
     return not view and not (storage.escapes and other.escapes)
 
 
-_NUMBERS = (*FLOATS, *INTEGERS)
 _FILLS = {
     f"{prefix}{name}{suffix}": value
     for name, value in (("zeros", 0), ("ones", 1), ("full", None))
@@ -121,7 +120,7 @@ class ConstantFolding(BuiltinPass):
 def _element(facts: Facts, fill: fx.Node) -> Tensor | None:
     tensor, number = value_of(fill), _FILLS[facts.op(fill)]
     number = facts.forms(fill)[0].get("fill_value") if number is None else number
-    usable = facts.info[fill].kind is Kind.PURE and tensor.dtype in _NUMBERS and not tensor.requires_grad
+    usable = facts.info[fill].kind is Kind.PURE and tensor.dtype in NUMBERS and not tensor.requires_grad
     if not usable or facts.storage(tensor).last_write or not isinstance(number, int | float):
         return None
     try:
@@ -139,7 +138,7 @@ def _folds(facts: Facts, node: fx.Node, fill: fx.Node, known: dict[fx.Node, Tens
     if op == "to":
         alike = result.dtype in FLOATS and result.dtype != source.dtype and "device" not in form
     else:
-        alike = result.dtype in _NUMBERS and result.dtype not in HALVES and form.get("alpha", 1) == 1
+        alike = result.dtype in NUMBERS and result.dtype not in HALVES and form.get("alpha", 1) == 1
     layout = lambda x: str((x.device, x.shape, x.stride()))  # comparing dynamic sizes would add a guard
     return alike and layout(result) == layout(source) and all(each in known for each in node.all_input_nodes)
 

@@ -78,17 +78,3 @@ def exp_of_log(x: Float) -> Tensor:
 @rule(lambda x: x.exp().log(), numerics="relaxed")
 def log_of_exp(x: Float) -> Tensor:
     return x
-
-
-RULES = [
-    square,
-    cube,
-    power_to_reciprocal,
-    inverse_square,
-    power_to_sqrt,
-    power_to_rsqrt,
-    divide_by_power_of_two,
-    divide_by_constant,
-    exp_of_log,
-    log_of_exp,
-]

@@ -7,20 +7,12 @@ from collections.abc import Callable
 
 import torch
 
+from fxfuse.ir.dtypes import FLOATS, NUMBERS
 from fxfuse.ir.expr import Expr, Operand, apply, const, where
 from fxfuse.lower.elementwise import devices
 from fxfuse.lower.elementwise.devices import below, fma
 from fxfuse.lower.elementwise.logic import clamp
-from fxfuse.lower.elementwise.table import (
-    FLOATS,
-    NUMBERS,
-    Argument,
-    Context,
-    Formula,
-    Unsupported,
-    known,
-    lowers,
-)
+from fxfuse.lower.elementwise.table import Argument, Context, Formula, known, lowers, need
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 # log2(erfc(x / sqrt(2))) / x, highest power first. A minimax fit on [0, 6], where it gives erfc to within
@@ -164,8 +156,7 @@ def _elu(ctx: Context, x: Expr, alpha: Argument = 1, scale: Argument = 1, input_
 
 @_activation("celu")
 def _celu(ctx: Context, x: Expr, alpha: float = 1.0) -> Expr:
-    if known(alpha, "alpha") == 0:
-        raise Unsupported("it divides by alpha=0")
+    need(known(alpha, "alpha") != 0, "it divides by alpha=0")
     return _elu(ctx, x, alpha, 1, 1 / alpha)
 
 

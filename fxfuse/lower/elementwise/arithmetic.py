@@ -6,13 +6,11 @@ import math
 
 import torch
 
+from fxfuse.ir.dtypes import FLOATS, NUMBERS, WIDE_FLOATS
 from fxfuse.ir.expr import Expr, apply, bitcast, const, where
 from fxfuse.lower.elementwise import devices
 from fxfuse.lower.elementwise.devices import fma
 from fxfuse.lower.elementwise.table import (
-    FLOATS,
-    NUMBERS,
-    WIDE_FLOATS,
     Argument,
     Context,
     Element,
@@ -21,6 +19,7 @@ from fxfuse.lower.elementwise.table import (
     kind,
     known,
     lowers,
+    need,
 )
 
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -135,8 +134,7 @@ lowers("frac", FLOATS, promotes=False)(lambda ctx, x: x - apply("trunc", x))
 
 @lowers("round.decimals", FLOATS, promotes=False)
 def _round_decimals(ctx: Context, x: Expr, *, decimals: int) -> Expr:
-    if abs(known(decimals, "decimals")) > 308:
-        raise Unsupported("its power of ten is not a float64")
+    need(abs(known(decimals, "decimals")) <= 308, "its power of ten is not a float64")
     step = devices.DECIMAL_ROUNDING_STEPS.rounding(ctx)
     power = step(const(10.0 ** abs(decimals), ctx.opmath))
     if decimals < 0:

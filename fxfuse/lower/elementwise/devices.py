@@ -13,12 +13,12 @@ from typing import Generic, TypeVar
 
 import torch
 
-from fxfuse.ir.dtypes import HALVES
+from fxfuse.ir.dtypes import FLOATS, HALVES, WIDE_FLOATS
 from fxfuse.ir.expr import Expr, Operand, apply, const, where
 from fxfuse.lower.elementwise.table import Context
 
 _T = TypeVar("_T")
-_Formula = Callable[..., Expr]
+_Variant = Callable[..., Expr]
 _HOST = ("number", "host")
 ONE_SIXTH = const(1 / 6, torch.float32).attr  # ATen's is a float32 even in float64 kernels
 
@@ -80,10 +80,7 @@ DECIMAL_ROUNDING_STEPS = Steps(cpu=(), cuda=HALVES)
 LOGIT_STEPS = Steps(cpu=HALVES, cuda=())
 
 # The dtypes whose powers, such as 3 and 0.5, are products and roots.
-PLAIN_POWERS = Difference[tuple[torch.dtype, ...]](
-    cpu=(torch.bfloat16, torch.float32, torch.float64),
-    cuda=(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-)
+PLAIN_POWERS = Difference[tuple[torch.dtype, ...]](cpu=(torch.bfloat16, *WIDE_FLOATS), cuda=FLOATS)
 
 # Whether -0.0 counts as less than 0.0. If not, a bound that is a tensor wins a tie, and a number loses it.
 EXTREMUM_ORDERS_ZEROS = Difference(cpu=False, cuda=True)
@@ -96,15 +93,15 @@ LOG_SIGMOID_READS_BUFFER = Difference(cpu=True, cuda=False)  # its gradient; els
 FOREACH_HAS_KERNELS = Difference(cpu=False, cuda=True)  # else a `_foreach` op is a loop over the plain one
 INTEGER_DIVISION_RAISES = Difference(cpu=True, cuda=False)  # on a divisor of zero
 
-ADDCMUL = Difference[_Formula](cpu=lambda x, value, a, b: fma(value * a, b, x), cuda=_cuda_addcmul)
-ADDCDIV = Difference[_Formula](
+ADDCMUL = Difference[_Variant](cpu=lambda x, value, a, b: fma(value * a, b, x), cuda=_cuda_addcmul)
+ADDCDIV = Difference[_Variant](
     cpu=lambda x, value, a, b: x + value * a / b,
     cuda=lambda x, value, a, b: x + a / b if is_one(value) else fma(value, a / b, x),
 )
 # The factor of end - start, for a weight from 0.5. They differ in the sign of zero.
-LERP_FROM_END = Difference[_Formula](cpu=lambda weight: weight - 1, cuda=lambda weight: -(1 - weight))
-SIXTH = Difference[_Formula](cpu=lambda x: x / 6, cuda=lambda x: x * ONE_SIXTH)  # in hardsigmoid, hardswish
-DROPOUT_GRADIENT = Difference[_Formula](
+LERP_FROM_END = Difference[_Variant](cpu=lambda weight: weight - 1, cuda=lambda weight: -(1 - weight))
+SIXTH = Difference[_Variant](cpu=lambda x: x / 6, cuda=lambda x: x * ONE_SIXTH)  # in hardsigmoid, hardswish
+DROPOUT_GRADIENT = Difference[_Variant](
     cpu=lambda ctx, grad, mask, scale: ctx.operand(grad * mask) * scale,
     cuda=lambda ctx, grad, mask, scale: mask * grad * scale,
 )

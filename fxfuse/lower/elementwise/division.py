@@ -6,20 +6,12 @@ import math
 
 import torch
 
+from fxfuse.ir.dtypes import FLOATS, NUMBERS
 from fxfuse.ir.expr import Expr, apply, const, where
 from fxfuse.ir.index import after, asserted
 from fxfuse.lower.elementwise import devices
 from fxfuse.lower.elementwise.arithmetic import operand
-from fxfuse.lower.elementwise.table import (
-    FLOATS,
-    NUMBERS,
-    Argument,
-    Context,
-    Unsupported,
-    convert,
-    kind,
-    lowers,
-)
+from fxfuse.lower.elementwise.table import Argument, Context, convert, kind, lowers, need
 
 
 def _reciprocal(x: Expr) -> Expr:
@@ -37,8 +29,7 @@ def _differ_in_sign(remainder: Expr, divisor: Expr) -> Expr:
 
 def _integer_divisor(ctx: Context, divisor: Argument) -> Expr:
     b = ctx.operand(divisor)
-    if b.op == "const" and b.attr == 0:
-        raise Unsupported("it divides an integer by zero")
+    need(b.op != "const" or b.attr != 0, "it divides an integer by zero")
     if b.op != "const" and devices.INTEGER_DIVISION_RAISES[ctx]:
         return after(b, asserted(b.ne(0), "ZeroDivisionError"))
     return b

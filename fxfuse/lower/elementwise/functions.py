@@ -6,22 +6,11 @@ import math
 
 import torch
 
+from fxfuse.ir.dtypes import FLOATS, INTEGERS, NUMBERS, WIDE_FLOATS
 from fxfuse.ir.expr import Expr, Number, apply, const, where
 from fxfuse.lower.elementwise import devices
 from fxfuse.lower.elementwise.logic import shift_left
-from fxfuse.lower.elementwise.table import (
-    FLOATS,
-    INTEGERS,
-    NUMBERS,
-    WIDE_FLOATS,
-    Argument,
-    Context,
-    Element,
-    Unsupported,
-    kind,
-    known,
-    lowers,
-)
+from fxfuse.lower.elementwise.table import Argument, Context, Element, kind, known, lowers, need
 
 
 def _primitives(names: str) -> None:
@@ -40,8 +29,7 @@ def _power(ctx: Context, base: Element, by: Argument) -> Expr:
     if exponent in (0, 1):
         return x if exponent else const(1, ctx.dtype)
     if ctx.dtype not in FLOATS:
-        if exponent < 0:
-            raise Unsupported("a negative power of an integer is an error")
+        need(exponent >= 0, "a negative power of an integer is an error")
         return _whole_power(x, ctx.scalar(exponent).attr)
     rounded = ctx.scalar(exponent, rounded=True)
     if ctx.dtype in devices.PLAIN_POWERS[ctx] or exponent == 2:
@@ -62,12 +50,10 @@ def _whole_power(x: Expr, exponent: int) -> Expr:
 
 @lowers("pow.Tensor_Tensor pow.Scalar", NUMBERS)
 def _general_power(ctx: Context, base: Argument, exponent: Element) -> Expr:
-    if kind(exponent) == "host":
-        raise Unsupported("eager picks a formula by the value of its exponent")
+    need(kind(exponent) != "host", "eager picks a formula by the value of its exponent")
     if ctx.dtype in FLOATS:
         return apply("pow", ctx.operand(base), ctx.operand(exponent))
-    if base != 2:
-        raise Unsupported("an integer power needs a constant exponent, or a base of 2")
+    need(base == 2, "an integer power needs a constant exponent, or a base of 2")
     return shift_left(ctx, 1, exponent)
 
 
@@ -77,8 +63,7 @@ def _ldexp(ctx: Context, x: Element, exponent: Element) -> Expr:
         # Float64 holds the product exactly, and any exponent past 300 ends in zero or infinity.
         near = apply("minimum", apply("maximum", exponent.value.to(torch.int32), -300), 300)
         return x.value.to(torch.float64) * apply("exp2", near.to(torch.float64))
-    if {x.value.dtype, exponent.value.dtype} != {ctx.dtype}:
-        raise Unsupported("it has no kernel for these two dtypes")
+    need(x.value.dtype == exponent.value.dtype == ctx.dtype, "it has no kernel for these two dtypes")
     return ctx.operand(x) * ctx.operand(apply("exp2", ctx.operand(exponent)))
 
 

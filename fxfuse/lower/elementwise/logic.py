@@ -8,13 +8,10 @@ from collections.abc import Callable
 
 import torch
 
+from fxfuse.ir.dtypes import BITS, FLOATS, INTEGERS, NUMBERS
 from fxfuse.ir.expr import Expr, apply, const, where
 from fxfuse.lower.elementwise import devices
 from fxfuse.lower.elementwise.table import (
-    BITS,
-    FLOATS,
-    INTEGERS,
-    NUMBERS,
     Argument,
     Context,
     Element,
@@ -22,12 +19,11 @@ from fxfuse.lower.elementwise.table import (
     checked,
     convert,
     lowers,
+    need,
 )
 
-_Binary = Callable[[Expr, Expr], Expr]
 
-
-def _comparison(name: str, compare: _Binary) -> None:
+def _comparison(name: str, compare: Callable[[Expr, Expr], Expr]) -> None:
     lowers(f"{name}.Tensor {name}.Scalar")(
         lambda ctx, *args: compare(*map(ctx.promoted(*args).operand, args))
     )
@@ -96,8 +92,7 @@ def _shift_right(ctx: Context, x: Argument, by: Argument) -> Expr:
 
 
 def _condition(mask: Element) -> Expr:
-    if mask.value.dtype != torch.bool:
-        raise Unsupported("its mask is not bool")
+    need(mask.value.dtype == torch.bool, "its mask is not bool")
     return mask.value
 
 
@@ -161,8 +156,7 @@ def _between(x: Expr, low: Expr | None, high: Expr | None, ordered: bool, bound_
 
 @lowers("clamp", NUMBERS)
 def clamp(ctx: Context, x: Element | Expr, min: Argument | None = None, max: Argument | None = None) -> Expr:
-    if min is None and max is None:
-        raise Unsupported("it has no bound")
+    need(min is not None or max is not None, "it has no bound")
     rounded = devices.ROUNDS_BOUNDS[ctx]
     low, high = (None if bound is None else ctx.scalar(bound, rounded) for bound in (min, max))
     return _between(ctx.operand(x), low, high, devices.CLAMP_ORDERS_ZEROS[ctx], bound_wins=False)

@@ -10,21 +10,19 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from fxfuse.ir import dtypes as kinds
 from fxfuse.ir.backend import Backend
+from fxfuse.ir.dtypes import BITS, DTYPES, FLOATS, HALVES, INTEGERS, opmath
 from fxfuse.ir.expr import Expr, Number, apply, const, is_lossless
 from fxfuse.ir.index import after, asserted
-
-FLOATS = frozenset(kinds.FLOATS)
-WIDE_FLOATS = FLOATS.difference(kinds.HALVES)
-INTEGERS = frozenset(kinds.INTEGERS)
-NUMBERS = FLOATS | INTEGERS
-BITS = INTEGERS | {torch.bool}
-ANY = NUMBERS | BITS
 
 
 class Unsupported(Exception):
     """A lowering declines this call, which then runs in eager. The message is the reason."""
+
+
+def need(holds: object, reason: str) -> None:
+    if not holds:
+        raise Unsupported(reason)
 
 
 @dataclass(frozen=True)
@@ -49,12 +47,11 @@ class Context:
 
     @property
     def half(self) -> bool:
-        return self.dtype in kinds.HALVES
+        return self.dtype in HALVES
 
     @property
     def opmath(self) -> torch.dtype:
-        """The dtype that eager computes in."""
-        return torch.float32 if self.half else self.dtype
+        return opmath(self.dtype)
 
     def operand(self, x: Argument | Expr) -> Expr:
         """Rounded to the result's dtype, and ready to compute with."""
@@ -94,7 +91,7 @@ def _exact(x: Argument | Expr) -> Expr:
 def convert(x: Argument | Expr, dtype: torch.dtype) -> Expr:
     """As eager converts an operand: it rounds or wraps without complaint."""
     x = _exact(x)
-    return const(x.attr, dtype) if x.op == "const" and {x.dtype, dtype} <= BITS else x.to(dtype)
+    return const(x.attr, dtype) if x.op == "const" and x.dtype in BITS and dtype in BITS else x.to(dtype)
 
 
 def checked(x: Argument, dtype: torch.dtype) -> Expr:
@@ -110,7 +107,7 @@ def checked(x: Argument, dtype: torch.dtype) -> Expr:
         overflows = (size > torch.finfo(dtype).max) & (size < math.inf)
         return after(convert(value, dtype), asserted(~overflows, "a number overflows its dtype"))
     else:
-        holds_integers = dtype in FLOATS - {torch.float16} and value.dtype in INTEGERS
+        holds_integers = dtype in FLOATS and dtype != torch.float16 and value.dtype in INTEGERS
         fits = holds_integers or is_lossless(value.dtype, dtype)
     if not fits:
         raise Unsupported(f"the scalar {value} may overflow {dtype}")
@@ -119,8 +116,7 @@ def checked(x: Argument, dtype: torch.dtype) -> Expr:
 
 def known(x: Any, what: str) -> Number:
     """A parameter by whose value eager picks a formula."""
-    if isinstance(x, Element):
-        raise Unsupported(f"its {what} is not a constant")
+    need(not isinstance(x, Element), f"its {what} is not a constant")
     return x
 
 
@@ -128,7 +124,7 @@ def known(x: Any, what: str) -> Number:
 class Elementwise:
     lower: Callable[..., Expr]  # (Context, *args, **kwargs) to an expression of the result's dtype
     weight: int = 1  # primitive ops that it counts as, toward `fusion_threshold`
-    dtypes: frozenset[torch.dtype] = ANY  # of the result
+    dtypes: tuple[torch.dtype, ...] = DTYPES  # of the result
 
 
 ELEMENTWISE: dict[Any, Elementwise] = {}
@@ -136,7 +132,7 @@ Formula = TypeVar("Formula", bound=Callable[..., Expr])
 
 
 def lowers(
-    names: str, dtypes: frozenset[torch.dtype] = ANY, weight: int = 1, promotes: bool = True
+    names: str, dtypes: tuple[torch.dtype, ...] = DTYPES, weight: int = 1, promotes: bool = True
 ) -> Callable[[Formula], Formula]:
     """Enters a formula under each of the ATen overloads named. Its value is rounded to the result's dtype.
 

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from fxfuse._compat.cuda_graphs import Watch, borrowed, capture, copy_all
+from fxfuse._compat.rewriting import is_dense
 from fxfuse._compat.storage import tree_leaves, view_base
 from fxfuse.backends.triton.launch.cuda import empty_strided, view
 from fxfuse.ir.backend import Boxed
 from fxfuse.ir.sizes import span
-from fxfuse.ir.symbolic import slowest_first
+from fxfuse.lower.nodes import has_plain_layout
 
 _READS_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -91,7 +92,7 @@ def _copies(owners: list[Any], positions: Sequence[int]) -> list[tuple[list[Tens
     groups: dict[torch.dtype, Any] = defaultdict(lambda: ([], []))
     for i in positions:
         if (x := owners[i]).numel():
-            flat = None if _is_dense(x) else ((span(*_layout(x)),), (1,), 0)
+            flat = None if is_dense(x) else ((span(*_layout(x)),), (1,), 0)
             groups[x.dtype][0].append(borrowed(view(x, *flat) if flat else x))
             groups[x.dtype][1].append((i, flat))
     return list(groups.values())
@@ -104,7 +105,7 @@ def check_values(values: Sequence[Any], device: torch.device, role: str) -> None
                 raise Uncapturable(f"{role} is a {type(x).__name__}")
         elif x.device != device:
             raise Uncapturable(f"{role} is on {x.device}")
-        elif x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_conj() or x.is_neg():
+        elif not has_plain_layout(x):
             raise Uncapturable(f"{role} is not a plain strided tensor")
 
 
@@ -133,10 +134,6 @@ def _address(x: Tensor) -> int:
     return x.untyped_storage().data_ptr() or -id(view_base(x))
 
 
-def _is_dense(x: Tensor) -> bool:
-    return x.permute(slowest_first(x)).is_contiguous()
-
-
 def _whole_storage(x: Tensor) -> Tensor:
     length = x.untyped_storage().nbytes() // x.element_size()
-    return x if length == x.numel() and _is_dense(x) else view(x, (length,), (1,), -x.storage_offset())
+    return x if length == x.numel() and is_dense(x) else view(x, (length,), (1,), -x.storage_offset())

@@ -40,7 +40,7 @@ _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-class Pointer(tl.pointer_type):
+class SpanPointerType(tl.pointer_type):
     """A pointer type that remembers its tensor. The builder hands types on, so derived pointers do too."""
 
     def __init__(self, element: Any, span: Span | None) -> None:
@@ -104,7 +104,7 @@ def _constant(dtype: Any) -> Any:
     return lambda self, value: _handle(np.array([value]), dtype, (1,))
 
 
-class Builder(InterpreterBuilder):
+class GpuLikeBuilder(InterpreterBuilder):
     def __init__(self, memory: Memory, asserts: bool) -> None:
         super().__init__()
         self.options: Any = dataclasses.replace(self.options, debug=asserts, sanitize_overflow=False)
@@ -141,7 +141,7 @@ class Builder(InterpreterBuilder):
 
     def create_select(self, condition: TensorHandle, x: TensorHandle, y: TensorHandle) -> TensorHandle:
         data = np.where(*_compact(condition.data, x.data, y.data))
-        dtype = Pointer(x.dtype.element_ty, None) if x.dtype.is_ptr() else x.dtype
+        dtype = SpanPointerType(x.dtype.element_ty, None) if x.dtype.is_ptr() else x.dtype
         return TensorHandle(np.broadcast_to(data, x.data.shape), dtype)
 
     def create_splat(self, block: Any, arg: TensorHandle) -> TensorHandle:
@@ -177,9 +177,8 @@ class Builder(InterpreterBuilder):
 
     def create_bitcast(self, source: TensorHandle, to: Any) -> TensorHandle:
         if to.scalar.is_ptr():
-            return TensorHandle(
-                source.data, Pointer(to.scalar.element_ty, getattr(source.dtype, "span", None))
-            )
+            span = getattr(source.dtype, "span", None)
+            return TensorHandle(source.data, SpanPointerType(to.scalar.element_ty, span))
         return super().create_bitcast(source, to)
 
     # Memory

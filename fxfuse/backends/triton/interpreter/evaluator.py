@@ -23,7 +23,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 from triton.runtime.jit import JITFunction
 
-from fxfuse.backends.triton.interpreter.builder import Builder, Pointer
+from fxfuse.backends.triton.interpreter.builder import GpuLikeBuilder, SpanPointerType
 from fxfuse.backends.triton.interpreter.memory import Memory, Span
 from fxfuse.backends.triton.triton_source import parsing
 from fxfuse.errors import KernelCheckError
@@ -40,7 +40,7 @@ _plain = tl.core._unwrap_if_constexpr
 
 
 class _Rewriter(ast.NodeTransformer):
-    """Turns each expression that may involve a tensor into a call of a method of `Run`."""
+    """Turns each expression that may involve a tensor into a call of a method of `Evaluator`."""
 
     def visit(self, node: Any) -> Any:
         def run(method: str, *args: Any, keywords: Sequence[ast.keyword] = ()) -> ast.expr:
@@ -100,12 +100,12 @@ def _rewritten(function: Any) -> Callable[..., Any]:
     return defined[definition.name]
 
 
-class Run:
+class Evaluator:
     """One launch. `functions` keeps rewritten functions from one launch to the next."""
 
     def __init__(self, memory: Memory, grid: int, asserts: bool, functions: dict[Any, Any]) -> None:
         self.memory, self.functions = memory, functions
-        self.builder = Builder(memory, asserts)
+        self.builder = GpuLikeBuilder(memory, asserts)
         self.builder.set_grid_dim(grid, 1, 1)
         self.semantic = TritonSemantic(self.builder)
         self.stack: list[tuple[int, int]] = []
@@ -125,7 +125,7 @@ class Run:
         """A parameter's value, from a number or the span of a tensor."""
         dtype = tl.str_to_ty(type, None)
         if isinstance(value, Span):
-            pointer = Pointer(dtype.element_ty.to_ir(self.builder), value)
+            pointer = SpanPointerType(dtype.element_ty.to_ir(self.builder), value)
             return tl.tensor(TensorHandle(np.array([value.start], np.uint64), pointer), dtype)
         return tl.tensor(getattr(self.builder, f"get_{dtype.name}")(value), dtype)
 

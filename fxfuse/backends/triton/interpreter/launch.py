@@ -1,4 +1,4 @@
-"""Runs a kernel's source on CPU tensors, checking what a GPU would let pass in silence."""
+"""One interpreted launch: its arguments are checked and bound, its programs run, its accesses recorded."""
 
 from __future__ import annotations
 
@@ -49,17 +49,16 @@ def poisoned_empty(size: Sequence[int], stride: Sequence[int], dtype: torch.dtyp
     span, width = _span("", tensor), dtype.to_real().itemsize
     if tensor.numel():  # element by element, so that the gaps of a widely strided tensor are never paged in
         strides = [*(step * dtype.itemsize for step in stride), width]
-        bits = np.ndarray(
-            (*size, dtype.itemsize // width), f"u{width}", raw(span.start, span.end), 0, strides
-        )
+        shape = *size, dtype.itemsize // width
+        bits = np.ndarray(shape, f"u{width}", raw(span.start, span.end), 0, strides)
         bits[...] = 1 if dtype == torch.bool else poison(width)
     return tensor
 
 
 def launcher(source: KernelSource) -> Callable[..., None]:
-    """`launch(grid, *args)`: a CPU tensor or a `Table` for each pointer, a Python number for the rest."""
+    """`launch(grid, *args)`: a CPU tensor or a `TensorTable` for each pointer, a number for the rest."""
     require_triton()
-    from fxfuse.backends.triton.interpreter.evaluator import Run
+    from fxfuse.backends.triton.interpreter.evaluator import Evaluator
 
     kernel = jit_function(source)
     functions: dict[Any, Any] = {}
@@ -72,7 +71,7 @@ def launcher(source: KernelSource) -> Callable[..., None]:
             tables: list[np.ndarray] = []  # kept alive until the launch ends
             values = [_bind(param, arg, spans, tables) for param, arg in zip(source.params, args)]
             memory = Memory(spans)
-            run = Run(memory, grid, source.asserts, functions)
+            run = Evaluator(memory, grid, source.asserts, functions)
             with np.errstate(all="ignore"):  # masked lanes compute on poison
                 typed = [run.argument(param.type, value) for param, value in zip(source.params, values)]
                 for program in range(grid):
@@ -80,18 +79,15 @@ def launcher(source: KernelSource) -> Callable[..., None]:
             memory.check_races(source.scatters)
         except KernelCheckError as error:
             frames = traceback.extract_tb(error.__traceback__)
-            lines = [f for f in frames if f.filename == kernel.fn.__code__.co_filename]
-            where = (
-                f"\n  in program {memory.program}, line {lines[-1].lineno}: {lines[-1].line}" if lines else ""
-            )
+            own = [frame for frame in frames if frame.filename == kernel.fn.__code__.co_filename]
+            where = f"\n  in program {memory.program}, line {own[-1].lineno}: {own[-1].line}" if own else ""
             raise KernelCheckError(f"kernel {source.name}: {error}{where}") from None
         except Exception as error:
             error.add_note(f"in the interpreted kernel {source.name}")
             raise
         for launches in list(_recordings.values()):
-            launches.append(
-                InterpretedLaunch(source, grid, distinct_bytes(memory.loads), distinct_bytes(memory.stores))
-            )
+            loaded, stored = distinct_bytes(memory.loads), distinct_bytes(memory.stores)
+            launches.append(InterpretedLaunch(source, grid, loaded, stored))
 
     return launch
 

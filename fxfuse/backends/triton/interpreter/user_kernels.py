@@ -15,7 +15,7 @@ def interpret(kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> No
     from triton.runtime.autotuner import Autotuner, Heuristics
     from triton.runtime.jit import mangle_type
 
-    from fxfuse.backends.triton.interpreter.evaluator import Run
+    from fxfuse.backends.triton.interpreter.evaluator import Evaluator
     from fxfuse.backends.triton.interpreter.memory import Memory, Span
 
     given = {**dict(zip(kernel.arg_names, args)), **kwargs}
@@ -34,7 +34,7 @@ def interpret(kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> No
         if isinstance(x, torch.Tensor)
     }
     sizes = (*(grid(given) if callable(grid) else grid), 1, 1)[:3]
-    run = Run(Memory(list(spans.values())), sizes[0], False, {})
+    run = Evaluator(Memory(list(spans.values())), sizes[0], False, {})
     run.builder.set_grid_dim(*sizes)
     for name, value in given.items():
         if name in spans:

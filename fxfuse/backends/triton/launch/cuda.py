@@ -1,17 +1,7 @@
 """What a generated host function calls on CUDA. Most of these names are C functions, with no Python frame.
 
-    previous = current_device()
-    set_device(index)                    # always: a fresh thread has no CUDA context until this call
-    try:
-        stream = current_stream(index)
-        out = empty_strided(size, stride, dtype)        # on the current device; tuples, not torch.Size
-        half = view(out, size, stride, extra_offset)    # shares storage, unknown to autograd
-        launch(grid, stream, x.data_ptr(), half.data_ptr(), n)
-    finally:
-        if previous != index:
-            restore_device(previous)
-
-`with on_device(index):` is the same guard, for code that can spare a microsecond.
+`empty_strided` allocates on the current device, and takes tuples, not torch.Size. `view` shares storage,
+unknown to autograd.
 """
 
 from __future__ import annotations
@@ -83,16 +73,15 @@ def launcher(binary: Binary, device_index: int) -> Launcher:
         direct = MethodType(bindings.launch_kernel, function)  # the cheapest way to bind a first argument
         fixed = f"{source.warps}, {binary.shared}, {letters + 'O' * scratch!r}"
         template = f"({{grid}}, 1, 1, {fixed}, ({{args}}{'0, ' * scratch}), {{stream}})"
-    call = "lambda grid, stream, *args: direct" + template.format(
-        grid="grid", stream="stream", args="*args, "
-    )
-    return Launcher(direct, template, eval(call, {"direct": direct}))
+    passed = template.format(grid="grid", stream="stream", args="*args, ")
+    return Launcher(direct, template, eval(f"lambda grid, stream, *args: direct{passed}", {"direct": direct}))
 
 
 @contextlib.contextmanager
 def on_device(index: int) -> Iterator[None]:
+    """The guard that a host function writes out, for code that can spare a microsecond."""
     previous = current_device()
-    set_device(index)
+    set_device(index)  # always: a fresh thread has no CUDA context until this call
     try:
         yield
     finally:
