@@ -20,9 +20,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxfuse._compat.autograd_function import adapting_functions
 from fxfuse._compat.autograd_nodes import gating_gradients
-from fxfuse._compat.draws import keeping_inner_draws
-from fxfuse._compat.joint import Halves, Joint
+from fxfuse._compat.joint import Halves, Joint, draws_inside
+from fxfuse._compat.patching import configured, shadowing, wrapping
 from fxfuse._compat.storage import real_tensors
+from fxfuse._compat.tensors import without_aliasing_check
 
 # The graph; "inference", "forward" or "backward"; and which arguments are parameters or buffers.
 Compiler = Callable[[fx.GraphModule, str, Sequence[int]], Callable[..., Any]]
@@ -69,35 +70,40 @@ def trace(
     autocast = "off" if config.backward_pass_autocast == "same_as_forward" else config.backward_pass_autocast
     with (
         # Only an empty list of donated buffers allows a second backward, and the setting makes the list.
-        config.patch(
-            donated_buffer=True, force_non_lazy_backward_lowering=True, backward_pass_autocast=autocast
-        ),
-        # FX asks this setting whether an unused random op is dead code.
-        inductor_config.patch(fallback_random=True),
-        keeping_inner_draws(),
+        configured(config, donated_buffer=True),
+        configured(config, force_non_lazy_backward_lowering=True, backward_pass_autocast=autocast),
+        # Or an unused random op would be dead code, and a checkpointed one would get a generator of its own.
+        configured(inductor_config, fallback_random=True),
+        never_dead(draws_inside),
         gating_gradients(),
         adapting_functions(),
+        without_aliasing_check(inputs),
     ):
         return backend(gm, inputs)
 
 
 @contextlib.contextmanager
-def overriding(forms: Mapping[OpOverload, Callable[..., Any] | None], meta: bool = False) -> Iterator[None]:
-    """While tracing, expand each op as given, or with None as C++ does. With `meta`, give its layout."""
-    keys = (torch._C.DispatchKey.Meta,) if meta else _KEYS
-    before = {op: dict(op.py_kernels) for op in forms}
-    try:
-        for op, form in forms.items():
-            for key in keys:
-                op.py_kernels.pop(key, None)
-            op.py_kernels.update(dict.fromkeys(keys, form) if form else {})
-            op._dispatch_cache.clear()
+def overriding(forms: Mapping[OpOverload, Callable[..., Any] | None]) -> Iterator[None]:
+    """While tracing, expand each op as given, or with None as C++ does."""
+
+    def kernels(op: OpOverload) -> dict[Any, Any]:
+        others = {key: kernel for key, kernel in op.py_kernels.items() if key not in _KEYS}
+        return others | (dict.fromkeys(_KEYS, forms[op]) if forms[op] else {})
+
+    with (
+        shadowing(OpOverload, "py_kernels", [(op, kernels(op)) for op in forms]),
+        shadowing(OpOverload, "_dispatch_cache", [(op, {}) for op in forms]),
+    ):
         yield
-    finally:
-        for op, kernels in before.items():
-            op.py_kernels.clear()
-            op.py_kernels.update(kernels)
-            op._dispatch_cache.clear()
+
+
+def never_dead(is_kept: Callable[[fx.Node], bool]) -> contextlib.AbstractContextManager[None]:
+    """Inside, FX keeps these nodes even if their results are unused."""
+
+    def is_impure(original: Any, node: fx.Node, *args: Any, **kwargs: Any) -> bool:
+        return is_kept(node) or original(node, *args, **kwargs)
+
+    return wrapping(fx.Node, "is_impure", is_impure)
 
 
 def native_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:

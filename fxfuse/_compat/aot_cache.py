@@ -9,21 +9,17 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
-from unittest import mock
 
 import torch
 from torch._functorch import config
 from torch._functorch._aot_autograd import autograd_cache, graph_compile
 from torch._inductor.output_code import OutputCode
-from torch._ops import OpOverload
 
 from fxfuse._compat import fingerprint
-
-Boxed = Callable[[list[Any]], Any]
-_Cache: Any = autograd_cache.AOTAutogradCache
+from fxfuse._compat.patching import configured, wrapping
 
 
-class Store(Protocol):
+class CachePlace(Protocol):
     def find(self, description: str) -> Any:
         """The entry for a graph that is described so, or None."""
 
@@ -34,17 +30,17 @@ class Store(Protocol):
 class Deferred(functools.partial, OutputCode):  # type: ignore[type-arg, misc]
     """Calls the function that `make` gives, once it is needed. As a partial, it adds no Python frame."""
 
-    make: Callable[[], Boxed] | None
+    make: Callable[[], Any] | None
 
-    def __new__(cls, make: Callable[[], Boxed]) -> Deferred:
+    def __new__(cls, make: Callable[[], Any]) -> Deferred:
         self = super().__new__(cls, lambda args: self.start()(args))
         vars(self).update(make=make, _boxed_call=True)
         return self
 
-    def __init__(self, make: Callable[[], Boxed]) -> None:
+    def __init__(self, make: Callable[[], Any]) -> None:
         pass
 
-    def start(self) -> Boxed:
+    def start(self) -> Any:
         if make := self.make:
             self.__setstate__((make(), (), None, vars(self) | {"make": None}))  # type: ignore[attr-defined]
         return self.func
@@ -57,44 +53,43 @@ class Deferred(functools.partial, OutputCode):  # type: ignore[type-arg, misc]
 
 
 @contextlib.contextmanager
-def caching(store: Store | None) -> Iterator[list[Deferred]]:
-    """Inside, AOTAutograd tries `store` before tracing. Its compilers must return `Deferred`s.
+def caching(place: CachePlace | None) -> Iterator[list[Deferred]]:
+    """Inside, AOTAutograd tries `place` before tracing. Its compilers must return `Deferred`s.
 
     The list gets the forward or inference graph that was found there.
     """
     # Precompilation wants AOTAutograd's entries for itself.
-    if store is None or torch._dynamo.config.caching_precompile or config.bundled_autograd_cache:
-        with config.patch(force_autograd_cache=False):
+    if place is None or torch._dynamo.config.caching_precompile or config.bundled_autograd_cache:
+        with configured(config, force_autograd_cache=False):
             yield []
         return
-    ours, save = "fxfuse", _Cache.save
     found, guards_before = None, 0
     loaded: list[Deferred] = []
 
-    def key(gm: Any, args: Sequence[Any], aot_config: Any, *_: Any) -> tuple[str, list[str]]:
+    def key(original: Any, gm: Any, args: Sequence[Any], aot_config: Any, *_: Any) -> tuple[str, list[str]]:
         nonlocal found, guards_before
-        found = store.find(fingerprint.of(gm, args, aot_config))
+        found = place.find(fingerprint.of(gm, args, aot_config))
         guards_before = fingerprint.other_guards()
         loaded.extend([found.compiled_fw.result] if found else [])
-        return ours, []
+        return "fxfuse", []
 
-    def keep(name: str, entry: Any, remote: bool) -> None:
-        if name != ours:  # Inductor is compiling a backward, in another thread
-            save(name, entry, remote)
-        elif fingerprint.other_guards() == guards_before:
-            store.keep(entry)
+    def keep(original: Any, key: str, entry: Any, remote: bool) -> None:
+        if fingerprint.other_guards() == guards_before:
+            place.keep(entry)
 
-    unwrapped = lambda function, _: function
+    unwrapped = lambda original, function, _: function  # the wrapper would add a Python frame to each call
     with (
-        config.patch(
-            force_autograd_cache=True, bundled_autograd_cache=True, enable_remote_autograd_cache=False
+        configured(
+            config, force_autograd_cache=True, bundled_autograd_cache=True, enable_remote_autograd_cache=False
         ),
-        mock.patch.multiple(autograd_cache, autograd_cache_key=key, SerializableCompiledFunction=unwrapped),
-        mock.patch.object(graph_compile, "SerializableCompiledFunction", unwrapped),
-        mock.patch.multiple(_Cache, _lookup=lambda *_: found and (found, b""), save=keep),
+        wrapping(autograd_cache, "autograd_cache_key", key),
+        wrapping(autograd_cache.AOTAutogradCache, "_lookup", lambda *_: found and (found, b"")),
+        wrapping(autograd_cache.AOTAutogradCache, "save", keep),
+        wrapping(autograd_cache, "SerializableCompiledFunction", unwrapped),
+        wrapping(graph_compile, "SerializableCompiledFunction", unwrapped),
     ):
         yield loaded
 
 
 def is_op(x: Any) -> bool:
-    return isinstance(x, OpOverload)
+    return isinstance(x, torch._ops.OpOverload)

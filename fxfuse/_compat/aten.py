@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -14,6 +15,14 @@ aten = torch.ops.aten
 _SIZE_READERS = {"sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "_assert_tensor_metadata"}
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _RESIZE_STORAGE = "inductor::resize_storage_bytes_"  # how tracing spells it; its schema shows no write
+
+
+def is_op(x: Any) -> bool:
+    return isinstance(x, OpOverload)
+
+
+def is_fma(op: Any) -> bool:
+    return is_op(op) and op.name() == "prims::fma"
 
 
 def is_aten(op: Any) -> bool:
@@ -65,6 +74,16 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {argument.name: value for argument, value in zip(op._schema.arguments, args)} | dict(kwargs)
+
+
+@functools.cache
+def size_parameters(op: Any) -> frozenset[str]:
+    """The names of those that take sizes or positions. A schema types them SymInt, and dimensions int."""
+
+    def holds_sizes(kind: Any) -> bool:
+        return isinstance(kind, torch.SymIntType) or any(map(holds_sizes, kind.containedTypes()))
+
+    return frozenset(each.name for each in op._schema.arguments if holds_sizes(each.real_type))
 
 
 def written_placeholders(joint: fx.Graph) -> set[fx.Node]:

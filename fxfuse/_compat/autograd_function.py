@@ -6,16 +6,15 @@ import contextlib
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
 
 from fxfuse._compat.autograd_nodes import reachable
 from fxfuse._compat.ownership import nothing_spare
+from fxfuse._compat.patching import hidden_from_dynamo, wrapping
 
 _STAND_IN = "_fxfuse_stand_in"
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -23,18 +22,15 @@ _unpack = torch._C._FunctionBase.saved_tensors.__get__  # type: ignore[attr-defi
 _packed = torch._C._FunctionBase._raw_saved_tensors.__get__  # type: ignore[attr-defined]
 
 
-@contextlib.contextmanager
-def adapting_functions() -> Iterator[None]:
+def adapting_functions() -> contextlib.AbstractContextManager[None]:
     """This holds for a function that is traced, and for one that is found in the cache."""
-    original = RuntimeWrapper.post_compile
 
-    def post_compile(wrapper: Any, compiled: Any, *args: Any, **kwargs: Any) -> Any:
+    def post_compile(original: Any, wrapper: Any, compiled: Any, *args: Any, **kwargs: Any) -> Any:
         if wrapper.trace_joint:
             _adapt(compiled.__self__)
         return original(wrapper, compiled, *args, **kwargs)
 
-    with mock.patch.object(RuntimeWrapper, "post_compile", post_compile):
-        yield
+    return wrapping(RuntimeWrapper, "post_compile", post_compile)
 
 
 def _adapt(function: Any) -> None:
@@ -49,7 +45,7 @@ def _adapt(function: Any) -> None:
             ctx.saved_were_seen = True
         return run_forward(ctx, *args)
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def backward(ctx: Any, *tangents: Any) -> Any:
         if ctx.saved_were_seen:
             with nothing_spare():
@@ -69,14 +65,8 @@ def _adapt(function: Any) -> None:
     context.saved_tensors, context._raw_saved_tensors = _noting_access(_unpack), _noting_access(_packed)
 
 
-def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A compiled function may call `backward`. Unlike `torch.compiler.disable`, this costs no time."""
-    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
-    return function
-
-
 def _noting_access(get: Callable[[Any], Any]) -> property:
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def access(ctx: Any) -> Any:
         ctx.saved_were_seen = True
         return get(ctx)

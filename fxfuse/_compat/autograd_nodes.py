@@ -7,7 +7,6 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -18,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from fxfuse._compat import aten as schemas
 from fxfuse._compat import tensors
+from fxfuse._compat.patching import wrapping
 from fxfuse._compat.storage import tree_leaves
 
 # In the meta of an `alias`: the tangents that it stands or falls with, whatever its operand is made from.
@@ -65,12 +65,10 @@ def tangents_behind(node: fx.Node, earlier: Mapping[fx.Node, Tangents]) -> Tange
     return frozenset().union(*(earlier[each] for each in operands))
 
 
-@contextlib.contextmanager
-def gating_gradients() -> Iterator[None]:
+def gating_gradients() -> contextlib.AbstractContextManager[None]:
     """While tracing a backward, put a gate wherever data flow alone would not show what autograd runs."""
-    original = graph_capture_wrappers.setup_stacktrace_preservation_hooks
 
-    def before_backward(roots: list[Any]) -> None:
+    def before_backward(original: Any, roots: list[Any]) -> None:
         original(roots)
         if len(roots) > 1:
             gates = _Gates(get_proxy_mode().tracer)  # type: ignore[union-attr]
@@ -80,8 +78,7 @@ def gating_gradients() -> Iterator[None]:
                     node.register_prehook(gates.before_custom)
                     node.register_hook(gates.after_custom)
 
-    with mock.patch.object(graph_capture_wrappers, "setup_stacktrace_preservation_hooks", before_backward):
-        yield
+    return wrapping(graph_capture_wrappers, "setup_stacktrace_preservation_hooks", before_backward)
 
 
 class _Gates:

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxfuse._compat.aten import is_aten, is_random, name_of
-from fxfuse._compat.storage import real_tensors, tree_leaves
+from fxfuse._compat.storage import Watch, real_tensors, tree_leaves
 
 aten = torch.ops.aten
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
@@ -62,15 +61,12 @@ def out_name(form: OpOverload) -> str | None:
     return next((argument.name for argument in form._schema.arguments if argument.is_out), None)
 
 
-class _Spy(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise _Dispatched(
-            func, [id(x) if isinstance(x, torch.Tensor) else x for x in tree_leaves((args, kwargs))]
-        )
-
-
 class _Dispatched(Exception):
     pass
+
+
+def _stop(op: Any, args: Any, kwargs: Any) -> None:
+    raise _Dispatched(op, [id(x) if isinstance(x, torch.Tensor) else x for x in tree_leaves((args, kwargs))])
 
 
 def cheapest(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
@@ -83,7 +79,7 @@ def cheapest(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable
 
     def dispatched(function: Any) -> Any:
         try:
-            with real_tensors(), torch.no_grad(), _Spy():
+            with real_tensors(), torch.no_grad(), Watch(_stop):
                 function(*args, **kwargs)
         except _Dispatched as seen:
             return seen.args

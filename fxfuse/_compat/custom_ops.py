@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import operator
-from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import fx
 from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation as TRITON_LAUNCH
 from torch._library.custom_ops import OPDEFS
 from torch._ops import HigherOrderOperator, OpOverload
 
-from fxfuse._compat.aten import is_aten
+from fxfuse._compat.aten import is_aten, name_of
 from fxfuse._compat.rewriting import registered_name
 
 __all__ = ["TRITON_LAUNCH"]
@@ -57,16 +53,14 @@ def written_by_kernel(launch: fx.Node) -> list[fx.Node]:
     return [named["kwargs"][name] for name in names]
 
 
-@contextlib.contextmanager
-def never_dead(targets: Iterable[Any]) -> Iterator[None]:
-    """Inside, FX keeps the calls of these ops whose results are unused."""
-    packets = [
-        operator.attrgetter(str(registered_name(each)).replace("::", "."))(torch.ops) for each in targets
-    ]
-    effectful = fx.node._side_effectful_functions
-    added = {getattr(packet, name) for packet in packets for name in packet.overloads()} - effectful
-    effectful.update(added)
-    try:
-        yield
-    finally:
-        effectful.difference_update(added)
+def called_op(node: fx.Node) -> str | None:
+    """The name of the op that it calls. Tracing wraps the call of one that writes to an operand."""
+    is_wrapped = name_of(node.target).startswith("auto_functionalized")
+    return registered_name(node.args[0] if is_wrapped else node.target)
+
+
+def never_dead(targets: Any) -> Any:
+    from fxfuse._compat import aot
+
+    names = set(map(registered_name, targets))
+    return aot.never_dead(lambda node: called_op(node) in names)

@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._C._dynamo import eval_frame as frames
@@ -29,6 +28,8 @@ from torch._dynamo import (
 )
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import CleanupManager
+
+from fxfuse._compat.patching import configured, wrapping
 
 _TRACE = frames._FrameExecStrategy(frames._FrameAction.DEFAULT, frames._FrameAction.DEFAULT)
 
@@ -87,10 +88,9 @@ class PrivateCompile:
         others = sum(entry.backend is not self._backend for entry in frames._debug_get_cache_entry_list(code))
         limit = others + config.accumulated_recompile_limit
         with (
-            convert_frame.compile_lock,
-            # PGO saves the history only if it differs from the initial one.
-            mock.patch.multiple(pgo, _CODE_STATE=self._sizes, _INIT_CODE_STATE=self._sizes),
-            config.patch(
+            wrapping(pgo, "get_code_state", lambda _: self._sizes),
+            configured(
+                config,
                 recompile_limit=limit,
                 accumulated_recompile_limit=limit,
                 fail_on_recompile_limit_hit=True,

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
@@ -14,8 +14,9 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOu
 from torch._ops import HigherOrderOperator
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
+from fxfuse._compat.aten import is_random
 from fxfuse._compat.autograd_nodes import is_tangent
-from fxfuse._compat.draws import draws
+from fxfuse._compat.patching import configured, wrapping
 from fxfuse._compat.storage import tree_leaves
 
 # The graph, the nodes that its forward needs and those that need a gradient, to the nodes to save.
@@ -23,10 +24,10 @@ from fxfuse._compat.storage import tree_leaves
 Chooser = Callable[[fx.Graph, set[fx.Node], set[fx.Node], list[fx.Node] | None], list[fx.Node]]
 Halves = tuple[fx.GraphModule, fx.GraphModule]
 _HALF, _IN_BACKWARD = "partitioner_tag", "fxfuse_in_backward"  # keys of a node's meta
+_DRAWS = "fxfuse_draws"  # noted there too, as the partitioner's copy of a node has no module to look in
 graph_module = _LazyGraphModule  # it writes its code only if it is run
 nested_region = torch.ops.higher_order.invoke_subgraph
-_by_budget = partitioners.choose_saved_values_set
-_delay_recomputation = partitioners.reordering_to_mimic_autograd_engine
+must_recompute = partitioners.must_recompute
 
 
 class Joint:
@@ -38,18 +39,17 @@ class Joint:
             node.meta[_IN_BACKWARD] = node.op == "call_function" and not in_forward
 
     def split(self, choose_saved: Chooser) -> Halves:
-        def saved(graph: fx.Graph, found: Any, memory_budget: float = 1) -> list[fx.Node]:
-            budgeted = _by_budget(graph, found, memory_budget) if memory_budget < 1 else None
+        def saved(by_budget: Any, graph: fx.Graph, found: Any, memory_budget: float = 1) -> list[fx.Node]:
+            budgeted = by_budget(graph, found, memory_budget) if memory_budget < 1 else None
             return choose_saved(graph, set(found.required_fw_nodes), set(found.required_bw_nodes), budgeted)
 
         # The partitioner puts a draw in each half that has its operands. It belongs in the one that made it.
         for node in filter(_draws_in_backward, self.module.graph.nodes):
             node.meta[_HALF] = "must_be_in_backward"
         with (
-            # A checkpointed random op would otherwise draw from a generator of its own.
-            config.patch(cse=False, graphsafe_rng_functionalization=False),
-            mock.patch.object(partitioners, "choose_saved_values_set", saved),
-            mock.patch.object(partitioners, "reordering_to_mimic_autograd_engine", _reordered),
+            configured(config, cse=False),
+            wrapping(partitioners, "choose_saved_values_set", saved),
+            wrapping(partitioners, "reordering_to_mimic_autograd_engine", _reordered),
         ):
             partition = partitioners.min_cut_rematerialization_partition
             forward, backward = partition(self.module, self.example, **self.settings)
@@ -63,14 +63,30 @@ def _acts_in_backward(node: fx.Node) -> bool:
     return node.is_impure() and (is_in_backward(node) or node.op != "call_function")
 
 
+def _draws(node: fx.Node) -> bool:
+    return is_random(node.target) or draws_inside(node)
+
+
+def draws_inside(node: fx.Node) -> bool:
+    """Whether a subgraph of it draws random numbers. FX takes an op such as `cond` to have no effect."""
+    if not has_subgraphs(node.target):
+        return False
+    if (owner := node.graph.owning_module) is not None:
+        names = [str(each.target) for each in node.all_input_nodes if each.op == "get_attr"]
+        attributes = (operator.attrgetter(name)(owner) for name in names)
+        subgraphs = [each.graph for each in attributes if isinstance(each, fx.GraphModule)]
+        node.meta[_DRAWS] = any(_draws(each) for graph in subgraphs for each in graph.nodes)
+    return node.meta.get(_DRAWS, False)
+
+
 def _draws_in_backward(node: fx.Node) -> bool:
-    return draws(node) and is_in_backward(node)
+    return _draws(node) and is_in_backward(node)
 
 
-def _reordered(backward: fx.GraphModule) -> fx.GraphModule:
+def _reordered(delay_recomputation: Any, backward: fx.GraphModule) -> fx.GraphModule:
     """torch's order would drop or swap the draws that come before any use of a gradient."""
     early = takewhile(lambda node: not any(map(is_tangent, node.all_input_nodes)), backward.graph.nodes)
-    return backward if any(map(_draws_in_backward, early)) else _delay_recomputation(backward)
+    return backward if any(map(_draws_in_backward, early)) else delay_recomputation(backward)
 
 
 def has_subgraphs(op: Any) -> bool:
@@ -109,10 +125,6 @@ def meta_for_saved_copy(node: fx.Node) -> dict[str, Any]:
     return {
         key: node.meta[key] for key in ("stack_trace", "saved_tensor_with_no_vc_check") if key in node.meta
     }
-
-
-def must_recompute(node: fx.Node) -> bool:
-    return partitioners.must_recompute(node)
 
 
 def must_save(node: fx.Node) -> bool:

@@ -13,7 +13,7 @@ from torch._inductor.utils import clear_caches
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 MARKER = "spin_kernel"  # in ATen/cuda/Sleep.cu
-
+inside_func_transform = torch._C._are_functorch_transforms_active
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or each start and stop of the profiler prints a line
 
@@ -30,10 +30,6 @@ def await_compile_workers() -> None:
     from torch._inductor.async_compile import AsyncCompile
 
     AsyncCompile.wait_pool_ready()
-
-
-def inside_func_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
 
 
 def launch_marker() -> None:

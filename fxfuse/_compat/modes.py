@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxfuse._compat.storage import real_tensors
+from fxfuse._compat.storage import bare_kernels
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # A dynamic size's value in the call being compiled. Dynamo folds this, and adds no guard.
@@ -47,6 +47,7 @@ def is_intercepted() -> bool:
 def faking() -> Iterator[Callable[[Any], Any]]:
     """New tensors are fake, and the caller's modes are set aside. Yields a function from number to symbol."""
     from torch._dynamo.source import ConstantSource
+    from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 
     env: Any = symbolic_shapes.ShapeEnv()
 
@@ -57,28 +58,16 @@ def faking() -> Iterator[Callable[[Any], Any]]:
         return make(expr, hint=number, source=source)
 
     with (
-        real_tensors(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableAutocast(),
+        bare_kernels(),
         torch.inference_mode(False),
         torch.autograd.set_detect_anomaly(False),
         torch.autograd.set_multithreading_enabled(False),
-        _without_saved_tensor_hooks(),
+        _disable_saved_tensors_hooks_during_tracing(),  # or a checkpoint around the caller is handed fakes
         FakeTensorMode(shape_env=env),
         enable_python_dispatcher(),
     ):
         yield symbol
     assert not env.replacements, f"tracing fixed a scale factor: {env.replacements}"
-
-
-@contextlib.contextmanager
-def _without_saved_tensor_hooks() -> Iterator[None]:
-    """Those of a checkpoint around the caller would be handed fake tensors."""
-    before = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
-    try:
-        yield
-    finally:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(before)
 
 
 def trace(function: Callable[..., Any], arguments: Sequence[Any]) -> fx.GraphModule:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator, Mapping
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -14,6 +16,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._library.triton import set_wrap_triton_enabled
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._prims_common import make_contiguous_strides_for as contiguous_strides
@@ -21,6 +24,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from fxfuse._compat.patching import wrapping
 
 __all__ = ["contiguous_strides", "is_dense"]
 
@@ -37,20 +42,14 @@ OP_MODULES = {"torch", "torch.functional", "torch.nn.functional"} | {
     f"torch._C._{name}" for name in ("nn", "special", "linalg", "fft")
 }
 # Calls after which Dynamo's example values no longer tell the truth about storage, gradients or autocast.
+# fmt: off
 UNTRACKED = (
-    "set_",
-    "resize_",
-    "resize_as_",
-    "resize_storage_bytes_",
-    "grad",
-    "backward",
-    "_enter_dual_level",
-    "_vmap_increment_nesting",
-    "_grad_increment_nesting",
-    "_jvp_increment_nesting",
-    "set_autocast_enabled",
-    "set_autocast_dtype",
+    "set_", "resize_", "resize_as_", "resize_storage_bytes_",
+    "grad", "backward", "_enter_dual_level",
+    "_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting",
+    "set_autocast_enabled", "set_autocast_dtype",
 )
+# fmt: on
 
 
 def registered_name(target: Any) -> str | None:
@@ -103,12 +102,27 @@ def faking(like: Any) -> Iterator[None]:
     """Run ops as Dynamo did when it made the example value `like`."""
     env = like.fake_mode.shape_env
     unbacked = env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()
-    muted, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True  # it logs a traceback for each error that it raises
+    thread = threading.get_ident()
+    # It logs a traceback for each error that it raises.
+    _FAKE_LOG.addFilter(from_elsewhere := lambda record: record.thread != thread)
     try:
         with like.fake_mode, enable_python_dispatcher(), unbacked:
             yield
     finally:
-        _FAKE_LOG.disabled = muted
+        _FAKE_LOG.removeFilter(from_elsewhere)
+
+
+@contextlib.contextmanager
+def triton_launches(handler: Callable[[Any, Any, tuple, dict[str, Any]], Any]) -> Iterator[None]:
+    """On this thread, `kernel[grid](*args, **kwargs)` calls `handler(kernel, grid, args, kwargs)` instead."""
+    if "triton" not in sys.modules:
+        yield
+        return
+    from triton.runtime.jit import KernelInterface
+
+    subscript = lambda original, kernel, grid: lambda *args, **kwargs: handler(kernel, grid, args, kwargs)
+    with set_wrap_triton_enabled(False), wrapping(KernelInterface, "__getitem__", subscript):
+        yield
 
 
 def emit_expression(expr: sympy.Expr, sources: Mapping[Any, fx.Node], graph: fx.Graph) -> Any:

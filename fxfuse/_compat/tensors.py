@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import GlobalStateSource
-from torch._functorch import config
+from torch._functorch._aot_autograd.runtime_wrappers import _FirstInvocationContext
 from torch._guards import TracingContext
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from fxfuse._compat.patching import wrapping
 
 is_wrapper = is_traceable_wrapper_subclass
 
@@ -42,19 +45,18 @@ def parts(x: Any) -> list[torch.Tensor]:
     return [t for t in plain if t.layout == torch.strided and not t.is_nested]
 
 
-def allowing_subclasses(inputs: Sequence[Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
+def without_aliasing_check(inputs: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
     """AOTAutograd's check of custom ops, in the first call, fails on any op that is given a subclass."""
     plain = torch.Tensor, torch.nn.Parameter, fake_tensor.FakeTensor
     if all(type(x) in plain or is_wrapper(x) for x in inputs if isinstance(x, torch.Tensor)):
-        return compiled
-
-    def call(*args: Any) -> Any:
-        with config.patch(check_custom_op_aliasing=False):
-            return compiled(*args)
-
-    return call
+        return contextlib.nullcontext()
+    return wrapping(_FirstInvocationContext, "__init__", lambda _, check: setattr(check, "_is_first", False))
 
 
 def was_written(traced: Any) -> bool:
     """Whether Dynamo may have seen a write to its stand-in for an argument."""
     return isinstance(traced, torch.Tensor) and (traced.is_inference() or traced._version > 0)
+
+
+def allowing_subclasses(inputs: Any, compiled: Any) -> Any:
+    return compiled

@@ -9,8 +9,7 @@ import torch
 from torch import fx
 
 from fxfuse._compat import aot
-from fxfuse._compat.fake_results import correcting
-from fxfuse._compat.fakes import fake_kernels
+from fxfuse._compat.fakes import correcting
 from fxfuse._compat.joint import Halves, Joint
 from fxfuse.frontend.capture.cleanup import clean_up
 from fxfuse.frontend.capture.custom_ops import keeping_unused_calls, mark_writes
@@ -91,9 +90,7 @@ def capture(
         forms = aot.lost_on_meta() | forms
     with (
         aot.overriding(forms | BACKWARD_FORMS),
-        aot.overriding(LAYOUTS, meta=True),
-        fake_kernels(MISSING_FAKES),
-        correcting(inputs, with_eager_strides),
+        correcting(with_eager_strides, LAYOUTS | MISSING_FAKES),
         keeping_unused_calls(gm),
     ):
         return aot.trace(gm, inputs, prepare, partition, compile_graph)

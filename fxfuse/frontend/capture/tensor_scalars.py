@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse._compat.retrace import Forms
+from fxfuse._compat.frames import Forms
 
 
 def _result_dtype(*operands: Tensor) -> torch.dtype:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfuse._compat.convolution import laid_out_as_by_cudnn
+from fxfuse._compat.fakes import laid_out_as_by_cudnn
 from fxfuse.backends.triton.gpu import H100, Gpu
 from fxfuse.compiler import Compiler
 from fxfuse.options import Options
