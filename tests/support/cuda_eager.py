@@ -223,12 +223,6 @@ def tanh_backward(t, grad, y):
     return grad * (t.round(1 - t.round(y * y)) if t.half else fma(-y, y, t.wide(1)))
 
 
-@models("log_sigmoid_backward")
-def log_sigmoid_backward(t, grad, x, buffer):
-    z = (-t.wide(x).abs()).exp()
-    return t.wide(grad) * torch.where(x < 0, 1 - z / (1 + z), z / (1 + z))
-
-
 @models("gelu")
 def gelu(t, x, approximate="none"):
     """Some CPUs' library gives NaN for infinity, and overflows before it."""

@@ -1,4 +1,4 @@
-"""CPU code for the CUDA kernels that have no twin in ATen, or whose twin gives other layouts or dtypes."""
+"""CPU code for the CUDA kernels that have no twin in ATen, or whose twin gives another kind of result."""
 
 import functools
 
@@ -6,7 +6,10 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_map_only
 
+from fxfuse.backends.triton.build import build
 from fxfuse.ir.dtypes import HALVES
+from tests.backends.triton.sources import kernel
+from tests.support import ptx
 
 aten = torch.ops.aten
 
@@ -49,6 +52,30 @@ def _norm_backward(op, *arguments):
     x, parameter = given["input"], given["weight"] if given["weight"] is not None else given["input"]
     gradients = zip(op(*map(_widened, arguments)), (x, parameter, parameter))
     return tuple(None if gradient is None else gradient.to(like.dtype) for gradient, like in gradients)
+
+
+def _log_sigmoid(x):
+    """It keeps its operand's layout, and no buffer for the backward."""
+    return torch.empty_like(x).copy_(aten.log_sigmoid_forward(x)[0]), x.new_empty(0)
+
+
+def _log_sigmoid_backward(grad, x, _buffer):
+    z = (-_widened(x).abs()).exp()
+    return (_widened(grad) * torch.where(x < 0, 1 - z / (1 + z), z / (1 + z))).to(x.dtype)
+
+
+def _lgamma(x):
+    """CUDA's math library is less accurate than the CPU's near the zeros, and ATen calls it. So this does too."""
+    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
+    values = _widened(x.to(dtype)).clone(memory_format=torch.contiguous_format)
+    body = """
+        i = tl.program_id(0) * 128 + tl.arange(0, 128)
+        tl.store(x + i, libdevice.lgamma(tl.load(x + i, i < n)), i < n)
+    """
+    (binary,) = build([kernel(f"x:*fp{8 * values.itemsize} n:i32", body)], 90)
+    start, count = values.data_ptr(), values.numel()
+    ptx.run(binary.ptx, (-(-count // 128), 1, 1), [start, count, 0, 0], 0, [(start, start + values.nbytes)])
+    return torch.empty_like(x, dtype=dtype).copy_(values)
 
 
 def _contiguous(op, *arguments):
@@ -117,6 +144,9 @@ def _attention_backward(op, grad, *args, **kwargs):
 
 
 TWINS = {
+    aten.log_sigmoid_forward.default: _log_sigmoid,
+    aten.log_sigmoid_backward.default: _log_sigmoid_backward,
+    aten.lgamma.default: _lgamma,
     aten.cudnn_batch_norm.default: _batch_norm,
     aten.cudnn_batch_norm_backward.default: _batch_norm_backward,
 }

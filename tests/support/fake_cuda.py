@@ -189,9 +189,8 @@ def on_host(x):
 
 
 @contextlib.contextmanager
-def random_stream(device):
-    """The CPU's draws follow the device's generator and advance it, as a CUDA kernel's would."""
-    generator = torch.cuda.default_generators[device.index]
+def random_stream(generator):
+    """The CPU's draws follow a CUDA generator and advance it, as a CUDA kernel's would."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(hash((generator.initial_seed(), generator.get_offset())))
         generator.set_offset(generator.get_offset() + 4)
@@ -209,11 +208,13 @@ def run_on_host(op, *args, **kwargs):
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     device = next(x.device for x in tensors if x.is_cuda)
     stream = torch.cuda.current_stream(device).cuda_stream
+    generator = kwargs.get("generator") or torch.cuda.default_generators[device.index]
+    kwargs |= {"generator": None} if "generator" in kwargs else {}
 
     def call(stand_ins, template=tree_map_only(torch.Tensor, lambda x: torch.empty(0), (args, kwargs))):  # noqa: B008
         remaining = iter(stand_ins)
         args, kwargs = tree_map_only(torch.Tensor, lambda _: next(remaining), template)
-        with random_stream(device) if is_random and not capturing(stream) else contextlib.nullcontext():
+        with random_stream(generator) if is_random and not capturing(stream) else contextlib.nullcontext():
             if stand_ins is not aliases:  # only the results' layouts are wanted
                 return op(*args, **kwargs)
             if op in TWINS:
