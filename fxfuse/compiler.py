@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -40,6 +41,8 @@ from fxfuse.schedule.memory import plan_memory
 from fxfuse.schedule.order import order_steps
 from fxfuse.schedule.plan import Plan
 from fxfuse.schedule.specialization_keys import Key, SpecializationKeys
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -100,12 +103,15 @@ class Compiler:
                 update_in_place(module.graph)
         eager = {**choose_eager(module.graph, self.backend, self.options.fusion_threshold), **failed}
         graph = lower(module, name, self.backend, eager)
+        log.debug("after lowering:\n%s", graph)
         graph = fuse(graph, self.backend)
         if (split := split_reductions(graph, self.backend)) is not graph:
             graph = fuse(split, self.backend, regroup=False)
         if self.options.fast:
             graph = elide_half_casts(graph)
-        return reduce_peak_memory(graph)
+        graph = reduce_peak_memory(graph)
+        log.debug("after fusion:\n%s", graph)
+        return graph
 
     @without_collection()
     def specialize(self, graph: Graph, key: Key | None = None) -> Plan:

@@ -4,7 +4,7 @@ import functools
 
 import torch
 from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fxfuse.backends.triton.build import build
 from fxfuse.ir.dtypes import HALVES
@@ -12,6 +12,7 @@ from tests.backends.triton.sources import kernel
 from tests.support import ptx
 
 aten = torch.ops.aten
+LANES = 32
 
 
 def _batch_norm(x, *arguments):
@@ -76,6 +77,53 @@ def _lgamma(x):
     start, count = values.data_ptr(), values.numel()
     ptx.run(binary.ptx, (-(-count // 128), 1, 1), [start, count, 0, 0], 0, [(start, start + values.nbytes)])
     return torch.empty_like(x, dtype=dtype).copy_(values)
+
+
+def _nearest(op, x, *arguments):
+    """CUDA finds each source in float32, even for a float64 tensor."""
+    if x.dtype != torch.float64:
+        return op(x, *arguments)
+    places = torch.arange(x[0, 0].numel(), dtype=torch.float32).view(1, 1, *x.shape[2:])
+    return op(x, *arguments).copy_(x.flatten(2)[:, :, op(places, *arguments)[0, 0].long()])
+
+
+def _moments(rows):
+    """Welford's mean and sum of squares in float32: each lane of a warp takes its share, and then they pair up."""
+    state = rows.new_zeros(3, len(rows), LANES)
+    for chunk in rows.split(LANES, 1):
+        mean, squares, count = state[:, :, : chunk.size(1)]
+        gap = chunk - mean
+        mean += gap / count.add_(1)
+        squares += gap * (chunk - mean)
+    while state.size(2) > 1:
+        a, b = state[:, :, ::2], state[:, :, 1::2]
+        gap, count = b[0] - a[0], a[2] + b[2]
+        share = b[2] / count
+        both = torch.stack([a[0] + gap * share, a[1] + b[1] + gap * gap * a[2] * share, count])
+        state = torch.where(b[2] == 0, a, both)
+    return state[0, :, 0], state[1, :, 0]
+
+
+def _variance(op, x, dim=None, *, correction=None, keepdim=False):
+    """The CPU's is computed in float64."""
+    results = op(x, dim, correction=correction, keepdim=keepdim)
+    spread, *means = tree_leaves(results)
+    if x.dtype in (*HALVES, torch.float32) and x.numel() and x.ndim:
+        dims = dim or list(range(x.ndim))
+        rows = x.float().movedim(dims, list(range(-len(dims), 0))).reshape(spread.numel(), -1)
+        mean, squares = _moments(rows)
+        variance = squares / max(rows.size(1) - (1 if correction is None else correction), 0)
+        for result, values in zip(
+            (spread, *means), (variance.sqrt() if "std" in op.name() else variance, mean)
+        ):
+            result.copy_(values.view(result.shape))
+    return results
+
+
+def _likelihood(x, target, weight, reduction, ignore_index):
+    """The mean of a lone sample that is ignored is 0."""
+    loss, total = aten.nll_loss_forward(x, target, weight, reduction, ignore_index)
+    return loss.zero_() if x.ndim == 1 and target.item() == ignore_index else loss, total
 
 
 def _contiguous(op, *arguments):
@@ -144,6 +192,7 @@ def _attention_backward(op, grad, *args, **kwargs):
 
 
 TWINS = {
+    aten.nll_loss_forward.default: _likelihood,
     aten.log_sigmoid_forward.default: _log_sigmoid,
     aten.log_sigmoid_backward.default: _log_sigmoid_backward,
     aten.lgamma.default: _lgamma,
@@ -163,11 +212,15 @@ for _op in (
     TWINS[_op] = functools.partial(_norm, _op)
 for _op in aten.native_batch_norm_backward.default, aten.native_layer_norm_backward.default:
     TWINS[_op] = functools.partial(_norm_backward, _op)
-for _op in aten.native_group_norm.default, aten.native_group_norm_backward.default:
+for _op in aten.roll.default, aten.native_group_norm.default, aten.native_group_norm_backward.default:
     TWINS[_op] = functools.partial(_contiguous, _op)
 for _name in "reflection_pad2d", "replication_pad2d", "reflection_pad3d", "replication_pad3d":
     for _op in getattr(aten, _name).default, getattr(aten, f"{_name}_backward").default:
         TWINS[_op] = functools.partial(_contiguous, _op)
+for _op in aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d:
+    TWINS[_op.default] = functools.partial(_nearest, _op.default)
+for _op in aten.var, aten.std, aten.var_mean, aten.std_mean:
+    TWINS[_op.correction] = functools.partial(_variance, _op.correction)
 for _packet in aten.mm, aten.addmm, aten.bmm, aten.baddbmm:
     TWINS |= dict.fromkeys(
         [_packet.dtype, _packet.dtype_out], functools.partial(_in_float32, _packet.default)
