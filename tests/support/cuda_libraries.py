@@ -12,7 +12,6 @@ from tests.backends.triton.sources import kernel
 from tests.support import ptx
 
 aten = torch.ops.aten
-LANES = 32
 
 
 def _batch_norm(x, *arguments):
@@ -36,22 +35,55 @@ def _widened(x):
     return x.float() if torch.is_tensor(x) and x.dtype in HALVES else x
 
 
+def _by_channel(values, x, absent=None):
+    return absent if values is None else values.view(-1, *[1] * (x.ndim - 2))
+
+
+def _training_batch_norm(input, weight, bias, momentum, eps, running_mean=None, running_var=None, **_):
+    """The CPU's adds in float64."""
+    rows = input.transpose(0, 1).flatten(1)
+    mean, squares = _moments(rows)
+    for running, new in (running_mean, mean), (running_var, squares / (rows.size(1) - 1)):
+        if running is not None:
+            running.copy_(new * momentum + running * (1 - momentum))
+    scale = (squares / rows.size(1) + eps).rsqrt()
+    centred = _by_channel(weight, input, 1) * (input - _by_channel(mean, input))
+    return centred * _by_channel(scale, input) + _by_channel(bias, input, 0), mean, scale
+
+
 def _norm(op, *arguments):
     """It computes in float32, and keeps its statistics so. A batch norm's result has its operand's layout."""
     wide = list(map(_widened, arguments))
-    result, *statistics = op(*wide)
-    for slot, given, used in zip(op._schema.arguments, arguments, wide):
-        if slot.name.startswith("running_") and given is not used:
-            given.copy_(used)
+    given = named(op, wide, {})
+    result, *statistics = _training_batch_norm(**given) if given.get("training") else op(*wide)
+    for slot, narrow, used in zip(op._schema.arguments, arguments, wide):
+        if slot.name.startswith("running_") and narrow is not used:
+            narrow.copy_(used)
     return torch.empty_like(arguments[0] if "batch" in op.name() else result, dtype=arguments[0].dtype).copy_(
         result
     ), *statistics
 
 
+def _training_batch_norm_gradient(grad_out, input, weight, save_mean, save_invstd, **_):
+    """Its sums can overflow, where the CPU's in float64 don't."""
+    others = [0, *range(2, input.ndim)]
+    centred, scale = input - _by_channel(save_mean, input), _by_channel(save_invstd, input)
+    slope = (grad_out * centred).mean(others, keepdim=True) * scale * scale
+    return (
+        (grad_out - centred * slope - grad_out.mean(others, keepdim=True))
+        * scale
+        * _by_channel(weight, input, 1)
+    )
+
+
 def _norm_backward(op, *arguments):
     given = named(op, arguments, {})
     x, parameter = given["input"], given["weight"] if given["weight"] is not None else given["input"]
-    gradients = zip(op(*map(_widened, arguments)), (x, parameter, parameter))
+    wide = list(map(_widened, arguments))
+    of_x, *of_parameters = op(*wide)
+    if given.get("train") and of_x is not None:
+        of_x.copy_(_training_batch_norm_gradient(**named(op, wide, {})))
+    gradients = zip((of_x, *of_parameters), (x, parameter, parameter))
     return tuple(None if gradient is None else gradient.to(like.dtype) for gradient, like in gradients)
 
 
@@ -66,7 +98,7 @@ def _log_sigmoid_backward(grad, x, _buffer):
 
 
 def _lgamma(x):
-    """CUDA's math library is less accurate than the CPU's near the zeros, and ATen calls it. So this does too."""
+    """ATen calls CUDA's math library, which is less accurate than the CPU's near the zeros."""
     dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
     values = _widened(x.to(dtype)).clone(memory_format=torch.contiguous_format)
     body = """
@@ -88,15 +120,16 @@ def _nearest(op, x, *arguments):
 
 
 def _moments(rows):
-    """Welford's mean and sum of squares in float32: each lane of a warp takes its share, and then they pair up."""
-    state = rows.new_zeros(3, len(rows), LANES)
-    for chunk in rows.split(LANES, 1):
+    """Welford's mean and sum of squares: each lane takes its share, and then they pair up."""
+    lanes = 32 if rows.size(1) < 4096 else 512
+    state = rows.new_zeros(3, len(rows), lanes)
+    for chunk in rows.split(lanes, 1):
         mean, squares, count = state[:, :, : chunk.size(1)]
         gap = chunk - mean
         mean += gap / count.add_(1)
         squares += gap * (chunk - mean)
     while state.size(2) > 1:
-        a, b = state[:, :, ::2], state[:, :, 1::2]
+        a, b = state.chunk(2, 2)
         gap, count = b[0] - a[0], a[2] + b[2]
         share = b[2] / count
         both = torch.stack([a[0] + gap * share, a[1] + b[1] + gap * gap * a[2] * share, count])

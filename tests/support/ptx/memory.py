@@ -47,9 +47,13 @@ class Memory:
         values = np.ascontiguousarray(rows).view(cells.dtype)[:, 0]
         changed = _differ(cells.take(index), values)
         cells[index] = values  # `put` would copy a window that has `values` in one of its gaps
-        if _differ(cells.take(index), values).any():
+        if self.clash(request, index, _differ(cells.take(index), values)):
             raise Race("two threads store different values at one address")
         self._record(request, changed)
+
+    def clash(self, request, index, lost):
+        """`lost` are the threads whose value another has overwritten, in the same instruction."""
+        return lost.any()
 
     def add(self, request, rows, type):
         """Atomic additions don't race with each other, so they are logged as loads."""
@@ -135,3 +139,11 @@ class Scratch(Memory):
         elif not written.take(index).view(np.uint8).all():
             raise Fault(f"a load of {self.name} memory that nothing wrote")
         return 0, self.bytes
+
+    def clash(self, request, index, lost):
+        """One warp's lanes may differ: with contraction, each rounds its copy of a total in its own way."""
+        if not lost.any():
+            return False
+        last_warp = np.zeros(index.max() + 1, request.warps.dtype)
+        last_warp[index] = request.warps
+        return (last_warp[index] != request.warps)[lost].any()
