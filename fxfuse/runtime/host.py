@@ -170,7 +170,10 @@ class _HostWriter(PythonPrinter):
             reused = storage.reuses and self.places[storage.reuses.value]
             self.places[call.result] = reused or self.in_arena(storage, call.result.dtype)
             kwargs[keyword] = call.result.view()
-        self.lines.append(f"{_pattern(call.result)} = {self.call(op, call.origin.op, call.args, kwargs)}")
+        result, text = call.result, self.call(op, call.origin.op, call.args, kwargs)
+        if isinstance(result, dict):  # as from a user's Triton kernel, by the names of what it wrote
+            result, text = list(result.values()), f"map({text}.__getitem__, {self.text(list(result))})"
+        self.lines.append(f"{_pattern(result)} = {text}")
         self.lines += [f"{name} = {source}" for name, source in call.symbol_bindings]
         for value in values_in(call.result):
             checked = op is call.target and (value in self.relied_on or call.exact_layout)
