@@ -16,7 +16,7 @@ from fxfuse.ir import symbolic
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.steps import Call, Origin, leaves, values_in
 from fxfuse.lower.choice import GENERATED
-from fxfuse.lower.nodes import is_view, tensors_of
+from fxfuse.lower.nodes import is_view, passes_memory_on, tensors_of
 from fxfuse.lower.scope import Scope
 
 aten = torch.ops.aten
@@ -72,8 +72,7 @@ def _note_sharing(node: fx.Node, value: Value, traced: Any, resolve: Callable[[A
 
 
 def _returns_its_operand(node: fx.Node) -> bool:
-    makes_view = schemas.launches_nothing(node.target) and not schemas.only_allocates(node.target)
-    return makes_view or is_view(node) or node.target is aten.copy_.default
+    return passes_memory_on(node) or is_view(node) or node.target is aten.copy_.default
 
 
 def _aliases_among(traced: Any, node: fx.Node) -> int:

@@ -14,7 +14,15 @@ from fxfuse._compat.custom_ops import is_custom
 from fxfuse.ir.steps import leaves
 from fxfuse.ir.symbolic import to_size
 from fxfuse.lower.choice import GENERATED
-from fxfuse.lower.nodes import base_of, has_plain_layout, is_view, nodes_in, producer, users_of
+from fxfuse.lower.nodes import (
+    base_of,
+    has_plain_layout,
+    is_view,
+    nodes_in,
+    passes_memory_on,
+    producer,
+    users_of,
+)
 
 aten = torch.ops.aten
 _SOURCE = {aten.clone.default: 0, aten._to_copy.default: 0, aten.copy.default: 1}  # its position
@@ -125,10 +133,8 @@ def _is_only_read(node: fx.Node, writes: Collection[fx.Node] = ()) -> bool:
     """Whether its users look at its elements, and neither keep it nor look past them."""
 
     def reads(user: fx.Node) -> bool:
-        keeps = schemas.launches_nothing(user.target) and not schemas.only_allocates(user.target)
-        return user in writes or (
-            schemas.is_aten(user.target) and not keeps and not schemas.is_mutable(user.target)
-        )
+        is_pure = schemas.is_aten(user.target) and not schemas.is_mutable(user.target)
+        return user in writes or (is_pure and not passes_memory_on(user))
 
     raw = any("as_strided" in schemas.name_of(user.target) for user in (*node.users, *users_of(node)))
     return not raw and all(map(reads, users_of(node)))

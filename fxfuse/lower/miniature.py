@@ -104,7 +104,7 @@ def _constant(value: Any) -> Constant:
 
 def stand_in(number: Any) -> Any:
     """For a dynamic number that isn't a size. A lowering declines it if another value may be an error."""
-    if (traced := symbolic.size_hint(number)) is not None:
+    if (traced := symbolic.traced_value(number)) is not None:
         return traced
     return {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}[type(number)]
 

@@ -39,6 +39,11 @@ def is_view(node: fx.Node) -> bool:
     return getattr(node.target, "overloadpacket", None) in _VIEWS
 
 
+def passes_memory_on(node: fx.Node) -> bool:
+    """By its schema. Unlike `is_view`, this includes the views that only eager can make."""
+    return schemas.launches_nothing(node.target) and not schemas.only_allocates(node.target)
+
+
 def base_of(node: fx.Node) -> fx.Node:
     while is_view(node):
         node = node.all_input_nodes[0]

@@ -13,7 +13,7 @@ from fxfuse._compat.modes import is_intercepted
 from fxfuse.frontend.contraction.operation import (
     Descriptor,
     Modes,
-    Operand,
+    NamedOperand,
     Operation,
     Request,
     check_tensor,
@@ -216,7 +216,7 @@ def _backend(operation: Operation, options: Options) -> Backend | None:
     )
 
 
-def _difference(operand: Operand, device: torch.device, tensor: Tensor) -> str | None:
+def _difference(operand: NamedOperand, device: torch.device, tensor: Tensor) -> str | None:
     if tensor.ndim != len(operand.modes):
         return f"it has rank {tensor.ndim}, for the modes {operand.modes}"
     for mode, size, planned in zip(operand.modes, tensor.shape, operand.shape):

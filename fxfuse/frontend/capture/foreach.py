@@ -19,7 +19,7 @@ from fxfuse.frontend.capture.parts import meta_for_parts, replace_results
 from fxfuse.ir.backend import Backend
 from fxfuse.ir.dtypes import HALVES, opmath
 from fxfuse.ir.steps import leaves
-from fxfuse.ir.symbolic import seen, stride_hints
+from fxfuse.ir.symbolic import hint, stride_hints
 from fxfuse.lower.choice import tensor_refusal
 from fxfuse.lower.elementwise import ELEMENTWISE, Context, devices
 
@@ -97,11 +97,11 @@ def _are_alike(arguments: dict[str, Any], results: list[Tensor]) -> bool:
 
 
 def _layout(x: Tensor) -> tuple[list[int], dict[int, int]]:
-    return list(map(seen, x.shape)), stride_hints(x)
+    return list(map(hint, x.shape)), stride_hints(x)
 
 
 def _is_dense(x: Tensor) -> bool:
-    dims = sorted((stride, seen(x.shape[dim])) for dim, stride in stride_hints(x).items())
+    dims = sorted((stride, hint(x.shape[dim])) for dim, stride in stride_hints(x).items())
     return all(stride == math.prod(size for _, size in dims[:at]) for at, (stride, _) in enumerate(dims))
 
 

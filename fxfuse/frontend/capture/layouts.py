@@ -10,9 +10,9 @@ from torch import Tensor, fx
 
 from fxfuse._compat.aot import memory_format_of
 from fxfuse.frontend.nodes import value_of
-from fxfuse.frontend.rewrite.canonicalize import Call, call_of
+from fxfuse.frontend.rewrite.canonicalize import TorchCall, call_of
 from fxfuse.ir.steps import leaves
-from fxfuse.ir.symbolic import seen
+from fxfuse.ir.symbolic import hint
 
 _BATCH_NORMS = "batch_norm", "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"
 
@@ -45,7 +45,7 @@ def _formatted(node: fx.Node, method: str, memory_format: torch.memory_format) -
     return made
 
 
-def _cpu_format(node: fx.Node, call: Call, traced: Tensor) -> torch.memory_format | None:
+def _cpu_format(node: fx.Node, call: TorchCall, traced: Tensor) -> torch.memory_format | None:
     if traced.device.type != "cpu":
         return None
     parent = node.args[0] if call.op == "getitem" and node.args[1] == 0 else None
@@ -62,8 +62,8 @@ def _cpu_format(node: fx.Node, call: Call, traced: Tensor) -> torch.memory_forma
     return torch.contiguous_format if call.op == "log_sigmoid" else None
 
 
-def _has_whole_turn(roll: Call, x: Tensor) -> bool:
+def _has_whole_turn(roll: TorchCall, x: Tensor) -> bool:
     """The CPU joins two slices for each dimension. An empty one makes the result contiguous."""
     form = roll.forms()[0]
     shifts, dims = (map(value_of, leaves([form.get(name, [])])) for name in ("shifts", "dims"))
-    return any(seen(shift) % max(seen(x.shape[dim]), 1) == 0 for shift, dim in zip(shifts, dims))
+    return any(hint(shift) % max(hint(x.shape[dim]), 1) == 0 for shift, dim in zip(shifts, dims))

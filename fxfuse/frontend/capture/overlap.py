@@ -14,7 +14,7 @@ from fxfuse._compat.storage import address_of, storage_of
 from fxfuse.frontend.nodes import value_of
 from fxfuse.ir.sizes import span
 from fxfuse.ir.steps import leaves
-from fxfuse.ir.symbolic import seen, symbols_in
+from fxfuse.ir.symbolic import hint, symbols_in
 
 _REAL = 0  # the address space of every tensor that has data, on any device
 REMEMBERED = 32  # sets of addresses that passed; an allocator hands out the same few again and again
@@ -67,9 +67,9 @@ def _meeting(
 
 
 def _extent(x: Tensor, position: int) -> _ByteRange:
-    storage, offset = storage_of(x), seen(x.storage_offset()) * x.itemsize
+    storage, offset = storage_of(x), hint(x.storage_offset()) * x.itemsize
     space, start = (_REAL, address_of(x)) if tensors.has_data(x) else (storage, offset)
-    length = span(list(map(seen, x.shape)), list(map(seen, x.stride()))) * x.itemsize
+    length = span(list(map(hint, x.shape)), list(map(hint, x.stride()))) * x.itemsize
     return _ByteRange(space, start, start + length, position, storage, offset)
 
 

@@ -14,9 +14,9 @@ from fxfuse._compat.storage import storage_of
 from fxfuse._compat.symbolic import Symbolic
 from fxfuse.frontend.capture.overlap import overlaps
 from fxfuse.frontend.nodes import all_nodes, run_node, tensors_given, tensors_in, value_of
-from fxfuse.frontend.rewrite.canonicalize import Call, call_of, has_tag, written_by
+from fxfuse.frontend.rewrite.canonicalize import TorchCall, call_of, has_tag, written_by
 from fxfuse.ir.steps import leaves
-from fxfuse.ir.symbolic import seen, stride_hints
+from fxfuse.ir.symbolic import hint, stride_hints
 from fxfuse.lower.miniature import stand_in
 
 
@@ -37,7 +37,7 @@ def may_reject_a_write(gm: fx.GraphModule) -> bool:
     return False
 
 
-def _drops_out_integers(node: fx.Node, call: Call) -> bool:
+def _drops_out_integers(node: fx.Node, call: TorchCall) -> bool:
     """Eager scales its noise in place, in the operand's dtype."""
     return "dropout" in call.op and not all(x.is_floating_point() for x in tensors_in(value_of(node))[:1])
 
@@ -46,7 +46,7 @@ def _is_elementwise(op: str) -> bool:
     return has_tag(op.removeprefix("_foreach_"), "pointwise") and not has_tag(op, "nondeterministic_seeded")
 
 
-def _reads_what_it_writes(node: fx.Node, call: Call, destination: Tensor) -> bool:
+def _reads_what_it_writes(node: fx.Node, call: TorchCall, destination: Tensor) -> bool:
     """As in `x[1:] += x[:-1]`. Eager looks only at dense tensors, and lets each element read itself."""
     given = leaves([call.args[1:] if call.inplace else call.args, {**call.kwargs, "self": None, "out": None}])
     sources = tensors_in(list(map(value_of, given)))
@@ -63,7 +63,7 @@ def _reads_what_it_writes(node: fx.Node, call: Call, destination: Tensor) -> boo
             return False  # a tensor that holds the position
 
     def place(x: Tensor) -> Any:
-        return seen(x.storage_offset()), seen(x.numel()), list(stride_hints(x).values())
+        return hint(x.storage_offset()), hint(x.numel()), list(stride_hints(x).values())
 
     others = [x for x in sources if not (copies and place(x) == place(destination))]
     dense = list(filter(compat.is_dense, others))
@@ -82,7 +82,7 @@ def _changes_dtype(node: fx.Node, written: list[Tensor]) -> bool:
     return any(a.dtype != b.dtype for a, b in zip(natural, written))
 
 
-def _cannot_cast(node: fx.Node, call: Call, written: list[Tensor]) -> bool:
+def _cannot_cast(node: fx.Node, call: TorchCall, written: list[Tensor]) -> bool:
     """As in `integers *= 0.5`. Eager itself is asked, on one element."""
     given = leaves(fx.node.map_arg((node.args, node.kwargs), value_of))
     is_complex = any(x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex) for x in given)

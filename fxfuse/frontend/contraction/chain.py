@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.frontend.contraction.operation import Mode, Operand
+from fxfuse.frontend.contraction.operation import Mode, NamedOperand
 
 
 class Chain:
@@ -83,7 +83,7 @@ class Chain:
         self.modes, self.dtype = list(out), dtype
 
 
-def opened(operand: Operand) -> Chain:
+def opened(operand: NamedOperand) -> Chain:
     """The operand with no mode of extent 1, whose stride says nothing, and with its diagonals taken."""
     ones = [dim for dim, size in enumerate(operand.shape) if size == 1]
     chain = Chain([mode for dim, mode in enumerate(operand.modes) if dim not in ones], operand.dtype)

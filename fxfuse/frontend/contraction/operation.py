@@ -36,7 +36,7 @@ class Descriptor(NamedTuple):
         )
 
 
-class Operand(NamedTuple):
+class NamedOperand(NamedTuple):
     """A descriptor that has been checked, and the name of its argument."""
 
     name: str
@@ -44,6 +44,9 @@ class Operand(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     modes: tuple[Mode, ...]
+
+
+Operand = NamedOperand
 
 
 class Request(NamedTuple):
@@ -61,8 +64,8 @@ class Request(NamedTuple):
 
 class Operation(NamedTuple):
     kind: str
-    operands: tuple[Operand, ...]
-    addend: Operand | None
+    operands: tuple[NamedOperand, ...]
+    addend: NamedOperand | None
     out: tuple[Mode, ...]
     ops: tuple[str, ...]
     extents: dict[Mode, int]
@@ -70,7 +73,7 @@ class Operation(NamedTuple):
     out_dtype: torch.dtype
     device: torch.device
 
-    def inputs(self) -> tuple[Operand, ...]:
+    def inputs(self) -> tuple[NamedOperand, ...]:
         return self.operands if self.addend is None else (*self.operands, self.addend)
 
     def terms(self) -> int:
@@ -172,7 +175,7 @@ def _axes(axes: Any, rank: int) -> tuple[Mode, ...]:
     return tuple(found)
 
 
-def _operand(name: str, given: Descriptor, modes: Any) -> Operand:
+def _operand(name: str, given: Descriptor, modes: Any) -> NamedOperand:
     owner, shape = f"operand {name}", tuple(given.shape)
     modes = _modes(owner, range(len(shape)) if modes is None else modes)
     if len(modes) != len(shape):
@@ -189,7 +192,7 @@ def _operand(name: str, given: Descriptor, modes: Any) -> Operand:
         span = span + (hint(size) - 1) * hint(stride)
         if span * given.dtype.itemsize > LARGEST or hint(stride) > LARGEST:
             raise ValueError(f"{owner} overflows 64-bit sizes at mode {mode!r}, whose stride is {stride}")
-    return Operand(name, shape, strides, given.dtype, modes)
+    return NamedOperand(name, shape, strides, given.dtype, modes)
 
 
 def _counts(owner: str, what: str, modes: tuple[Mode, ...], numbers: Sequence[Any]) -> tuple[Any, ...]:
@@ -209,7 +212,7 @@ def _check_size(owner: str, modes: Sequence[Mode], shape: Sequence[int], dtype: 
             raise ValueError(f"{owner} overflows 64-bit sizes at mode {mode!r}, whose extent is {size}")
 
 
-def _extents(operands: Sequence[Operand]) -> dict[Mode, int]:
+def _extents(operands: Sequence[NamedOperand]) -> dict[Mode, int]:
     extents: dict[Mode, int] = {}
     owners: dict[Mode, str] = {}
     for each in operands:
@@ -231,7 +234,7 @@ def _promoted(dtypes: Sequence[torch.dtype]) -> torch.dtype:
     return result
 
 
-def _result_type(operands: Sequence[Operand]) -> torch.dtype:
+def _result_type(operands: Sequence[NamedOperand]) -> torch.dtype:
     """As `torch.result_type`: a scalar counts only if it is a higher kind of number than the rest."""
     ranked = [each.dtype for each in operands if each.modes]
     scalars = [each.dtype for each in operands if not each.modes]
@@ -243,7 +246,7 @@ def _result_type(operands: Sequence[Operand]) -> torch.dtype:
     return _promoted([dtype, scalar]) if category(scalar) > category(dtype) else dtype
 
 
-def _dtypes(request: Request, operands: Sequence[Operand]) -> tuple[torch.dtype, torch.dtype]:
+def _dtypes(request: Request, operands: Sequence[NamedOperand]) -> tuple[torch.dtype, torch.dtype]:
     for keyword, dtype in (("compute_dtype", request.compute_dtype), ("out_dtype", request.out_dtype)):
         if dtype is not None and not isinstance(dtype, torch.dtype):
             raise ValueError(f"{keyword} must be a torch.dtype, not {dtype!r}")

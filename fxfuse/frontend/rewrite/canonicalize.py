@@ -74,7 +74,7 @@ def kind_of(arg: Any) -> str:
 
 
 @dataclass(slots=True)
-class Call:
+class TorchCall:
     """`op` is an ATen name such as "add", or `namespace::name` for a custom op."""
 
     op: str
@@ -105,17 +105,20 @@ class Call:
         return [*first, *(value for name, value in form.items() if name in names or isinstance(name, int))]
 
 
-def call_of(node: fx.Node) -> Call | None:
+Call = TorchCall
+
+
+def call_of(node: fx.Node) -> TorchCall | None:
     return spell(node.op, node.target, node.args, node.kwargs)
 
 
-def written_by(node: fx.Node, call: Call | None = None) -> list[fx.Node]:
+def written_by(node: fx.Node, call: TorchCall | None = None) -> list[fx.Node]:
     """The operands that it may write to."""
     call = call or call_of(node)
     return nodes_in(arguments) if call and any(arguments := call.written()) else []
 
 
-def spell(how: str, target: Any, args: tuple, kwargs: dict[str, Any]) -> Call | None:
+def spell(how: str, target: Any, args: tuple, kwargs: dict[str, Any]) -> TorchCall | None:
     """The standard form of an FX node's call, or None if it is no torch op."""
     if target is getattr:
         how, target, args = "call_method", args[1], args[:1]
@@ -148,7 +151,7 @@ def spell(how: str, target: Any, args: tuple, kwargs: dict[str, Any]) -> Call | 
         args = (args[1], args[0], *args[2:])
     elif op in ("gt", "ge") and len(args) == 2 and not inplace:
         op, args = op.replace("g", "l"), args[::-1]
-    return Call(op, args, kwargs, inplace, rank)
+    return TorchCall(op, args, kwargs, inplace, rank)
 
 
 def keyword(op: str, name: str) -> str:

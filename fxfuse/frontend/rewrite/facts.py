@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from fxfuse._compat import rewriting as compat
 from fxfuse._compat.storage import storage_of
 from fxfuse.frontend.nodes import tensors_given, tensors_in, value_of
-from fxfuse.frontend.rewrite.canonicalize import Call, call_of, has_tag, written_by
+from fxfuse.frontend.rewrite.canonicalize import TorchCall, call_of, has_tag, written_by
 
 SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _KEPT = "fxfuse_kept"  # in the meta of a node that was replaced, and stays only for its gradient
@@ -104,7 +104,7 @@ class Storage:
 
 @dataclass(slots=True)
 class Info:
-    call: Call | None
+    call: TorchCall | None
     kind: Kind
     region: Region
     storages: list[Storage]
@@ -278,7 +278,7 @@ class Facts:
     def _operands(self, node: fx.Node) -> list[Storage]:
         return [storage for each in node.all_input_nodes for storage in self.storages(each)]
 
-    def _is_private(self, node: fx.Node, call: Call, region: Region) -> bool:
+    def _is_private(self, node: fx.Node, call: TorchCall, region: Region) -> bool:
         """Whether nothing can tell an in-place op from its out-of-place form."""
         result = value_of(node)
         elementwise = has_tag(call.op, "pointwise") and call.op not in _TESTS
@@ -293,7 +293,7 @@ class Facts:
             and not self._draws(node, call)
         )
 
-    def _draws(self, node: fx.Node, call: Call) -> bool:
+    def _draws(self, node: fx.Node, call: TorchCall) -> bool:
         if not _may_draw(call.op):
             return False
         form = self.forms(node)[0]

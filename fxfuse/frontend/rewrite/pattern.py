@@ -10,7 +10,7 @@ from typing import Any
 from torch import fx
 
 from fxfuse.frontend.nodes import run_node
-from fxfuse.frontend.rewrite.canonicalize import ARITHMETIC, COMMUTATIVE, Call, call_of, kind_of
+from fxfuse.frontend.rewrite.canonicalize import ARITHMETIC, COMMUTATIVE, TorchCall, call_of, kind_of
 
 _METADATA = {"dtype", "device", "shape", "ndim", "size", "dim", "numel"}
 
@@ -35,7 +35,7 @@ class Pattern:
                 graph.erase_node(node)
         self.variables: list[str] = [str(node.target) for node in graph.find_nodes(op="placeholder")]
         self.derived: set[fx.Node] = set()  # such as `x.dtype`: worked out once the rest has matched
-        self.calls: dict[fx.Node, Call] = {}
+        self.calls: dict[fx.Node, TorchCall] = {}
         for node in graph.nodes:
             if node.op == "placeholder":
                 continue
@@ -62,7 +62,7 @@ class Pattern:
     def forms(self) -> dict[fx.Node, list[dict[Any, Any]]]:
         return {node: self._forms(call) for node, call in self.calls.items()}
 
-    def _forms(self, call: Call) -> list[dict[Any, Any]]:
+    def _forms(self, call: TorchCall) -> list[dict[Any, Any]]:
         """Every way to name a call's arguments, with its operands in either order where that is the same."""
         forms = call.forms(lambda arg: "any" if isinstance(arg, fx.Node) else kind_of(arg))
         swap = ("dim0", "dim1") if call.op == "transpose" else ("self", "other")

@@ -47,7 +47,7 @@ class _Replayed:
         self.recordings: dict[Any, Recording] = {}
         self.seen: deque[Any] = deque(maxlen=4 * MOST_RECORDINGS)  # keys of the last unrecorded calls
         self.pools: dict[int, _Pool] = {}
-        self.held = 0  # bytes
+        self.reserved = 0  # bytes
         self.open = True  # to more recordings
         self.lock = threading.Lock()  # threads on one stream must not interleave their copies and replays
         self.roles: dict[str, list[int]] | None = None
@@ -109,11 +109,11 @@ class _Replayed:
         except Exception as reason:
             return self._close(reason)
         self.pools[key[0]] = pool
-        self.held += max(0, torch.cuda.memory_reserved(self.device) - before)
-        log.debug("recorded CUDA graph %d; they hold %d bytes", len(self.recordings), self.held)
+        self.reserved += max(0, torch.cuda.memory_reserved(self.device) - before)
+        log.debug("recorded CUDA graph %d; they hold %d bytes", len(self.recordings), self.reserved)
         most = MOST_MEMORY * torch.cuda.get_device_properties(self.device).total_memory
-        if len(self.recordings) >= MOST_RECORDINGS or self.held > most:
-            self._close(f"it has {len(self.recordings)} already, which hold {self.held >> 20} MiB")
+        if len(self.recordings) >= MOST_RECORDINGS or self.reserved > most:
+            self._close(f"it has {len(self.recordings)} already, which hold {self.reserved >> 20} MiB")
 
     def _close(self, reason: object) -> None:
         self.open = False
