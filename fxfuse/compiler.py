@@ -13,7 +13,6 @@ from torch import fx
 
 from fxfuse._compat import aot
 from fxfuse._compat.aot_cache import Deferred, caching
-from fxfuse._compat.tensors import allowing_subclasses
 from fxfuse.collection import without_collection
 from fxfuse.frontend.capture import capture
 from fxfuse.frontend.capture.cleanup import clean_up
@@ -73,7 +72,7 @@ class Compiler:
             return gm.forward
         for graph in first:
             graph.start()
-        return guarded(allowing_subclasses(inputs, compiled))
+        return guarded(compiled)
 
     def rehearse(self, gm: fx.GraphModule, inputs: Sequence[Any], study: aot.Compiler) -> list[str]:
         """Show `study` the ATen graphs that CUDA would get, and build nothing. Gives the rules that fired."""
