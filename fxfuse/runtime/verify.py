@@ -19,7 +19,8 @@ from fxfuse.ir.launches import Launch
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import span
 from fxfuse.ir.steps import Call, leaves
-from fxfuse.lower.choice import GENERATED, is_view, tensors_of
+from fxfuse.lower.choice import GENERATED
+from fxfuse.lower.nodes import is_view, tensors_of
 from fxfuse.lower.table import LOWERINGS
 from fxfuse.numerics.accuracy import Fault, value_fault
 from fxfuse.numerics.reference import in_float64

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse._compat.rewriting_triton import triton_launches
+from fxfuse._compat.rewriting import triton_launches
 from fxfuse.ir.backend import Backend
 
 _library = torch.library.Library("fxfuse", "FRAGMENT")

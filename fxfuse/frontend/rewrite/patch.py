@@ -11,12 +11,12 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fxfuse._compat import rewriting as compat
-from fxfuse._compat.rewriting_triton import triton_launches
 from fxfuse._compat.storage import storage_of
+from fxfuse.frontend.nodes import tensors_in, value_of
 from fxfuse.frontend.rewrite import ops
-from fxfuse.frontend.rewrite.canonicalize import has_tag
+from fxfuse.frontend.rewrite.canonicalize import call_of, has_tag
 from fxfuse.frontend.rewrite.definitions import Rule
-from fxfuse.frontend.rewrite.facts import Facts, Kind, call_of, tensors_in, value_of
+from fxfuse.frontend.rewrite.facts import Facts, Kind
 from fxfuse.frontend.rewrite.guards import Miss, NoGradient, describe
 from fxfuse.frontend.rewrite.match import Match
 from fxfuse.frontend.rewrite.record import Recorder
@@ -117,7 +117,7 @@ class Patch:
 
     def _record(self) -> None:
         recorder = Recorder(self.facts.graph, self.inputs)
-        with recorder, triton_launches(self._note_launch):
+        with recorder, compat.triton_launches(self._note_launch):
             detached = {node: _detach(value_of(node)) for node in self.inputs} if self.keeps else {}
             new = self.rule.replacement(**self.match.values(lambda node: detached.get(node, value_of(node))))
         if not isinstance(new, Tensor):

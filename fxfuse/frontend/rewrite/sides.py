@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse.frontend.rewrite.facts import tensors_in
+from fxfuse.frontend.nodes import tensors_in
 from fxfuse.frontend.rewrite.guards import Miss
 from fxfuse.frontend.rewrite.standard import Standard
 from fxfuse.numerics.accuracy import Fault, Place, Reference, dropped_rounding, sum_fault, value_fault

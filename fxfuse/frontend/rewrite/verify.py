@@ -12,13 +12,13 @@ from torch import Tensor, fx
 
 from fxfuse._compat.rewriting import MODE_CHANGES
 from fxfuse.errors import VerifyError
+from fxfuse.frontend.nodes import run_node, tensors_in
 from fxfuse.frontend.rewrite.definitions import Pass
-from fxfuse.frontend.rewrite.facts import Facts, Kind, tensors_in
+from fxfuse.frontend.rewrite.facts import Facts, Kind
 from fxfuse.frontend.rewrite.patch import Patch
-from fxfuse.frontend.rewrite.pattern import run_node
 from fxfuse.frontend.rewrite.sides import fault, same_draws
 from fxfuse.frontend.rewrite.standard import Standard, standard_for
-from fxfuse.ir.symbolic import size_hint
+from fxfuse.ir.symbolic import traced_value
 from fxfuse.numerics.accuracy import Fault, value_fault
 
 
@@ -108,5 +108,5 @@ class RewriteVerifier:
 
 def _concrete(value: Any) -> Any:
     if isinstance(value, torch.SymInt):
-        return size_hint(value)
+        return traced_value(value)
     return value.detach() if isinstance(value, Tensor) else value

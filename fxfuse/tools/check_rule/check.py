@@ -15,9 +15,10 @@ from fxfuse._compat.rewriting import faking, to_fake
 from fxfuse.backends.choice import backend_for
 from fxfuse.backends.triton.backend import TritonBackend
 from fxfuse.backends.triton.interpreter.user_kernels import interpret
+from fxfuse.frontend.nodes import tensors_in
 from fxfuse.frontend.rewrite.canonicalize import has_tag
 from fxfuse.frontend.rewrite.definitions import Rule
-from fxfuse.frontend.rewrite.facts import Facts, Region, tensors_in
+from fxfuse.frontend.rewrite.facts import Facts, Region
 from fxfuse.frontend.rewrite.guards import Miss, NoGradient, describe
 from fxfuse.frontend.rewrite.match import Matcher
 from fxfuse.frontend.rewrite.ops import interpreting

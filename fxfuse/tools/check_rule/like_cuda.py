@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxfuse.frontend.rewrite.canonicalize import Call, kind_of, spell
+from fxfuse.frontend.rewrite.canonicalize import TorchCall, kind_of, spell
 from fxfuse.frontend.rewrite.record import as_node
 from fxfuse.ir.dtypes import HALVES
 
@@ -47,7 +47,7 @@ class LikeCuda(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _in_cublas(call: Call) -> Tensor | None:
+def _in_cublas(call: TorchCall) -> Tensor | None:
     """It can give a half-precision product's float32 sums, and adds an addend only to finished sums."""
     if call.op == "matmul" and "out_dtype" in call.kwargs:
         a, b = call.args
