@@ -132,7 +132,7 @@ class Program:
     lines: list = field(default_factory=list)
     returned: list = field(default_factory=list)
     unused: list = field(default_factory=list)  # positions of results that get no gradient
-    refused: bool = False  # eager raises an error at its last line
+    refused: bool = False  # the CPU's eager raises an error at its last line
 
     @property
     def source(self):

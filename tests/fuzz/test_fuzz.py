@@ -49,11 +49,14 @@ def compare(program, device, **keywords):
     compiled = torch.compile(program.function(), fullgraph=True, dynamic=len(program.shapes) > 1, **keywords)
     tolerance = {"rtol": 1e-7, "atol": 1e-7} if program.smooth else {"rtol": 0, "atol": 0}
     for shape in program.shapes:
-        if program.refused:
+        try:
+            want = observe(eager, program, shape, device)
+        except EAGERS_ERRORS:
+            if not program.refused:
+                raise
             with pytest.raises(EAGERS_ERRORS):
                 observe(compiled, program, shape, device)
             continue
-        want = observe(eager, program, shape, device)
         assert_same(observe(compiled, program, shape, device), want, **tolerance)
         if want["gradient"] and keywords.get("options", {}).get("numerics") != "fast":
             refilled = observe(eager, program, shape, device, refill=True)
