@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxfuse._compat.aten import named_arguments
-from fxfuse._compat.eager import size_parameters
+from fxfuse._compat.aten import named_arguments, size_parameters
 from fxfuse.ir import symbolic
 from fxfuse.ir.sizes import Size, Symbol, evaluate, symbols_of
 

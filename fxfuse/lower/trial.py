@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from fxfuse._compat.aten import is_random
-from fxfuse._compat.eager import bare_kernels
+from fxfuse._compat.storage import bare_kernels
 from fxfuse.ir.backend import Backend
 from fxfuse.lower.elementwise import ELEMENTWISE
 from fxfuse.lower.miniature import Constant, Extent, Signature, TensorSpec, miniature

@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from fxfuse import __version__, cache
-from fxfuse._compat.aot_cache import is_op
+from fxfuse._compat.aten import is_op
 from fxfuse._compat.storage import real_tensors
 from fxfuse.ir import index
 from fxfuse.ir.expr import Expr

@@ -12,11 +12,12 @@ from typing import Any
 
 from torch import fx
 
+from fxfuse._compat.aot import never_dead
 from fxfuse._compat.custom_ops import (
     TRITON_LAUNCH,
+    called_op,
     is_users,
     may_return_operand,
-    never_dead,
     written_by_kernel,
 )
 from fxfuse._compat.rewriting import is_plain
@@ -102,7 +103,8 @@ class _Reachable:
 
 
 def keeping_unused_calls(gm: fx.GraphModule) -> AbstractContextManager[None]:
-    return never_dead({node.target for node in gm.graph.nodes if not node.users and is_users(node.target)})
+    unused = {called_op(node) for node in gm.graph.nodes if not node.users and is_users(node.target)}
+    return never_dead(lambda node: called_op(node) in unused)
 
 
 def overwrites_its_operand(gm: fx.GraphModule) -> bool:

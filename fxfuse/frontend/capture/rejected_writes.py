@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat import rewriting as compat
-from fxfuse._compat.eager import bare_kernels
-from fxfuse._compat.storage import storage_of
+from fxfuse._compat.storage import bare_kernels, storage_of
 from fxfuse._compat.symbolic import Symbolic
 from fxfuse.frontend.capture.overlap import overlaps
 from fxfuse.frontend.nodes import all_nodes, run_node, tensors_given, tensors_in, value_of

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxfuse._compat.retrace import ENDS_PARTS_WITH_FMA, is_fma, retrace_with
+from fxfuse._compat.aten import is_fma
+from fxfuse._compat.frames import ENDS_PARTS_WITH_FMA, retrace_with
 from fxfuse.frontend.capture.tensor_scalars import FORMS
 from fxfuse.frontend.nodes import graph_modules, is_tensor, value_of
 

@@ -105,9 +105,6 @@ class TorchCall:
         return [*first, *(value for name, value in form.items() if name in names or isinstance(name, int))]
 
 
-Call = TorchCall
-
-
 def call_of(node: fx.Node) -> TorchCall | None:
     return spell(node.op, node.target, node.args, node.kwargs)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import fx
 
-from fxfuse._compat.eager import CallLog
 from fxfuse._compat.rewriting import faking
+from fxfuse._compat.storage import Watch
 from fxfuse.frontend.nodes import run_node, tensors_in, value_of
 from fxfuse.frontend.rewrite.facts import Facts, Kind
 from fxfuse.ir.backend import Backend
@@ -35,10 +36,15 @@ def first_error(nodes: Iterable[fx.Node], facts: Facts, backend: Backend) -> str
         device = results[0].device
         if not (can_ask(backend) if backend.fuses_on(device) else device.type == "cpu"):
             continue
-        with facts.info[node].region.entered(), faking(results[0]), CallLog() as log:
-            run_node(node, value_of)
-        for op, args, kwargs in log.calls:
+        for op, args, kwargs in _aten_calls(node, facts, results[0]):
             is_tried = op in ELEMENTWISE or op in LOWERINGS or op.overloadpacket in _TRIED
             if is_tried and (error := traced_error(op, args, kwargs, device)):
                 return error
     return None
+
+
+def _aten_calls(node: fx.Node, facts: Facts, like: Any) -> list[tuple[Any, ...]]:
+    calls = []
+    with facts.info[node].region.entered(), faking(like), Watch(lambda *call: calls.append(call)):
+        run_node(node, value_of)
+    return calls

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse._compat.cuda_graphs import Watch, borrowed, capture, copy_all
+from fxfuse._compat.cuda import borrowed, capture, copy_all
 from fxfuse._compat.rewriting import is_dense
-from fxfuse._compat.storage import tree_leaves, view_base
+from fxfuse._compat.storage import Watch, tree_leaves, view_base
 from fxfuse.backends.triton.launch.cuda import empty_strided, view
 from fxfuse.ir.backend import Boxed
 from fxfuse.ir.sizes import span

@@ -14,13 +14,13 @@ from types import MethodType
 from typing import Any
 
 from fxfuse._compat import cuda as bindings
+from fxfuse._compat.bindings import view
 from fxfuse._compat.cuda import (
     current_device,
     current_stream,
     empty_strided,
     restore_device,
     set_device,
-    view,
 )
 from fxfuse.backends.triton.build import Binary
 from fxfuse.backends.triton.launch import driver
