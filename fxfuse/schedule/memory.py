@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ from fxfuse.schedule.arena import place
 from fxfuse.schedule.program import Allocation, Program
 
 _ACCUMULATING = torch.ops.aten.addmm.default, torch.ops.aten.baddbmm.default  # else they first copy the sum
-LONGEST_WAIT = 16  # commands for which a dead buffer is kept, to save the next one a call to the allocator
+LONGEST_WAIT = 16  # commands that a dead buffer is kept for, to save a call to the allocator: a judgement
 
 
 def plan_memory(graph: Graph, commands: Sequence[Command], mode: str) -> Program:
@@ -33,9 +33,8 @@ def plan_memory(graph: Graph, commands: Sequence[Command], mode: str) -> Program
         }
         spare = private | (unshared & saved)
         for position, command in enumerate(commands):
-            _overwrite_operands(
-                position, command, storages, spare if isinstance(command, Launch) else private, destinations
-            )
+            allowed = spare if isinstance(command, Launch) else private
+            _overwrite_operands(position, command, storages, allowed, destinations)
         if mode == "arena":
             arena = _fill_arena(commands, storages, private, destinations)
         else:
@@ -71,12 +70,8 @@ def _with_bases(values: Sequence[Value]) -> list[Value]:
 def _unshared(commands: Sequence[Command], storages: dict[Value, Allocation]) -> set[Value]:
     """Buffers that the program neither returns nor lets anything else hold."""
     shared = {alias.storage for value in storages for alias in value.aliases}
-    shared |= {
-        v.storage
-        for command in commands
-        if isinstance(command, Call) and not command.trusted
-        for v in command.reads
-    }
+    untrusted = [command for command in commands if isinstance(command, Call) and not command.trusted]
+    shared |= {value.storage for call in untrusted for value in call.reads}
     return {v for v in storages.keys() - shared if isinstance(v, Buffer) and storages[v].last < len(commands)}
 
 
@@ -92,11 +87,8 @@ def _overwrite_operands(
     private: set[Value],
     destinations: dict[Call, Any],
 ) -> None:
-    dying = {
-        v
-        for v in command.reads
-        if v.storage in private and storages[v.storage].first < position == storages[v.storage].last
-    }
+    operands = {value: storages[value.storage] for value in command.reads if value.storage in private}
+    dying = {value for value, memory in operands.items() if memory.first < position == memory.last}
     dying -= {old for value in command.writes for old in dying if old.storage is value.storage}
     if not dying:
         return
@@ -138,12 +130,10 @@ def _call_pairs(call: Call) -> Iterator[tuple[Buffer, Buffer]]:
     elementwise = bindings.is_elementwise(call.target)
     if isinstance(result, Buffer) and result.owned and (elementwise or call.target in _ACCUMULATING):
         for view in views if elementwise else views[:1]:
-            others = [
-                other for other in views[not elementwise :] if other.buffer.storage is view.buffer.storage
-            ]
-            if replace(view, buffer=result).is_whole and all(
-                elementwise and other == view for other in others
-            ):
+            rest = views if elementwise else views[1:]
+            overlapping = [other for other in rest if other.buffer.storage is view.buffer.storage]
+            in_step = all(elementwise and other == view for other in overlapping)
+            if in_step and replace(view, buffer=result).is_whole:
                 yield result, view.buffer
 
 
@@ -165,17 +155,14 @@ def _recycle(
 ) -> None:
     """Hand a dead buffer to a later one of its size, wherever keeping it doesn't raise the peak."""
     peak = max(in_use)
-    spoken_for = {each.reuses.value for each in storages.values() if each.reuses}
+    unclaimed = private - {each.reuses.value for each in storages.values() if each.reuses}
     dead = defaultdict(list)
-    ending = iter(
-        sorted((each for each in storages.values() if each.value in private), key=lambda each: each.last)
-    )
-    upcoming = next(ending, None)
+    recyclable = (each for each in storages.values() if each.value in unclaimed)
+    ending = deque(sorted(recyclable, key=lambda each: each.last))
     for new in storages.values():  # in the order of their first commands
-        while upcoming and upcoming.last < new.first:
-            if upcoming.value not in spoken_for:
-                dead[_kind(upcoming.value)].append(upcoming)
-            upcoming = next(ending, None)
+        while ending and ending[0].last < new.first:
+            old = ending.popleft()
+            dead[_kind(old.value)].append(old)
         allocated = isinstance(new.value, Buffer) and new.value.source == "kernel" and not new.reuses
         if allocated and (spare := dead[_kind(new.value)]):
             waiting = range(spare[-1].last + 1, new.first)

@@ -18,18 +18,18 @@ from fxfuse._compat import aten as schemas
 from fxfuse._compat import joint
 from fxfuse.frontend.capture.exposure import Limits
 from fxfuse.ir import symbolic
+from fxfuse.ir.hardware import DEFAULT_HARDWARE, Hardware
 from fxfuse.ir.sizes import span
 from fxfuse.lower.choice import base_of, is_plain, is_view, tensors_of, users_of
 from fxfuse.lower.table import LOWERINGS
 
-# Costs for each byte, against 100 for a read or a write.
-ACCESS = 100
-HELD = 20  # in memory until the backward; it breaks ties toward less memory
-RECOMPUTED = 2  # for each element and op: most of an instruction's time hides under the traffic
+# Costs are whole numbers, for an exact cut. Those that aren't the hardware's are judgement.
+ACCESS = 100  # for each byte that is read or written
+KEPT = 20  # for each byte in memory until the backward; it breaks ties toward less memory
 NORMALIZING = 8  # ops: more than a softmax or a norm takes for each element, given its row's statistics
 UNWANTED = 1 << 80  # saving what the user checkpointed
 UNSAVABLE = 1 << 100
-LITTLE, WORTH_A_KERNEL = 16, 1 << 20  # how many times larger than its sources a value is, and its bytes
+GROWTH, LARGE = 16, 1 << 20  # a value so many times its sources, and of so many bytes, is written again
 
 
 def choose_saved(
@@ -38,9 +38,10 @@ def choose_saved(
     backward: set[fx.Node],
     eager: Collection[fx.Node],
     limits: Limits,
+    hardware: Hardware = DEFAULT_HARDWARE,
 ) -> list[fx.Node]:
     """The outputs need the `forward` nodes. The `backward` ones are gradients, or need one."""
-    cut = _Cut(graph, forward, backward, eager, limits)
+    cut = _Cut(graph, forward, backward, eager, limits, op_cost=round(hardware.op_bytes * ACCESS))
     saved, recomputed = cut.solve()
     # A value that an eager call reads is saved, but a kernel may still do better to recompute it.
     in_backward = recomputed | cut.late
@@ -74,21 +75,19 @@ def can_copy(node: fx.Node) -> bool:
     return all(map(is_plain, tensors_of(node))) and not _is_addressed_directly(node)
 
 
-def _copying_cost(node: fx.Node, is_reduced: bool) -> int:
+def _copying_cost(node: fx.Node, is_reduced: bool, op_cost: int) -> int:
     if not can_copy(node):
         return UNWANTED
     (traced,) = tensors_of(node)
     sizes, strides = (list(map(symbolic.seen, each)) for each in (traced.shape, traced.stride()))
-    cost = _nbytes(node) * 2 * ACCESS + span(sizes, strides) * traced.dtype.itemsize * HELD
+    cost = _nbytes(node) * 2 * ACCESS + span(sizes, strides) * traced.dtype.itemsize * KEPT
     # A tie goes to the computed value, unless a long row would have to be read a second time to store it.
-    return cost - math.prod(sizes) * NORMALIZING * RECOMPUTED if is_reduced else cost + 1
+    return cost - math.prod(sizes) * NORMALIZING * op_cost if is_reduced else cost + 1
 
 
 def _is_addressed_directly(node: fx.Node) -> bool:
-    views = filter(is_view, node.users)
-    return any("as_strided" in schemas.name_of(user.target) for user in node.users) or any(
-        map(_is_addressed_directly, views)
-    )
+    directly = any("as_strided" in schemas.name_of(user.target) for user in node.users)
+    return directly or any(map(_is_addressed_directly, filter(is_view, node.users)))
 
 
 def _is_checkpointed(node: fx.Node) -> bool:
@@ -103,8 +102,10 @@ class _Cut:
         backward: set[fx.Node],
         eager: Collection[fx.Node],
         limits: Limits,
+        op_cost: int,  # of recomputing one element with one op
     ) -> None:
         self.graph, self.forward, self.eager, self.limits = graph, forward, eager, limits
+        self.op_cost = op_cost
         self.late: set[fx.Node] = set()  # these can only run in the backward
         self.depth: dict[fx.Node, int] = {}  # eager calls on the longest path to each node
         for node in graph.nodes:
@@ -118,17 +119,10 @@ class _Cut:
         writes = [node for node in forward if schemas.is_mutable(node.target)]
         self.overwritten = schemas.written_placeholders(graph) | {node.args[0] for node in writes}
         wanted = [each for node in graph.nodes if node in self.late for each in node.all_input_nodes]
-        self.needed = [
-            node
-            for node in dict.fromkeys([*wanted, *(n for n in graph.nodes if n in backward)])
-            if node not in self.late and node.op != "output"
-        ]
-        operands = (
-            base_of(each)
-            for node in self.late
-            if node in eager and tensors_of(node)
-            for each in node.all_input_nodes
-        )
+        wanted += [node for node in graph.nodes if node in backward]
+        self.needed = [n for n in dict.fromkeys(wanted) if n not in self.late and n.op != "output"]
+        late_calls = [node for node in self.late if node in eager and tensors_of(node)]
+        operands = (base_of(each) for call in late_calls for each in call.all_input_nodes)
         self.read_by_eager = {
             node
             for node in operands
@@ -136,12 +130,12 @@ class _Cut:
         } - self.made_from_little()
 
     def made_from_little(self) -> set[fx.Node]:
-        """Large values, such as attention's mask, that are better written again than held."""
+        """Large values, such as attention's mask, that are better written again than saved."""
         sources: dict[fx.Node, int] = {}
         for node in self.graph.nodes:
             fused = node in self.forward and self.is_cheap(node)
             sources[node] = sum(map(sources.__getitem__, node.all_input_nodes)) if fused else _nbytes(node)
-        return {node for node in self.forward if _nbytes(node) >= max(sources[node] * LITTLE, WORTH_A_KERNEL)}
+        return {node for node in self.forward if _nbytes(node) >= max(sources[node] * GROWTH, LARGE)}
 
     def is_fused(self, node: fx.Node) -> bool:
         source = node.all_input_nodes[0] if node.target is operator.getitem else node
@@ -149,8 +143,8 @@ class _Cut:
 
     def can_save(self, node: fx.Node) -> bool:
         traced = node.meta.get("val")
-        held = not isinstance(traced, list | tuple) and node.op != "get_attr" and node not in self.overwritten
-        return held and (joint.must_save(node) or not is_view(node))
+        is_value = not isinstance(traced, list | tuple) and node.op != "get_attr"
+        return is_value and node not in self.overwritten and (joint.must_save(node) or not is_view(node))
 
     def is_shared_widely(self, node: fx.Node) -> bool:
         """Kernels on both sides of an eager call use it: it is stored, and recomputing would reach far."""
@@ -191,31 +185,22 @@ class _Cut:
         if _is_checkpointed(node):
             return UNWANTED + _nbytes(node)
         if node in self.limits.only_as_copies:
-            return _copying_cost(node, self.feeds_a_reduction(node))
+            return _copying_cost(node, self.feeds_a_reduction(node), self.op_cost)
         users = [user for user in users_of(node) if user in self.forward or user.op == "output"]
-        kept = (
-            node.op == "placeholder"
-            or node in self.read_by_eager
-            or any(user.op == "output" for user in users)
-        )
-        stored = (
-            kept
-            or not self.is_fused(node)
-            or any(user in self.eager for user in users)
-            or self.is_shared_widely(node)
-        )
-        return _nbytes(node) * (ACCESS * (2 - stored) + HELD * (not kept))
+        is_returned = any(user.op == "output" for user in users)
+        kept = node.op == "placeholder" or node in self.read_by_eager or is_returned
+        meets_eager = not self.is_fused(node) or any(user in self.eager for user in users)
+        stored = kept or meets_eager or self.is_shared_widely(node)
+        return _nbytes(node) * (ACCESS * (2 - stored) + KEPT * (not kept))
 
     def recomputing_cost(self, node: fx.Node) -> int:
         if not self.can_recompute(node):
             return UNSAVABLE * 2
         if is_view(node) or node not in self.forward or not tensors_of(node):
             return 0
-        return (
-            _nbytes(node) * 2 * ACCESS
-            if node in self.eager
-            else _nbytes(node) // tensors_of(node)[0].dtype.itemsize * RECOMPUTED
-        )
+        if node in self.eager:
+            return _nbytes(node) * 2 * ACCESS
+        return _nbytes(node) // tensors_of(node)[0].dtype.itemsize * self.op_cost
 
     def solve(self) -> tuple[set[fx.Node], set[fx.Node]]:
         """The nodes to save, and those to run again."""
@@ -227,9 +212,8 @@ class _Cut:
         wanted: list[fx.Node] = []
         for node in self.needed:
             readers = [user for user in node.users if user in self.late]
-            at_hand = (
-                readers and base_of(node) in self.read_by_eager and all(r in self.eager for r in readers)
-            )
+            only_by_eager = readers and all(reader in self.eager for reader in readers)
+            at_hand = only_by_eager and base_of(node) in self.read_by_eager
             wanted += _view_sizes(node) if at_hand else [node]
         network.add_edges_from((number[node] + 1, sink) for node in wanted)
         pending = list(dict.fromkeys([*self.needed, *wanted]))

@@ -1,4 +1,4 @@
-"""Estimates, in bytes moved, for the rules that don't always pay."""
+"""Sizes, and a forecast of what will fuse, for the rules that don't always pay. Costs are `Hardware`'s."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from fxfuse.frontend.rewrite.facts import tensors_in, value_of
 from fxfuse.frontend.rewrite.site import Site
 from fxfuse.ir.symbolic import size_hint
 
-# These become generated kernels too, although ATen tags them as neither pointwise nor reductions.
-_FUSED = {"to", "softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "gelu", "silu", "glu"}
+# Rules run before tracing, so the lowerings can't say which of torch's composite ops will fuse. These do,
+# although ATen tags them as neither pointwise nor reductions.
+COMPOSITES = {"to", "softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "gelu", "silu", "glu"}
 
 
 def nbytes(x: Tensor) -> float:
@@ -26,7 +27,7 @@ def fuses(site: Site, node: fx.Node) -> bool:
     tensors = tensors_in(value_of(node))
     if not (tensors and site.backend.fuses_on(tensors[0].device)):
         return False
-    return op in _FUSED or has_tag(op, "pointwise") or has_tag(op, "reduction")
+    return op in COMPOSITES or has_tag(op, "pointwise") or has_tag(op, "reduction")
 
 
 def feeds_only_kernels(site: Site, node: fx.Node) -> bool:

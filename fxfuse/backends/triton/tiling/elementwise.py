@@ -33,7 +33,7 @@ SHARING_ROWS, FEW_LOADS = 2, 2  # Judged: a thread uses a broadcast load for two
 PADDING = 1 / 16  # Judged: the share of a row's lanes that may be idle
 SIDE = 64  # Fact: a transposed tile of this side has whole 128-byte lines of 16-bit elements, both ways
 SIDE_BYTES = 4  # Judged: loaded for each element of such a tile; with more, it shrinks to spare the registers
-SHORT_RUN = SIDE // 4  # Fact: 16-bit elements in a sector; a longer run that all share needs no transposing
+SHORT_RUN = SIDE // 4  # Judged: a sector of 16-bit elements; a longer run that all share isn't transposed
 
 
 class Elementwise:
@@ -67,18 +67,11 @@ class Elementwise:
 
 def flat(work: Elementwise) -> TritonTile:
     """All the axes as one. If the size is odd, only the last program need have a mask."""
-    block = work.elements()
-    if isinstance(work.size, int):
-        block = min(block, largest_block(work.axes))
+    block = min(work.elements(), power_of_two_above(work.expected))
     is_odd = not work.specialization.divides(work.vector, work.size)
-    return TritonTile(
-        work.kernel,
-        present(Dim(work.axes, block)),
-        USUAL_WARPS,
-        "flat",
-        loads_once=block >= work.one_vector_each,
-        ragged_end=is_odd and work.expected >= work.gpu.processors * block,
-    )
+    ragged_end = is_odd and work.expected >= work.gpu.processors * block
+    dims, loads_once = present(Dim(work.axes, block)), block >= work.one_vector_each
+    return TritonTile(work.kernel, dims, USUAL_WARPS, "flat", loads_once, ragged_end)
 
 
 def broadcast_rows(work: Elementwise) -> TritonTile | None:
@@ -146,11 +139,8 @@ def _sides(kernel: Kernel) -> tuple[tuple[Expr, ...], ...] | None:
         for position in range(len(common), len(kernel.axes)):
             for side, order in zip(sides, (main, other)):
                 unbroken = len(common + side) == position < len(order)
-                if (
-                    unbroken
-                    and largest_block(common + side) < SIDE
-                    and order[position] not in sides[0] + sides[1]
-                ):
+                is_short = largest_block(common + side) < SIDE
+                if unbroken and is_short and order[position] not in sides[0] + sides[1]:
                     side.append(order[position])
         return tuple(tuple(each[::-1]) for each in (common, *sides))
     return None

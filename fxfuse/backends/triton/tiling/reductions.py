@@ -22,6 +22,7 @@ from fxfuse.backends.triton.tiling.tile import (
     vector_width,
 )
 from fxfuse.fusion.forms import needs_second_pass, reduced_axes, with_loop_over
+from fxfuse.ir.expr import Expr
 from fxfuse.ir.index import extent
 from fxfuse.ir.launches import Dim
 from fxfuse.ir.reductions import CENTRE
@@ -35,41 +36,44 @@ MOST_ROW_WARPS = 16  # Fact: with more, a thread could have only 64 registers
 ROW_TILE = USUAL_WARPS * WARP * PER_THREAD  # the elements that a program usually takes at a time
 WIDEST_COLUMNS = 256  # Fact: a warp reads this many 16-bit elements in one access
 LONGEST_WHOLE = 4096  # Judged: a longer row that is read only once is looped
-USUAL_LOADS, USUAL_WORDS = 4, 2  # Judged: with twice as many, LONGEST_WHOLE and ROW_TILE are halved
+USUAL_LOADS = 4  # Judged: with twice as many, LONGEST_WHOLE is halved
+USUAL_WORDS = 2  # Judged: of registers for each element; with twice as many, ROW_TILE is halved
 MANY_ROWS_ELEMENTS = 2 * LARGE  # Judged: from this size on, even programs of one warp fill the GPU
-MANY_ROWS_WORDS = 48  # Counted: of a row in one thread, which then takes some 96 registers in all
+MANY_ROWS_WORDS = 48  # Judged: of a row in a thread; at some 96 registers in all, enough loads are under way
 BUSY_BYTES = 32 << 10  # Judged: of loads under way for each processor, from 3 TB/s and 1.4 µs of latency
 TWO_VECTORS_WORDS = 32  # Judged: a thread takes two vectors in each step of a loop, if one takes no more
-LOOP_WARPS = ((64, 16), (96, 8), (math.inf, 4))  # Judged: up to so many words in a thread, so many warps
+LOOP_WARPS = {64: 16, 96: 8, math.inf: 4}  # Judged: the most warps, by the words that a thread keeps
 LOOP_REGISTERS = 8  # Judged: of the processor's, for each element of a step. It binds only on a small GPU
 
 
 class Reduction:
-    """The kernel's axes, sorted into the dimensions of a tile, and what the schedules need to know of it."""
+    """What the schedules need to know of the kernel.
+
+    A program takes one element of the `batch` axes, `width` of the `kept`, a block of the `long` and all of
+    the `short`. The last two are reduced.
+    """
 
     def __init__(self, kernel: Kernel, gpu: Gpu, specialization: Specialization) -> None:
         self.kernel, self.gpu, self.specialization = kernel, gpu, specialization
         (self.over,) = kernel.reduced
-        self.vector, fast = vector_width(kernel), fast_axes(kernel)[:2]
+        self.vector, self.fast = vector_width(kernel), fast_axes(kernel)[:2]
         self.looping = with_loop_over(kernel, self.over)
         self.reads_twice = needs_second_pass(self.looping, self.over)
-
-        kept = fastest_last(kernel, kernel.axes - self.over)
-        rows = product(map(extent, kept))
+        self.batch: tuple[Expr, ...] = ()
+        self.kept, self.short = fastest_last(kernel, kernel.axes - self.over), Dim((), 1)
+        rows = product(map(extent, self.kept))
         self.rows = rows if isinstance(rows, int) else max(hint(rows), LARGE // volume(self.over))
-        across = [each for each in fast if each in kept]
-        self.is_columns, self.across_is_fastest = bool(across), bool(fast) and fast[0] in kept
-        a_sector = self.vector * SECTOR // VECTOR_BYTES
-        self.least_width = min(largest_block(kept), a_sector) if across else 1
-        # Columns that are wide enough for a warp need no other axis beside them.
-        is_wide = largest_block(across[:1]) >= WARP
-        self.batch, self.kept = (kept[:-1], kept[-1:]) if is_wide else ((), kept)
-        self.width = self.filling(WIDEST_COLUMNS) if across else 1
-
-        # Where memory runs along two reduced axes, the shorter is held whole, as a dimension of its own.
-        static = [Dim((x,), largest_block([x]), "persistent") for x in fast if isinstance(extent(x), int)]
-        short = [dim for dim in static if dim.block <= WIDEST_COLUMNS and len(fast) == 2 and not across]
-        self.short = min(short, key=lambda dim: dim.block, default=Dim((), 1))
+        self.width = self.least_width = 1
+        self.columns = [each for each in self.fast if each in self.kept]
+        if self.columns:
+            self.least_width = min(largest_block(self.kept), self.vector * SECTOR // VECTOR_BYTES)  # a sector
+            if largest_block(self.columns[:1]) >= WARP:  # they need no other axis beside them
+                self.batch, self.kept = self.kept[:-1], self.kept[-1:]
+            self.width = self.filling(WIDEST_COLUMNS)
+        elif len(self.fast) == 2:  # memory runs along two reduced axes, so each needs a dimension of its own
+            whole = [Dim((each,), largest_block([each]), "persistent") for each in self.fast]
+            short = [dim for dim in whole if isinstance(dim.size, int) and dim.block <= WIDEST_COLUMNS]
+            self.short = min(short, key=lambda dim: dim.block, default=self.short)
         self.long = tuple(each for each in fastest_last(kernel, self.over) if each not in self.short.axes)
 
     def filling(self, most: int) -> int:
@@ -90,9 +94,9 @@ class Reduction:
 
     def tile(self, width: int, long: Dim, warps: int, schedule: str | None = None) -> TritonTile:
         along, across = (long, *present(self.short)), present(Dim(self.kept, width))
-        dims = present(Dim(self.batch, 1)) + (along + across if self.across_is_fastest else across + along)
-        schedule = schedule or f"{long.role} {'columns' if self.is_columns else 'rows'}"
-        return TritonTile(self.kernel, dims, warps, schedule)
+        inner = along + across if self.columns and self.fast[0] in self.columns else across + along
+        schedule = schedule or f"{long.role} {'columns' if self.columns else 'rows'}"
+        return TritonTile(self.kernel, present(Dim(self.batch, 1)) + inner, warps, schedule)
 
 
 def persistent(work: Reduction) -> TritonTile | None:
@@ -116,7 +120,7 @@ def many_rows(work: Reduction) -> TritonTile | None:
     Triton spreads a row over all the warps, and each one shuffles it. And the lanes that only pad a row to a
     power of two cost nothing if every thread has the same ones. A row of 768 takes half the instructions so.
     """
-    if work.is_columns or work.short.axes or (length := work.persistent_length) is None:
+    if work.columns or work.short.axes or (length := work.persistent_length) is None:
         return None
     long = Dim(work.long, power_of_two_above(length), "persistent")
     vector = work.vector if work.specialization.divides(work.vector, long.size) else 1
@@ -136,9 +140,10 @@ def many_rows(work: Reduction) -> TritonTile | None:
 def looped(work: Reduction) -> TritonTile:
     """Rows or columns are taken in steps, large enough that the whole grid keeps the memory busy."""
     loaded = [load.dtype.itemsize for load in work.looping.loads if load.axes & work.over]
-    words = len(loaded) + sum(2 if x.attr[0] in CENTRE else 1 for x in work.looping.reductions)
+    totals = sum(2 if x.attr[0] in CENTRE else 1 for x in work.looping.reductions)  # with their centres
+    words = len(loaded) + totals
     per_thread = work.vector * (2 if words * work.vector <= TWO_VECTORS_WORDS else 1)
-    warps = next(most for limit, most in LOOP_WARPS if words * per_thread <= limit)
+    warps = next(most for limit, most in LOOP_WARPS.items() if words * per_thread <= limit)
     # With more warps fewer rows are under way, so more of them are still in the L2 cache for a second pass.
     if not work.reads_twice:
         programs = math.ceil(work.rows / work.width)

@@ -20,7 +20,8 @@ USUAL_WARPS = 4  # Fact: Triton's default
 MOST_PER_THREAD = 128  # Counted: Triton 3.6 builds such a kernel in 0.5 s, and one of 1,024 elements in 10 s
 PROGRAMS_TO_FILL = 2  # Judged: with fewer for each processor, blocks shrink
 LARGE = 1 << 20  # Judged: a dynamic kernel is tiled for this many elements at least, as small ones are quick
-LEAST_HINT, HEADROOM = 16, 4  # Judged: a block may be this many times a dynamic size's hint, or the least
+LEAST_HINT = 16  # Judged: a smaller hint says little of a dynamic size
+HEADROOM = 4  # Judged: a block may be this many times a dynamic size's hint
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,8 @@ class TritonTile(Tiled):
     @property
     def free_dim(self) -> Dim | None:
         """The one with the largest block that could be changed."""
-        return max(
-            (dim for dim in self.dims if dim.role != "persistent"), key=lambda d: d.block, default=None
-        )
+        free = [dim for dim in self.dims if dim.role != "persistent"]
+        return max(free, key=lambda dim: dim.block, default=None)
 
     def scaled(self, warps: float = 1, block: float = 1) -> TritonTile:
         """With its warps, and its free dimension's block, times these factors."""
