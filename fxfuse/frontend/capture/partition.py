@@ -20,7 +20,7 @@ from fxfuse.frontend.capture.exposure import Limits
 from fxfuse.ir import symbolic
 from fxfuse.ir.hardware import DEFAULT_HARDWARE, Hardware
 from fxfuse.ir.sizes import span
-from fxfuse.lower.choice import base_of, is_plain, is_view, tensors_of, users_of
+from fxfuse.lower.nodes import base_of, has_plain_layout, is_view, tensors_of, users_of
 from fxfuse.lower.table import LOWERINGS
 
 # Costs are whole numbers, for an exact cut. Those that aren't the hardware's are judgement.
@@ -66,20 +66,20 @@ def _view_sizes(node: fx.Node) -> list[fx.Node]:
 
 def _nbytes(node: fx.Node) -> int:
     return sum(
-        math.prod(map(symbolic.seen, tensor.shape)) * tensor.dtype.itemsize for tensor in tensors_of(node)
+        math.prod(map(symbolic.hint, tensor.shape)) * tensor.dtype.itemsize for tensor in tensors_of(node)
     )
 
 
 def can_copy(node: fx.Node) -> bool:
     """A copy keeps its source's strides, and so its gaps, but not its place in a storage."""
-    return all(map(is_plain, tensors_of(node))) and not _is_addressed_directly(node)
+    return all(map(has_plain_layout, tensors_of(node))) and not _is_addressed_directly(node)
 
 
 def _copying_cost(node: fx.Node, is_reduced: bool, op_cost: int) -> int:
     if not can_copy(node):
         return UNWANTED
     (traced,) = tensors_of(node)
-    sizes, strides = (list(map(symbolic.seen, each)) for each in (traced.shape, traced.stride()))
+    sizes, strides = (list(map(symbolic.hint, each)) for each in (traced.shape, traced.stride()))
     cost = _nbytes(node) * 2 * ACCESS + span(sizes, strides) * traced.dtype.itemsize * KEPT
     # A tie goes to the computed value, unless a long row would have to be read a second time to store it.
     return cost - math.prod(sizes) * NORMALIZING * op_cost if is_reduced else cost + 1

@@ -16,16 +16,16 @@ import torch.nn.functional as F
 from torch import Tensor, cat
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fxfuse.frontend.nodes import tensors_in, value_of
 from fxfuse.frontend.rewrite.definitions import rule
-from fxfuse.frontend.rewrite.facts import tensors_in, value_of
 from fxfuse.frontend.rewrite.guards import Const, Dim, Float, require
 from fxfuse.frontend.rewrite.site import Site, is_fast, worthwhile
 from fxfuse.frontend.rules.costs import fuses, nbytes
 from fxfuse.frontend.rules.products import Summation, add_products, choose_summation, product_dtype
 from fxfuse.ir.dtypes import HALVES
-from fxfuse.ir.symbolic import size_hint
+from fxfuse.ir.symbolic import traced_value
 
-Operand = Float | list[Float]
+Joined = Float | list[Float]
 # cuBLAS needs 16-byte alignment for its fastest half-precision kernels (NVIDIA's matmul performance guide).
 HALF_ALIGNMENT = 8
 
@@ -53,7 +53,7 @@ def _matrices(t: Any) -> list[dict[str, Any]]:
 
 
 @rule(*_either_or_both(lambda a, b, _: a @ b), numerics="reorder", exclusive=True, examples=_matrices)
-def cat_matmul(a: Operand, b: Operand, a_dim: Dim | None = None, b_dim: Dim | None = None) -> Tensor:
+def cat_matmul(a: Joined, b: Joined, a_dim: Dim | None = None, b_dim: Dim | None = None) -> Tensor:
     axes = [_rank(a) - 1, max(_rank(b) - 2, 0)]
     return add_products(*_split_matmul([a, b], [a_dim, b_dim], axes, biased=False))
 
@@ -69,8 +69,8 @@ def cat_matmul(a: Operand, b: Operand, a_dim: Dim | None = None, b_dim: Dim | No
     examples=_matrices,
 )
 def cat_addmm(
-    a: Operand,
-    b: Operand,
+    a: Joined,
+    b: Joined,
     bias: Float,
     beta: Const,
     alpha: Const,
@@ -89,7 +89,7 @@ def _layers(t: Any) -> list[dict[str, Any]]:
 
 @rule(*_either_or_both(F.linear), numerics="reorder", exclusive=True, examples=_layers)
 def cat_linear(
-    a: Operand, b: Operand, bias: Float | None, a_dim: Dim | None = None, b_dim: Dim | None = None
+    a: Joined, b: Joined, bias: Float | None, a_dim: Dim | None = None, b_dim: Dim | None = None
 ) -> Tensor:
     require(_rank(b) == 2)
     summation, pairs = _split_matmul([a, b], [a_dim, b_dim], [_rank(a) - 1, 1], biased=bias is not None)
@@ -123,9 +123,9 @@ def _equations(t: Any) -> list[dict[str, Any]]:
 )
 def cat_einsum(
     equation: str,
-    a: Operand,
-    b: Operand,
-    c: Operand | None = None,
+    a: Joined,
+    b: Joined,
+    c: Joined | None = None,
     a_dim: Dim | None = None,
     b_dim: Dim | None = None,
     c_dim: Dim | None = None,
@@ -149,12 +149,12 @@ def cat_einsum(
     return sum(rest, total)
 
 
-def _rank(x: Operand) -> int:
+def _rank(x: Joined) -> int:
     return tensors_in(x)[0].dim()
 
 
 def _split_matmul(
-    operands: Sequence[Operand], dims: Sequence[int | None], axes: Sequence[int], biased: bool
+    operands: Sequence[Joined], dims: Sequence[int | None], axes: Sequence[int], biased: bool
 ) -> tuple[Summation, list[list[Tensor]]]:
     """How to add the partial products, and the operands of each."""
     widths = _widths(operands, dims, axes)
@@ -163,7 +163,7 @@ def _split_matmul(
     return summation, _pieces(operands, axes, widths)
 
 
-def _widths(operands: Sequence[Operand], dims: Sequence[int | None], axes: Sequence[int | None]) -> list[int]:
+def _widths(operands: Sequence[Joined], dims: Sequence[int | None], axes: Sequence[int | None]) -> list[int]:
     """The length of each partial sum. `axes` has each operand's summed axis, or None if it has none."""
     cats = [(x, axis) for x, axis in zip(operands, axes) if isinstance(x, list)]
     require(all(dim in (None, axis) for dim, axis in zip(dims, axes)), "the cat's axis is not summed over")
@@ -175,10 +175,10 @@ def _widths(operands: Sequence[Operand], dims: Sequence[int | None], axes: Seque
     return _common_widths([[part.shape[axis] for part in parts] for parts, axis in cats if axis is not None])
 
 
-def _pieces(operands: Sequence[Operand], axes: Sequence[int | None], common: list[int]) -> list[list[Tensor]]:
+def _pieces(operands: Sequence[Joined], axes: Sequence[int | None], common: list[int]) -> list[list[Tensor]]:
     """The operands of each partial product."""
 
-    def pieces(x: Operand, axis: int | None) -> Sequence[Tensor]:
+    def pieces(x: Joined, axis: int | None) -> Sequence[Tensor]:
         if isinstance(x, Tensor):
             broadcasts = axis is None or statically_known_true(x.shape[axis] == 1)
             return [x] * len(common) if broadcasts or axis is None else x.split(common, axis)
@@ -207,7 +207,7 @@ def _common_widths(widths: list[list[int]]) -> list[int]:
 
 
 def _require_saving(
-    operands: Sequence[Operand],
+    operands: Sequence[Joined],
     axes: Sequence[int | None],
     widths: list[int],
     summation: Summation,
@@ -232,11 +232,11 @@ def _cost(site: Site, summation: Summation, ranks: list[int], count: int, biased
     return (count - 1) * (3 * result + 2 * call) + biased * (2 * result + call)
 
 
-def _saving(site: Site, operands: Sequence[Operand], axes: Sequence[int | None], widths: list[int]) -> float:
+def _saving(site: Site, operands: Sequence[Joined], axes: Sequence[int | None], widths: list[int]) -> float:
     """The bytes that the cats would move, less those that the operands and their gradients add in pieces."""
     assert site.match is not None
     result, more, call = value_of(site.match.root), len(widths) - 1, site.backend.hardware.launch_bytes
-    hints = [size_hint(width) or 0 for width in widths]
+    hints = [traced_value(width) or 0 for width in widths]
     misaligned = any(width % HALF_ALIGNMENT for width in hints) and sum(hints) % HALF_ALIGNMENT == 0
     if site.backend.generates_kernels and result.dtype in HALVES and misaligned:
         return 0
@@ -275,9 +275,8 @@ def _folds(ranks: list[int]) -> bool:
 
 
 def _is_matrix(x: Tensor) -> bool:
-    steps = [(size_hint(size), size_hint(stride)) for size, stride in zip(x.shape[:-1], x.stride()[:-1])]
+    steps = [
+        (traced_value(size), traced_value(stride)) for size, stride in zip(x.shape[:-1], x.stride()[:-1])
+    ]
     rows = [(size or 0, stride or 0) for size, stride in steps if size != 1]
     return all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(rows))
-
-
-RULES = [cat_matmul, cat_addmm, cat_linear, cat_einsum]

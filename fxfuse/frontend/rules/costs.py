@@ -6,10 +6,10 @@ import math
 
 from torch import Tensor, fx
 
+from fxfuse.frontend.nodes import tensors_in, value_of
 from fxfuse.frontend.rewrite.canonicalize import has_tag
-from fxfuse.frontend.rewrite.facts import tensors_in, value_of
 from fxfuse.frontend.rewrite.site import Site
-from fxfuse.ir.symbolic import size_hint
+from fxfuse.ir.symbolic import traced_value
 
 # Rules run before tracing, so the lowerings can't say which of torch's composite ops will fuse. These do,
 # although ATen tags them as neither pointwise nor reductions.
@@ -18,7 +18,7 @@ COMPOSITES = {"to", "softmax", "log_softmax", "layer_norm", "rms_norm", "group_n
 
 def nbytes(x: Tensor) -> float:
     """NaN for a size that depends on data, so that no comparison finds that a rule pays."""
-    sizes = map(size_hint, x.shape)
+    sizes = map(traced_value, x.shape)
     return x.itemsize * math.prod(math.nan if size is None else size for size in sizes)
 
 

@@ -13,9 +13,9 @@ from fxfuse._compat.modes import hint
 from fxfuse.frontend.contraction import strategies
 from fxfuse.frontend.contraction.arrangement import waste
 from fxfuse.frontend.contraction.chain import Chain, opened
-from fxfuse.frontend.contraction.operation import Mode, Operand, widened
+from fxfuse.frontend.contraction.operation import Mode, NamedOperand, widened
+from fxfuse.frontend.nodes import value_of
 from fxfuse.frontend.rewrite.definitions import rule
-from fxfuse.frontend.rewrite.facts import value_of
 from fxfuse.frontend.rewrite.guards import Float, require
 from fxfuse.frontend.rewrite.site import current_site, worthwhile
 from fxfuse.ir.backend import WORTH_A_KERNEL
@@ -70,7 +70,7 @@ def plan_einsum(
     # Eager's result is a permutation of a packed tensor. This one is packed in the same order.
     dims = sorted(range(like.ndim), key=lambda dim: (-hint(like.stride(dim)), labels[dim] not in extents))
     out = [labels[dim] for dim in dims if labels[dim] in extents]
-    chains = [opened(Operand("", x.shape, x.stride(), x.dtype, term)) for term, x in zip(terms, tensors)]
+    chains = [opened(NamedOperand("", x.shape, x.stride(), x.dtype, term)) for term, x in zip(terms, tensors)]
     if torch.is_autocast_enabled(like.device.type if like.device.type != "meta" else "cuda"):
         for chain in chains:
             chain.cast(like.dtype)
@@ -159,6 +159,3 @@ def _copies_less(a: Chain, b: Chain, out: list[Mode], extents: strategies.Extent
     problem = strides[0], strides[1], tuple(out), strategies.hinted(extents)
     best = strategies.best_arrangement(a, b, out, extents, broadcasts)
     return waste(best, *problem) < waste(eager, *problem)
-
-
-RULES = [plan_einsum]
