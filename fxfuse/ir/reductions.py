@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from operator import truediv
 from typing import NamedTuple
 
 import torch
@@ -42,6 +43,10 @@ def identity(kind: str, dtype: torch.dtype) -> Expr:
     return const(torch.iinfo(dtype).min if kind == "max" else torch.iinfo(dtype).max, dtype)
 
 
+def centre_of(x: Expr) -> Expr:
+    return reduce(CENTRE[x.attr[0]], x.args[0], x.attr[1], x.args[1])
+
+
 def floored(maximum: Expr) -> Expr:
     return apply("maximum", maximum, torch.finfo(maximum.dtype).min)
 
@@ -50,19 +55,21 @@ def row_length(over: frozenset[Expr]) -> Size:
     return product(map(extent, over))
 
 
-def corrected_mean(value: Expr, total: Callable[[Expr], Expr], count: Expr) -> Expr:
+def corrected_mean(
+    value: Expr, total: Callable[[Expr], Expr], count: Expr, divide: Callable[[Expr, Expr], Expr] = truediv
+) -> Expr:
     """A "mean" from two sums: a rough mean, and the distances from it, which are small and add up well."""
-    rough = total(value * (UNDERESTIMATE / count))
+    rough = total(value * divide(const(UNDERESTIMATE, value.dtype), count))
     # A pivot's low bits would be rounded off each larger value in the same direction, which is a bias.
     dropped = value.dtype.itemsize * 4
     pivot = bitcast(bitcast(rough, SAME_WIDTH[value.dtype]) >> dropped << dropped, value.dtype)
     is_small = (apply("abs", rough) < 1) & rough.ne(0)  # huge values can cancel to zero
     scale = where(is_small, const(1, value.dtype), SHRINK)
-    return pivot + total(apply("fma", value, scale, -pivot * scale)) / (count * scale)
+    return pivot + divide(total(apply("fma", value, scale, -pivot * scale)), count * scale)
 
 
 def in_registers(x: Expr) -> Expr:
-    """The same value from plain reductions, for a row that is held whole."""
+    """The same value from plain reductions, for a row that stays in registers."""
     if x.attr[0] != "mean":
         return x
     (value, counted), over = x.args, x.attr[1]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
+from fxfuse.backends.loops.plan import is_passed_by_value
 from fxfuse.backends.triton.codegen.values import atom
 from fxfuse.backends.triton.tiling.tile import TritonTile
 from fxfuse.ir.buffers import Buffer, Value
@@ -20,14 +21,19 @@ _DIM_NAMES = ("col", "row", "plane", "block")  # from the fastest
 Argument = Pointer | Scalar | Size
 
 
+def ragged_dims(tiled: TritonTile) -> list[Dim]:
+    """Those that need a mask, as their last block may reach past their end."""
+    spanned = [dim for dim in tiled.dims if dim.block > 1]
+    return [dim for dim in spanned if tiled.tabled or known_factor(dim.size) % dim.block != 0]
+
+
 class Indexing:
     def __init__(self, tiled: TritonTile, narrow: bool) -> None:
         self.tiled, self.dtype = tiled, torch.int32 if narrow else torch.int64
         self.arguments: dict[str, Argument] = {}
         self.names = dict(zip(tiled.dims[::-1], _DIM_NAMES))
-        self.dim_of = {each: dim for dim in tiled.dims for each in dim.axes}
         self.spanned = [dim for dim in tiled.dims if dim.block > 1]  # the others are scalars
-        self.is_inside = False  # the text being written is for programs whose lanes are all in range
+        self.ragged = ragged_dims(tiled)
         self._parameters: dict[object, str] = {}
         self._pointers: dict[Value, tuple[str, int]] = {}
         for dim in tiled.dims:
@@ -40,7 +46,7 @@ class Indexing:
         kernel = self.tiled.kernel
         starts: dict[Value, list[Size]] = {}
         for buffer, address in kernel.accesses:
-            if buffer.device == kernel.stores[0].buffer.device:
+            if not is_passed_by_value(buffer, kernel):
                 starts.setdefault(buffer.storage, []).append(bounds(address)[0])
         self._starts = {
             storage: max(min(low if isinstance(low, int) else 0 for low in lows), 0) // 16 * 16
@@ -90,11 +96,8 @@ class Indexing:
         return f"[{', '.join(sizes)}]"
 
     def masks(self, axes: Iterable[Expr]) -> dict[Dim, str]:
-        dims = {self.dim_of[each] for each in axes}
-        return {dim: f"{self.names[dim]}_ok" for dim in self.spanned if dim in dims and self._is_ragged(dim)}
-
-    def _is_ragged(self, dim: Dim) -> bool:
-        return not self.is_inside and (self.tiled.tabled or known_factor(dim.size) % dim.block != 0)
+        wanted = set(axes)
+        return {dim: f"{self.names[dim]}_ok" for dim in self.ragged if wanted.intersection(dim.axes)}
 
     def define(self, dim: Dim, start: str | None) -> list[str]:
         """The lines that give a dimension its index and mask."""

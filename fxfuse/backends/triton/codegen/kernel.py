@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from fxfuse.backends.triton.codegen.accumulators import HELPERS
 from fxfuse.backends.triton.codegen.body import Body, write_body
 from fxfuse.backends.triton.codegen.indexing import Argument
+from fxfuse.backends.triton.codegen.reductions import HELPERS
 from fxfuse.backends.triton.codegen.values import TYPES, type_text
 from fxfuse.backends.triton.source import KernelSource, Param
 from fxfuse.backends.triton.tiling.packing import TritonLaunch
@@ -73,7 +73,7 @@ def write_kernel(
 
 
 def ops_of(origins: Iterable[Origin]) -> tuple[str, ...]:
-    """The ops as the user called them: the parts of an expanded one count once."""
+    """The ops as the user called them: the parts of a decomposed one count once."""
     return tuple(op for op, _ in dict.fromkeys((origin.op, origin.call) for origin in origins))
 
 

@@ -1,0 +1,80 @@
+"""How each kind of reduction runs along a loop: plainly, by online softmax, or by Welford's update."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from fxfuse.backends.loops.nest import Accumulator, Assignment
+from fxfuse.ir.expr import Expr, apply, const, where
+from fxfuse.ir.reductions import COMBINE, centre_of, corrected_mean, identity
+
+
+def accumulator(x: Expr, name: str, counted: Expr) -> Accumulator:
+    """For the reduction `x`, over the lanes that are `counted`. Its variables' names start with `name`."""
+    build = {"sumexp": _online_softmax, "mean": _welford, "m2": _welford}.get(x.attr[0], _plain)
+    return build(x, name, counted)
+
+
+def _plain(x: Expr, name: str, counted: Expr) -> Accumulator:
+    kind, total = x.attr[0], _variable(name, x.dtype)
+    neutral = identity(kind, x.dtype)
+    update = total, apply(COMBINE[kind], total, where(counted, x.args[0], neutral))
+    finish = total, _lanes(kind, total, x)
+    return Accumulator(x, ((total, neutral),), (update,), (finish,), {x: total})
+
+
+def _online_softmax(x: Expr, name: str, counted: Expr) -> Accumulator:
+    total, top, ratio, maximum = (_variable(name + end, x.dtype) for end in ("", "_top", "_ratio", "_max"))
+    new = where(counted, x.args[0], -math.inf)
+    # One exp for each element: of the new term if it is the smaller, or else to rescale the old.
+    # The rough exp's error grows with the gap, but by then the term is too small to matter.
+    update = (
+        (ratio, _roughly("exp", -apply("abs", new - top))),
+        (total, where(new > top, total * ratio + 1, total + ratio)),
+        (top, apply("maximum", top, new)),
+    )
+    finish = (
+        (maximum, _lanes("max", top, x)),
+        (total, _lanes("sum", total * apply("exp", top - maximum), x)),
+        (maximum, where(total.ne(0), maximum, -math.inf)),
+    )
+    start = (top, const(torch.finfo(x.dtype).min, x.dtype)), (total, const(0, x.dtype))
+    return Accumulator(x, start, update, finish, {x: total, centre_of(x): maximum})
+
+
+def _welford(x: Expr, name: str, counted: Expr) -> Accumulator:
+    divide = lambda a, b: _roughly("div", a, b)
+    ends = "", "_count", "_centre", "_gap", "_move", "_mean"
+    m2, count, centre, gap, move, mean = (_variable(name + end, x.dtype) for end in ends)
+    start = tuple((each, const(0, x.dtype)) for each in (count, centre, m2))
+    update = (
+        (count, count + counted.to(x.dtype)),
+        (gap, where(counted, x.args[0] - centre, 0)),
+        (move, gap * divide(const(1, x.dtype), apply("fmax", count, 1))),
+        (centre, centre + move),
+        (m2, m2 + gap * (gap - move)),
+    )
+    weighted_sum = lambda term: _lanes("sum", term * count, x)
+    finish: tuple[Assignment, ...] = (
+        (count, Expr("broadcast", (count, m2), x.dtype)),
+        (mean, corrected_mean(centre, weighted_sum, _lanes("sum", count, x), divide)),
+    )
+    if x.attr[0] == "mean":
+        return Accumulator(x, start, update, finish, {x: mean}, count)
+    finish += ((m2, _lanes("sum", m2 + count * (centre - mean) * (centre - mean), x)),)
+    return Accumulator(x, start, update, finish, {x: m2, centre_of(x): mean}, count)
+
+
+def _variable(name: str, dtype: torch.dtype) -> Expr:
+    return Expr("variable", (), dtype, name)
+
+
+def _lanes(kind: str, value: Expr, reduction: Expr) -> Expr:
+    return Expr("lanes", (value,), value.dtype, (kind, reduction.attr[1]))
+
+
+def _roughly(op: str, *operands: Expr) -> Expr:
+    """Only float32 has rough primitives."""
+    return apply(f"rough_{op}" if operands[0].dtype == torch.float32 else op, *operands)

@@ -1,0 +1,34 @@
+"""Triton text for a reduction across a tile."""
+
+from __future__ import annotations
+
+import torch
+
+from fxfuse.backends.triton.codegen.values import constant, fill_in, literal
+from fxfuse.backends.triton.primitives import TRITON_PRIMITIVES
+from fxfuse.ir.reductions import COMBINE, identity
+
+# tl.max and tl.min skip NaN, where torch's return it.
+HELPERS = {
+    kind: f"@triton.jit\ndef {COMBINE[kind]}_of(a, b):\n    return "
+    + fill_in(TRITON_PRIMITIVES[COMBINE[kind]].template(torch.float32, False), ["a", "b"])
+    for kind in ("prod", "max", "min")
+}
+
+
+def combined(kind: str, dtype: torch.dtype, text: str, axes: list[int], rank: int) -> str:
+    """Reduce a tile along some of its dimensions. Along all of them, the result is a scalar."""
+    for axis in [None] if len(axes) == rank > 0 else axes[::-1]:
+        keep = ", keep_dims=True" * (axis is not None)
+        if kind == "sum" or not (dtype.is_floating_point or kind == "prod"):
+            text = f"tl.{kind}({text}, {axis}{keep})"
+        else:
+            text = f"tl.reduce({text}, {axis}, {COMBINE[kind]}_of{keep})"
+    return text
+
+
+def masked(kind: str, dtype: torch.dtype, text: str, mask: str | None) -> str:
+    neutral = identity(kind, dtype).attr
+    return (
+        f"tl.where({mask}, {text}, {literal(neutral, dtype) or constant(neutral, dtype)})" if mask else text
+    )
