@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 
 import torch
 
@@ -26,16 +25,9 @@ class Primitive:
     result: torch.dtype | None = None
     basic: bool = True  # it is the simple arithmetic that gives eager's very bits under any numerics
 
-    @cached_property
-    def cost(self) -> int:
-        import importlib
-
-        table = importlib.import_module("fxfuse.backends.triton.primitives").TRITON_PRIMITIVES
-        return next(table[name].cost for name, each in PRIMITIVES.items() if each is self)
-
 
 def _each(names: str, primitive: Primitive) -> dict[str, Primitive]:
-    return {name: replace(primitive) for name in names.split()}
+    return dict.fromkeys(names.split(), primitive)
 
 
 PRIMITIVES: dict[str, Primitive] = {
