@@ -223,6 +223,11 @@ def tanh_backward(t, grad, y):
     return grad * (t.round(1 - t.round(y * y)) if t.half else fma(-y, y, t.wide(1)))
 
 
+# The CPU's overflow too soon.
+models("sinh")(lambda t, x: t.wide(x).double().sinh())
+models("cosh")(lambda t, x: t.wide(x).double().cosh())
+
+
 @models("gelu")
 def gelu(t, x, approximate="none"):
     """Some CPUs' library gives NaN for infinity, and overflows before it."""
@@ -277,7 +282,11 @@ def call(op, args, kwargs, host_scalars=()):
     options = {key: value for key, value in kwargs.items() if key not in ("out", "grad_input")}
     dtype = _result_dtype(name, args)
     is_true_division = name == "div" and not options.get("rounding_mode")
-    promotes = is_true_division or name == "logit" or (name.startswith("clamp") and _has_floats(operands))
+    promotes = (
+        is_true_division
+        or name in ("logit", "sinh", "cosh")
+        or (name.startswith("clamp") and _has_floats(operands))
+    )
     dtype = torch.get_default_dtype() if promotes and not dtype.is_floating_point else dtype
     try:
         values = MODELS[name](Types(dtype), *operands, **options) if dtype.is_floating_point else None
