@@ -29,7 +29,6 @@ from fxfuse.lower.table import ALWAYS, LOWERINGS
 from fxfuse.lower.trial import TRIAL, rejection
 
 aten = torch.ops.aten
-is_plain = has_plain_layout
 GENERATED = "fxfuse_generated"  # in a node's meta: it is part of a larger op, so eager would be slower
 _LIBRARY_WORDS = {
     "a matmul: cuBLAS is the right tool": ("mm", "mv", "dot", "addmm", "addmv", "bmm", "baddbmm", "addbmm"),

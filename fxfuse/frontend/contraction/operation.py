@@ -46,9 +46,6 @@ class NamedOperand(NamedTuple):
     modes: tuple[Mode, ...]
 
 
-Operand = NamedOperand
-
-
 class Request(NamedTuple):
     """A call's arguments other than its tensors and scale factors, as they were given."""
 
