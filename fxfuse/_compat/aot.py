@@ -72,6 +72,7 @@ def trace(
         # Only an empty list of donated buffers allows a second backward, and the setting makes the list.
         configured(config, donated_buffer=True),
         configured(config, force_non_lazy_backward_lowering=True, backward_pass_autocast=autocast),
+        configured(config, guess_tangent_strides_as_outputs=_tangents_fit_outputs(gm)),
         # Or an unused random op would be dead code, and a checkpointed one would get a generator of its own.
         configured(inductor_config, fallback_random=True),
         never_dead(draws_inside),
@@ -80,6 +81,14 @@ def trace(
         without_aliasing_check(inputs),
     ):
         return backend(gm, inputs)
+
+
+def _tangents_fit_outputs(gm: fx.GraphModule) -> bool:
+    """A gradient that is copied to its output's strides loses values if they overlap, as `unfold`'s do."""
+    results = (node.meta.get("example_value") for node in gm.graph.output_node().all_input_nodes)
+    graded = (x for x in results if isinstance(x, torch.Tensor) and x.requires_grad and not x.is_nested)
+    is_dense = torch._prims_common.is_non_overlapping_and_dense_or_false
+    return config.guess_tangent_strides_as_outputs and all(map(is_dense, graded))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+from tests.promise.test_returned_views import *  # noqa: F403
