@@ -33,8 +33,9 @@ def correcting(
         try:
             if op in kernels:
                 with mode:
-                    return kernels[op](*args, **kwargs)
-            result = original(mode, op, types, args, kwargs)
+                    result = kernels[op](*args, **kwargs)
+            else:
+                result = original(mode, op, types, args, kwargs)
             return result if was_inside else correct(op, args, kwargs, result)
         finally:
             inside = was_inside
