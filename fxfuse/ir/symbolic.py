@@ -97,6 +97,3 @@ def solve(number: Any, source: str, known: set[str]) -> tuple[str, str] | None:
         if (scale := term / name).is_Integer:
             return name.name, f"({source} - {python_source(rest)}) // {scale}"
     return None
-
-
-seen, size_hint = hint, traced_value

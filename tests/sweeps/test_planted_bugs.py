@@ -8,27 +8,44 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SUITES = ["promise/test_pitfalls.py", "schedule", "fusion", "test_backend.py", "lower", "promise", "fuzz"]
+SUITES = ["schedule", "fusion", "test_backend.py", "lower", "promise", "fuzz"]
+INDEXING = "backends/triton/codegen/indexing.py"
 BUGS = {
-    "a mask is off by one": ("codegen/indexing.py", "{name} < {self.length", "{name} <= {self.length"),
+    "a mask is off by one": (INDEXING, "{name} < {self.length", "{name} <= {self.length"),
     "a mask drops the last lane": (
-        "codegen/indexing.py",
+        INDEXING,
         "{name} < {self.length",
         "{name} + 1 < {self.length",
     ),
-    "masked lanes are summed": ("codegen/accumulators.py", "if mask else text", "if False else text"),
-    "a rounding is dropped": ("ir/expr.py", "== dtype and is_lossless(dtype, x.dtype)", "== dtype"),
-    "a kernel races with itself": ("schedule/merge.py", "if both.races():", "if False:"),
-    "a live operand is overwritten": ("program/memory.py", "position == homes", "position <= homes"),
-    "a transposed operand is overwritten": (
-        "program/memory.py",
-        "if replace(view, buffer=result).is_whole and all(",
-        "if True or all(",
+    "masked lanes are summed": (
+        "backends/triton/codegen/reductions.py",
+        "if mask else text",
+        "if False else text",
     ),
-    "a write doesn't wait for readers": ("schedule/flow.py", "for r in readers if", "for r in () if"),
-    "a saved tensor is overwritten": ("_compat/ownership.py", "_holders(tensor) == _alone() and ", ""),
-    "alignment is assumed": ("schedule/facts.py", "buffer.home not in self.misaligned and ", ""),
+    "masked lanes are accumulated": (
+        "backends/loops/accumulators.py",
+        "where(counted, x.args[0], neutral)",
+        "x.args[0]",
+    ),
+    "a rounding is dropped": ("ir/expr.py", "== dtype and is_lossless(dtype, x.dtype)", "== dtype"),
+    "a kernel races with itself": ("fusion/merge.py", "if both.races():", "if False:"),
+    "a live operand is overwritten": ("schedule/memory.py", "position == memory", "position <= memory"),
+    "a transposed operand is overwritten": (
+        "schedule/memory.py",
+        "if in_step and replace(view, buffer=result).is_whole:",
+        "if True:",
+    ),
+    "a write doesn't wait for readers": ("fusion/dependencies.py", "for r in readers if", "for r in () if"),
+    "a saved tensor is overwritten": ("_compat/ownership.py", "_holders(tensor) == alone and ", ""),
+    "alignment is assumed": ("ir/specialization.py", "buffer.storage not in self.misaligned and ", ""),
 }
+
+
+def test_each_bug_has_one_place_to_go():
+    for bug, (name, right, _) in BUGS.items():
+        assert (ROOT / "fxfuse" / name).read_text().count(right) == 1, (
+            f"the code has changed: plant '{bug}' anew"
+        )
 
 
 @pytest.mark.sweep
@@ -39,7 +56,6 @@ def test_the_suite_catches(bug, tmp_path, interpreter):
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     name, right, wrong = BUGS[bug]
     text = (path := tmp_path / "fxfuse" / name).read_text()
-    assert text.count(right) == 1, "the code has changed: plant this bug anew"
     path.write_text(text.replace(right, wrong))
     command = [sys.executable, "-m", "pytest", "-x", "-q", "--tb=line", *(f"tests/{each}" for each in SUITES)]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
