@@ -97,18 +97,21 @@ def _log_sigmoid_backward(grad, x, _buffer):
     return (_widened(grad) * torch.where(x < 0, 1 - z / (1 + z), z / (1 + z))).to(x.dtype)
 
 
-def _lgamma(x):
-    """ATen calls CUDA's math library, which is less accurate than the CPU's near the zeros."""
-    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
-    values = _widened(x.to(dtype)).clone(memory_format=torch.contiguous_format)
-    body = """
+def _from_math_library(op, *operands):
+    """ATen calls CUDA's, which differs from the CPU's near overflow, and near lgamma's zeros."""
+    result = op(*operands)
+    if not (result.is_floating_point() and result.numel()):
+        return result
+    values = torch.stack([_widened(x.to(result.dtype)).expand_as(result) for x in operands]).contiguous()
+    loads = ", ".join(f"tl.load(x + {position} * n + i, i < n)" for position in range(len(operands)))
+    body = f"""
         i = tl.program_id(0) * 128 + tl.arange(0, 128)
-        tl.store(x + i, libdevice.lgamma(tl.load(x + i, i < n)), i < n)
+        tl.store(x + i, libdevice.{op.overloadpacket.__name__}({loads}), i < n)
     """
     (binary,) = build([kernel(f"x:*fp{8 * values.itemsize} n:i32", body)], 90)
-    start, count = values.data_ptr(), values.numel()
+    start, count = values.data_ptr(), result.numel()
     ptx.run(binary.ptx, (-(-count // 128), 1, 1), [start, count, 0, 0], 0, [(start, start + values.nbytes)])
-    return torch.empty_like(x, dtype=dtype).copy_(values)
+    return result.copy_(values[0])
 
 
 def _nearest(op, x, *arguments):
@@ -228,7 +231,6 @@ TWINS = {
     aten.nll_loss_forward.default: _likelihood,
     aten.log_sigmoid_forward.default: _log_sigmoid,
     aten.log_sigmoid_backward.default: _log_sigmoid_backward,
-    aten.lgamma.default: _lgamma,
     aten.cudnn_batch_norm.default: _batch_norm,
     aten.cudnn_batch_norm_backward.default: _batch_norm_backward,
 }
@@ -254,6 +256,8 @@ for _op in aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_neare
     TWINS[_op.default] = functools.partial(_nearest, _op.default)
 for _op in aten.var, aten.std, aten.var_mean, aten.std_mean:
     TWINS[_op.correction] = functools.partial(_variance, _op.correction)
+for _op in aten.lgamma.default, aten.hypot.default, aten.pow.Tensor_Tensor:
+    TWINS[_op] = functools.partial(_from_math_library, _op)
 for _packet in aten.mm, aten.addmm, aten.bmm, aten.baddbmm:
     TWINS |= dict.fromkeys(
         [_packet.dtype, _packet.dtype_out], functools.partial(_in_float32, _packet.default)

@@ -17,9 +17,9 @@ def decode(x, type):
 
 
 def encode(x, type, mode="rn"):
-    """Rounded to the type. Each type has one NaN, which for 16 and 32 bits is the GPU's own."""
+    """Rounded to the type. Every NaN of 16 or 32 bits becomes the GPU's own."""
     if type == "f64":
-        return np.where(np.isnan(x), np.nan, x).astype(np.float64, copy=False)
+        return x.astype(np.float64, copy=False)
     if type == "bf16":
         return rounding.to_bfloat16(x)
     nearest = x.astype(np.float32 if type == "f32" else np.float16, copy=False)
