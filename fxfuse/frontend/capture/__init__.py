@@ -72,7 +72,7 @@ def capture(
                     return budgeted
             copied.update(node.name for node in limits.only_as_copies)
             eager = choose_eager(graph, backend, options.fusion_threshold)
-            return choose_saved(graph, forward, backward, eager, limits)
+            return choose_saved(graph, forward, backward, eager, limits, backend.hardware)
 
         forward, backward = joint.split(saved)
         hand_over(forward.graph, backward.graph, joint.returned, copied)
