@@ -89,7 +89,3 @@ def caching(place: CachePlace | None) -> Iterator[list[Deferred]]:
         wrapping(graph_compile, "SerializableCompiledFunction", unwrapped),
     ):
         yield loaded
-
-
-def is_op(x: Any) -> bool:
-    return isinstance(x, torch._ops.OpOverload)

@@ -97,6 +97,3 @@ def _own_workspace() -> Iterator[None]:
         yield
     finally:
         torch._C._cuda_clearCublasWorkspaces()
-
-
-view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]

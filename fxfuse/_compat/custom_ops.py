@@ -57,10 +57,3 @@ def called_op(node: fx.Node) -> str | None:
     """The name of the op that it calls. Tracing wraps the call of one that writes to an operand."""
     is_wrapped = name_of(node.target).startswith("auto_functionalized")
     return registered_name(node.args[0] if is_wrapped else node.target)
-
-
-def never_dead(targets: Any) -> Any:
-    from fxfuse._compat import aot
-
-    names = set(map(registered_name, targets))
-    return aot.never_dead(lambda node: called_op(node) in names)

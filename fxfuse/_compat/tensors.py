@@ -56,7 +56,3 @@ def without_aliasing_check(inputs: Sequence[Any]) -> contextlib.AbstractContextM
 def was_written(traced: Any) -> bool:
     """Whether Dynamo may have seen a write to its stand-in for an argument."""
     return isinstance(traced, torch.Tensor) and (traced.is_inference() or traced._version > 0)
-
-
-def allowing_subclasses(inputs: Any, compiled: Any) -> Any:
-    return compiled

@@ -112,8 +112,14 @@ def training_step(x, rate):
 
 def compile_pausing_in_the_partitioner(monkeypatch, pause):
     """Nearly every patch is in force there."""
-    choose_saved, calls = capture.choose_saved, []
-    monkeypatch.setattr(capture, "choose_saved", lambda *args: calls.append(pause()) or choose_saved(*args))
+    choose_saved, calls, thread = capture.choose_saved, [], threading.get_ident()
+
+    def pausing(*args):
+        assert threading.get_ident() == thread, "another thread's partitioner is patched"
+        calls.append(pause())
+        return choose_saved(*args)
+
+    monkeypatch.setattr(capture, "choose_saved", pausing)
     with private_compile(training_step, backend="fxfuse", options={"on_error": "raise"}) as compiled:
         compiled.function(torch.randn(4, requires_grad=True), torch.tensor(0.5))
     return calls
