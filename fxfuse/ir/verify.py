@@ -93,14 +93,17 @@ def order_faults(graph: Graph) -> Iterator[str]:
     unwritten = Counter(value for step in graph.steps for value in step.writes)  # pieces to come
     written = {*graph.inputs, *graph.constants}
     successors: dict[Value, Value] = {}  # what each overwritten value's memory holds now
+    kernels = {at: step for at, step in enumerate(graph.steps) if isinstance(step, Kernel)}
+    in_pieces = {store.buffer for kernel in kernels.values() for store in kernel.stores if not store.is_whole}
     uses = [(step.reads, step.writes) for step in graph.steps] + [(values_in(graph.outputs), ())]
     for position, (reads, writes) in enumerate(uses):
         for value in reads:
             is_empty = isinstance(value, Buffer) and value.nbytes == 0
             if unwritten[value] or (written.isdisjoint(versions(value)) and not is_empty):
                 yield f"step {position} reads {value} before it is written"
-        # A buffer that is updated in pieces still has its old elements where a piece is yet to go.
-        stale = [value for value in reads if value in successors and successors[value] not in writes]
+        # A buffer that is updated in pieces keeps its old elements elsewhere, and a kernel may load those.
+        spared = in_pieces if position in kernels else ()
+        stale = [value for value in reads if value in successors and successors[value] not in spared]
         for value in stale + [value for value in writes if value in successors]:
             yield f"step {position} uses {value} after {successors[value]} has overwritten it"
         unwritten.subtract(writes)
