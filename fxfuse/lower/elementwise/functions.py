@@ -20,7 +20,14 @@ def _primitives(names: str) -> None:
 
 _primitives("sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf erfc erfinv lgamma")
 _primitives("sin cos tan asin acos atan atan2 hypot sinh cosh tanh asinh acosh atanh")
-lowers("special_erfcx", WIDE_FLOATS)(lambda ctx, x: apply("erfcx", ctx.operand(x)))
+
+
+@lowers("special_erfcx", WIDE_FLOATS)
+def _scaled_erfc(ctx: Context, element: Element) -> Expr:
+    """Below zero ATen rounds the square, and so is some 30 ulp from the math library."""
+    x = ctx.operand(element)
+    tail = apply("erfcx", apply("abs", x))
+    return where(x < 0, 2 * apply("exp", x * x) - tail, tail)
 
 
 @lowers("pow.Tensor_Scalar", NUMBERS)
