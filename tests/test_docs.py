@@ -1,10 +1,13 @@
 """Every `python` block in the docs runs."""
 
+import logging
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+
+from fxfuse.backends.triton.codegen.body import loops_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text(encoding="utf-8") for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
@@ -28,3 +31,16 @@ def test_links_between_pages_lead_somewhere():
         for link in re.findall(r"\]\(([^):# ]+)[^): ]*\)", text)
     ]
     assert links and not [link for link in links if not link.exists()]
+
+
+def test_the_architecture_page_shows_the_real_ir(caplog, interpreter):
+    scope = {}
+    with caplog.at_level(logging.DEBUG, "fxfuse"):
+        exec(EXAMPLES["architecture.md"][0], scope)
+    (program,), (kernel,) = scope["report"].programs, scope["report"].kernels
+    (launch,) = program.commands
+    printed = [*caplog.messages, launch, program, loops_of(launch.members[0], ()), kernel.source]
+    shown = re.findall(r"^```text\n(.*?)\n^```", PAGES[ROOT / "docs" / "architecture.md"], re.S | re.M)
+    assert len(shown) == 6
+    for text in shown:
+        assert any(text in str(each) for each in printed), text
