@@ -1,7 +1,5 @@
 """The entry point of `torch.compile(..., backend="fxfuse")`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Bytes on disk by key. Whatever is wrong with an entry or the disk, the result is a miss."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import logging

@@ -1,7 +1,5 @@
 """Keeps Python's garbage collector out of the stages that make many small objects."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The driver: every stage by name, in the order in which they run."""
 
-from __future__ import annotations
-
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """AOTAutograd and the Python dispatcher."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """What torch knows about an op, from its schema and tags."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from typing import Any

@@ -1,7 +1,5 @@
 """Changes the `autograd.Function` that AOTAutograd makes for each of our graphs, and no other."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """What autograd's own graph tells while a function is traced: what it saves, and where gradients flow."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The cheapest way to call an ATen op from Python, and its forms that write to a given tensor."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """torch's cheapest bindings for CUDA, which a build without it lacks, and the capture of a CUDA graph."""
 
-from __future__ import annotations
-
 import contextlib
 import sysconfig
 import threading

@@ -1,7 +1,5 @@
 """Calls that run code of the user's."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import fx

@@ -5,8 +5,6 @@ whatever the backend. The top frame can be given a code object of its own, but t
 calls after a graph break cannot, so Dynamo's frame callback is wrapped as well.
 """
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections import defaultdict

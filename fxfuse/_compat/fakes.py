@@ -3,8 +3,6 @@
 All of it happens above torch's cache of fake results, which the whole process shares.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any

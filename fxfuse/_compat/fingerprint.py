@@ -1,7 +1,5 @@
 """Text that holds all that decides what AOTAutograd makes of a graph from Dynamo."""
 
-from __future__ import annotations
-
 import enum
 import logging
 from collections.abc import Iterator, Sequence

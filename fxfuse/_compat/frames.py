@@ -1,7 +1,5 @@
 """How a backend tells Dynamo what to do with a frame: skip it, or trace it again."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from collections.abc import Callable, Mapping

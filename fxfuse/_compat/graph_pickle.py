@@ -3,8 +3,6 @@
 torch's `GraphPickler` takes no symbolic floats or booleans, and makes each view again through autograd.
 """
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass, replace

@@ -1,7 +1,5 @@
 """The joint graph of a forward and its backward: what AOTAutograd notes on it, and how it is split."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from itertools import takewhile

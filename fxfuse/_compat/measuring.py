@@ -1,7 +1,5 @@
 """What `compare` needs from torch's caches and its profiler."""
 
-from __future__ import annotations
-
 import itertools
 import os
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The private torch names that named-mode operations need."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar

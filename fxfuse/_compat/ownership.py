@@ -1,7 +1,5 @@
 """Whether anything else can see a tensor's memory."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import sys

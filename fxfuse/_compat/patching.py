@@ -4,8 +4,6 @@ While any thread is inside, torch's attribute is a switch, which gives the other
 AOTAutograd turns autograd's threads off while it traces, so a backward sees its forward's patches.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """The private torch names that rewriting needs."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging

@@ -1,7 +1,5 @@
 """Whose memory a tensor has, and how to run ops on real tensors during a compile. It imports nothing slow."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any

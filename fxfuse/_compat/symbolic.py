@@ -1,7 +1,5 @@
 """The expressions inside torch's symbolic numbers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import sympy

@@ -1,7 +1,5 @@
 """What torch records on the tensors that a compiled function is given."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from typing import Any

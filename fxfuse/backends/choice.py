@@ -1,7 +1,5 @@
 """Which back end a graph gets."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

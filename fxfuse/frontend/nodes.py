@@ -1,7 +1,5 @@
 """What the passes over Dynamo's graph ask of a node. lower/nodes.py does the same for ATen graphs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

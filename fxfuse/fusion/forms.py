@@ -6,8 +6,6 @@
   Nothing in the kernel can use a column's total, but to finish and store it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from fxfuse.ir.expr import Expr, in_order, walk

@@ -4,8 +4,6 @@ Kernels merge unless `merged` gives a reason against it, or that `costs_memory`.
 that `pays`, by the hardware's estimates.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence

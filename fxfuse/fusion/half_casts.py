@@ -1,7 +1,5 @@
 """For numerics="fast": half-precision values stay in float32 until they are stored."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

@@ -1,7 +1,5 @@
 """Recomputes a stored value inside a kernel that loads it, through any view."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Mapping, Sequence

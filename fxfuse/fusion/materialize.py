@@ -1,7 +1,5 @@
 """Passes values from one kernel to a later one, through buffers that the graph didn't have."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Two kernels over the same elements become one, and what one stores for the other need not be loaded."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from fxfuse.fusion.forms import fusion_illegal_reason, oversized

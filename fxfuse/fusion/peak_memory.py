@@ -4,8 +4,6 @@ A U-Net's skip gradient is a slice of a much larger one, and is added in many ca
 costs a store and a load, so this is done only for buffers that are live at the peak.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from dataclasses import replace

@@ -4,8 +4,6 @@ The first kernel reduces each chunk on its own, and the second combines the chun
 so the result is the same on every run. A third makes the second pass over the data, if there is one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

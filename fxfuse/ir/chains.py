@@ -1,7 +1,5 @@
 """Chains of ops that have a name. A kernel made of one is called by it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

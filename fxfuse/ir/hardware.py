@@ -1,7 +1,5 @@
 """The one description of a device, with its costs. Whatever asks if something pays, asks this."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from fxfuse.ir.expr import Expr

@@ -15,8 +15,6 @@ A term (axis, within, quot, rem) lies between 0 and `attr[0]`. So padding, pooli
 are all accesses through a `within`, and whatever is inlined behind one is guarded by it.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Kernels as a back end runs them: cut into tiles, grouped into launches, and given arguments."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, fields
 from functools import cached_property

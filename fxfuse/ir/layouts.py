@@ -1,7 +1,5 @@
 """Matching one access against another, by splitting axes until their strides agree."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The scalar primitives: what each one means, and its type rule. A back end has a table of their code."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

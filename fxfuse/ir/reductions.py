@@ -12,8 +12,6 @@ Scheduling makes two kinds that carry a running centre, and so need no pass befo
 - "m2": the sum of squared distances from the mean.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from operator import truediv

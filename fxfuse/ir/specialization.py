@@ -1,7 +1,5 @@
 """What a program assumes about the arguments of a call, beyond what Dynamo guards."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """torch's symbolic numbers, read without adding a guard."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import sympy

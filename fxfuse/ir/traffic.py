@@ -1,7 +1,5 @@
 """The bytes that a kernel moves, and the axes along which it moves most."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from fxfuse.ir.buffers import Buffer

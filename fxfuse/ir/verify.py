@@ -1,7 +1,5 @@
 """Checks what every stage takes for granted about a graph. The tests run it after each one."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """`fxfuse.barrier`: an op across which nothing is fused."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Describes a node that stays in eager: what it makes, aliases and writes to, and whether it may move."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any

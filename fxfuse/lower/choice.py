@@ -1,7 +1,5 @@
 """Which nodes become kernels, and the reason for each that stays in eager."""
 
-from __future__ import annotations
-
 import operator
 from collections import defaultdict
 from typing import Any

@@ -1,7 +1,5 @@
 """Removes the copies that nothing could tell from their absence, before lowering."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Any
 

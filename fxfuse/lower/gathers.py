@@ -1,7 +1,5 @@
 """Loads and stores at a computed index. An index out of range fails the launch, and touches nothing."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Walks an ATen graph, and gives each node a view, kernels or an eager call."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Lets a value be computed in the memory that it would otherwise be copied to, or from."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable

@@ -1,7 +1,5 @@
 """What the passes over an ATen graph ask of a node: its traced tensors, its views and its readers."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from typing import Any

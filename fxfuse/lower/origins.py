@@ -1,7 +1,5 @@
 """Where a node came from in the user's code."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

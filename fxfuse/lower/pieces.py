@@ -1,7 +1,5 @@
 """Ops whose result is a list of pieces. Each piece is a kernel that writes its own slice."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace

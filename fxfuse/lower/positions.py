@@ -1,7 +1,5 @@
 """Ops that depend on where an element is, or that only move elements."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from dataclasses import replace

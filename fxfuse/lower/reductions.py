@@ -1,7 +1,5 @@
 """Reductions. Half precision accumulates in float32."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

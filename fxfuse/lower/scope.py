@@ -1,7 +1,5 @@
 """The variables of a host function: names for values, and the symbolic sizes that are known so far."""
 
-from __future__ import annotations
-
 import itertools
 import keyword
 import re

@@ -1,7 +1,5 @@
 """How an op that moves or combines elements is lowered: as ordinary code that emits stores."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

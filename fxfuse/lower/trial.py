@@ -3,8 +3,6 @@
 Fake tensors let many calls through that eager rejects, and a generated kernel would give them an answer.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import warnings

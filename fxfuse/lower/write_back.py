@@ -5,8 +5,6 @@ Both do nothing until `make_writes_real` turns them into a copy.
 `fence(x)` counts as a custom op, so no read crosses it. It follows a write that another tensor may show.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

@@ -1,7 +1,5 @@
 """The five functions. Each looks up a plan, or inside torch.compile writes its ops into the graph."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any

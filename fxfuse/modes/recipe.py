@@ -1,7 +1,5 @@
 """Each operation as plain torch code: the one form that is run in eager, traced by Dynamo, and compiled."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """Whether a result may stand for eager's: by its bits, or by its distance from the result in float64."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

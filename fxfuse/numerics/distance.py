@@ -1,7 +1,5 @@
 """Distances between tensors, in float64, a slice at a time so that large ones fit in memory."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """What a result is measured against: the same ops in float64, and on slightly changed inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

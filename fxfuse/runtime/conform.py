@@ -1,7 +1,5 @@
 """Gives a tensor from outside the layout that the program was made for."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """The `on_error` option: a graph that can't be compiled raises, or runs in eager with a warning."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from torch import fx

@@ -1,7 +1,5 @@
 """Planned graphs on disk, so that a second process neither traces nor schedules them."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import logging

@@ -1,7 +1,5 @@
 """The one flat Python function that runs a program."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Python for the operands of a host function. Only numbers are written out: no user's text becomes code."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping

@@ -3,8 +3,6 @@
 Those ops run on what earlier commands really produced, so a difference is charged to one kernel alone.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Packs intervals of time into one block of memory."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any

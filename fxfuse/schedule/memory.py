@@ -1,7 +1,5 @@
 """Decides where each buffer lives: on its own, in the place of a dead one, or in an arena."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence

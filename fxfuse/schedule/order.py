@@ -4,8 +4,6 @@ Eager calls keep their order. A kernel waits until it is needed, or can go with 
 would raise the peak, whatever can free memory goes first.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property

@@ -1,7 +1,5 @@
 """A graph as one kind of call runs it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The built-in targets of the `fxfuse` command. Each gives `(model, args)`, sized for its device."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

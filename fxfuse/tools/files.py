@@ -1,7 +1,5 @@
 """Writing a user's files, at the paths that the user meant."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -1,7 +1,5 @@
 """Compile and run a user's function without leaving a trace."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence

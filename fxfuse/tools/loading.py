@@ -1,7 +1,5 @@
 """Finds the program that a command line names, and puts it on a device."""
 
-from __future__ import annotations
-
 import importlib.machinery
 import importlib.util
 import os

@@ -1,7 +1,5 @@
 """Finds the tensors and other state that a function or a value leads to."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """A record of everything that a call may change, and the means to put it back."""
 
-from __future__ import annotations
-
 import functools
 import random
 from collections.abc import Callable

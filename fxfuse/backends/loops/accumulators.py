@@ -1,7 +1,5 @@
 """How each kind of reduction runs along a loop: plainly, by online softmax, or by Welford's update."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -11,8 +11,6 @@ if that is outside any. Accumulators add these ops to those of ir/expr.py:
 | broadcast | x, like   |              | x, in as many lanes as `like` has                           |
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """From a tiled kernel to its loop IR."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 

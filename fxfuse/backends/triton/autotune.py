@@ -1,7 +1,5 @@
 """The `autotune` option: a first call times a few tiles for each launch, and the fastest is remembered."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import statistics

@@ -1,7 +1,5 @@
 """The Triton back end. Its kernels are planned alike, whether a GPU or the interpreter runs them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

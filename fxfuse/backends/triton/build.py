@@ -1,7 +1,5 @@
 """Compiles kernels, in parallel and once each. No GPU is needed."""
 
-from __future__ import annotations
-
 import functools
 import marshal
 import os

@@ -1,7 +1,5 @@
 """What a host function calls to allocate and launch: on CUDA, or in the interpreter."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Each scalar primitive's Triton text, and its cost on a GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What code generation hands to the runtime."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

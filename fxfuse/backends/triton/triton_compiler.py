@@ -4,8 +4,6 @@
 a whole one, and hashes Triton's whole library in each new process.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import re

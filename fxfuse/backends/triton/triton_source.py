@@ -1,7 +1,5 @@
 """From a kernel's text to its @triton.jit function."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import itertools

@@ -1,7 +1,5 @@
 """Dynamo's graph to ATen graphs: trace with AOTAutograd, expand what will fuse, clean up, split."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

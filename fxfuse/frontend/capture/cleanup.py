@@ -1,7 +1,5 @@
 """Dead code and common subexpressions, on an ATen graph."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Hashable
 from typing import Any

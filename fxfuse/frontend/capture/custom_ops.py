@@ -3,8 +3,6 @@
 Tracing takes it for a pure function. It would drop an unused call, and drop or delay writes to such tensors.
 """
 
-from __future__ import annotations
-
 import operator
 from collections import defaultdict
 from contextlib import AbstractContextManager

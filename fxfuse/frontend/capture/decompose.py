@@ -1,7 +1,5 @@
 """Replaces composite ops by the ops that they are made of, tracing each distinct call once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from typing import Any
 

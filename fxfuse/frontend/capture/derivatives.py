@@ -1,7 +1,5 @@
 """Puts back the formulas of eager's backward that autograd swaps for others while it is traced."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from typing import Any

@@ -1,7 +1,5 @@
 """How composite ops are traced, where torch's default isn't what eager would run."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

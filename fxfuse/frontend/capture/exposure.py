@@ -4,8 +4,6 @@ Its owner may refill it, so the backward reads it only if eager's does. Its owne
 on another stream and with no reference, so the backward never overwrites it.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Runs Dynamo's graph as it is, for the calls that tracing can't describe and no guard keeps away."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import operator

@@ -4,8 +4,6 @@ The CPU loops over the plain op. So does CUDA, unless the tensors are alike enou
 Of those kernels, the ones in `_kernel_of` round otherwise than the plain op (ATen's Foreach*.cu).
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable

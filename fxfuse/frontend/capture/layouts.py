@@ -3,8 +3,6 @@
 Kernels write the layout that tracing recorded, and views of an eager call's result are made for it.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, fx
 

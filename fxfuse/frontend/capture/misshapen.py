@@ -1,7 +1,5 @@
 """Finds the calls to which tracing gives another shape or dtype than eager does."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, fx
 

@@ -1,7 +1,5 @@
 """Which tensors have bytes in common. Addresses decide: two storages may wrap one NumPy array."""
 
-from __future__ import annotations
-
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence

@@ -5,8 +5,6 @@ and is allowed only where it fuses, or where the user checkpointed. An argument 
 backward doesn't read can be saved only as a copy, which costs as much as a computed value of its size.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Puts the parts of an op in its place."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finds writes that eager may reject, and that tracing would turn into a valid op followed by a copy."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

@@ -4,8 +4,6 @@ Dynamo leaves no mark on the parts, and a user may have written the same calls. 
 that could be such parts, the frame is traced again with those ops kept whole.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

@@ -3,8 +3,6 @@
 They differ most in dimensions of size 1. Those affect no address, but later ops order their results by them.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

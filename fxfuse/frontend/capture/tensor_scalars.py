@@ -3,8 +3,6 @@
 Eager reads the number on the host. These forms leave it in its tensor, and round as eager does.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ Zeros in their place would cost a pass over memory, turn an infinite derivative 
 optimizer. As in eager, whatever comes only from those outputs is left out.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from dataclasses import dataclass

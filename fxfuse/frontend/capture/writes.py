@@ -1,7 +1,5 @@
 """In-place ops that AOTAutograd would get wrong in making them functional."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

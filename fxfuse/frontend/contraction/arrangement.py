@@ -1,7 +1,5 @@
 """How to see a contraction as one batched matmul, with the fewest elements copied."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The torch calls that take one tensor from its modes to others: worked out once, and run many times."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

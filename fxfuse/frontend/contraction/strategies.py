@@ -1,7 +1,5 @@
 """The two ways to contract: products and a sum, which fuse into one kernel, or one call of BLAS."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

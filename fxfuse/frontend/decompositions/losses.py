@@ -1,7 +1,5 @@
 """Losses. Cross-entropy arrives as log-softmax and the negative log likelihood."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

@@ -1,7 +1,5 @@
 """Layer, RMS, group and batch norm. Instance norm arrives as batch norm."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

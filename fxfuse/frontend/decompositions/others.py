@@ -1,7 +1,5 @@
 """Pooling, and activations with several results or operands of another shape."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -3,8 +3,6 @@
 It is made of ordinary integer ops, so it fuses, and the backward recomputes a mask in place of loading it.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

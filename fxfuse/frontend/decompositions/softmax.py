@@ -1,7 +1,5 @@
 """Softmax and its kin. The backward can recompute them from two numbers for each row."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """The tables of decompositions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Algebraic rewriting of Dynamo's graph, before AOTAutograd. docs/rules.md is the user's side of it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

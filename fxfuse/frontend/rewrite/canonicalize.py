@@ -1,7 +1,5 @@
 """One form for the many ways to spell an op, so that patterns and graphs can be compared."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import operator

@@ -1,7 +1,5 @@
 """`rule` and `Pass`: the two ways to define a rewrite."""
 
-from __future__ import annotations
-
 import inspect
 import typing
 from collections.abc import Callable, Iterable, Mapping

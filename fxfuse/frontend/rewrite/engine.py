@@ -1,7 +1,5 @@
 """Running rules and passes over one graph, by priority, to a fixed point."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import warnings

@@ -1,7 +1,5 @@
 """What a rule may demand of its arguments: annotations, and `require`."""
 
-from __future__ import annotations
-
 import inspect
 import linecache
 import typing

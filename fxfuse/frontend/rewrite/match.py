@@ -1,7 +1,5 @@
 """Finding a pattern at a node of the graph."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

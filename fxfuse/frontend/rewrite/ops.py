@@ -1,7 +1,5 @@
 """The ops that rewriting adds to a graph."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Running a whole-graph pass, and keeping the graph's example values true afterwards."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

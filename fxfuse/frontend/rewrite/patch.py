@@ -1,7 +1,5 @@
 """Putting a replacement in a match's place: whole, or not at all."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

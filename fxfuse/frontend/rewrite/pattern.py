@@ -1,7 +1,5 @@
 """A pattern: ordinary torch code, run once on proxies."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Running a replacement on fake tensors, and writing its ops into the graph as they happen."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any

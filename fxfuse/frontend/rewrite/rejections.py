@@ -1,7 +1,5 @@
 """A rule must not replace calls that eager rejects by calls that it accepts."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

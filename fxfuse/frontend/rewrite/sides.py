@@ -1,7 +1,5 @@
 """Runs a rule's two sides on real tensors, with their gradients, and holds one to the other."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager

@@ -1,7 +1,5 @@
 """What a replacement can ask about the place where it is being tried, to judge whether it pays."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar

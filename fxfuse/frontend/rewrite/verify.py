@@ -1,7 +1,5 @@
 """The `verify` option: each rule and pass is held to its class on the first call's real tensors."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Mapping, Sequence

@@ -4,8 +4,6 @@ A rule that skips a value is exclusive: if the value had other users, their grad
 this one's at another place, and round differently.
 """
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

@@ -5,8 +5,6 @@
 In these rules an operand is a tensor, or the list of tensors that a `cat` joins along `a_dim` or `b_dim`.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any

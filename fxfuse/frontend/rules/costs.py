@@ -1,7 +1,5 @@
 """Sizes, and a forecast of what will fuse, for the rules that don't always pay. Costs are `Hardware`'s."""
 
-from __future__ import annotations
-
 import math
 
 from torch import Tensor, fx

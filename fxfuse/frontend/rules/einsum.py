@@ -1,7 +1,5 @@
 """`torch.einsum`, planned as `fxfuse.modes` plans a contraction."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

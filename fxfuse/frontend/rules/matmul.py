@@ -1,7 +1,5 @@
 """Attention, and where a matmul's bias is added."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Clean-up that needs the whole graph."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

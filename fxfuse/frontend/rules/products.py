@@ -1,7 +1,5 @@
 """Adding partial matrix products as accurately as one matmul adds its terms."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import math

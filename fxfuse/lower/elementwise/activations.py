@@ -1,7 +1,5 @@
 """Activations and their gradients."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

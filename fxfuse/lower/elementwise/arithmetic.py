@@ -1,7 +1,5 @@
 """Sums, products, signs and rounding."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -5,8 +5,6 @@ machine code in the wheels of torch 2.11 and 2.14. The CPU column is measured on
 vector loop and the loop for its last few elements disagree, it follows the vector loop.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar

@@ -1,7 +1,5 @@
 """Quotients and remainders."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Copies, casts and fills. Their sizes and layouts are not settled here."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from fxfuse.ir.expr import Expr

@@ -1,7 +1,5 @@
 """Powers and transcendental functions."""
 
-from __future__ import annotations
-
 import math
 
 import torch

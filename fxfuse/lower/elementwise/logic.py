@@ -1,7 +1,5 @@
 """Comparisons, bit ops, and ops that select one of their operands."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The inputs that `check_rule` tries."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

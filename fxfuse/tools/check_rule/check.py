@@ -1,7 +1,5 @@
 """`check_rule`: hold a rule to its class, on inputs made for the purpose."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import warnings

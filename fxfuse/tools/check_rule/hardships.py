@@ -1,7 +1,5 @@
 """Values on which a sum goes wrong if it is rounded in another place or to a narrower type."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal

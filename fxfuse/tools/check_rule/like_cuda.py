@@ -5,8 +5,6 @@ table builds kernels, which are too slow to interpret for each case, so this use
 two to the same bits.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

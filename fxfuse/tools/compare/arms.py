@@ -1,7 +1,5 @@
 """Turns `backends=` into labelled `torch.compile` keywords."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

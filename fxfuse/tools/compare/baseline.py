@@ -1,7 +1,5 @@
 """Finds what got worse since an earlier comparison of the same program."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from fxfuse.tools.compare.result import EAGER, Arm, Comparison

@@ -1,7 +1,5 @@
 """Private compilation caches, so that a cold start is cold and the user's files are never touched."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

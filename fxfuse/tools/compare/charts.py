@@ -1,7 +1,5 @@
 """The report's charts, as SVG."""
 
-from __future__ import annotations
-
 import io
 import warnings
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """`fxfuse.compare`: is each backend right, is it faster, by how much, and why. See docs/compare.md."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import gc

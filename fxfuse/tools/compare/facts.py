@@ -1,7 +1,5 @@
 """Describes the machine, the program and fxfuse's plan for it, as data for a report."""
 
-from __future__ import annotations
-
 import datetime
 import importlib.metadata
 import platform

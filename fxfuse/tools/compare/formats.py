@@ -1,7 +1,5 @@
 """A comparison as text, Markdown, CSV and JSON, and back from JSON."""
 
-from __future__ import annotations
-
 import csv
 import dataclasses
 import io

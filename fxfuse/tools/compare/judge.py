@@ -1,7 +1,5 @@
 """Decides whether a backend's results are eager's, up to rounding and chance."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging

@@ -1,7 +1,5 @@
 """A comparison as HTML: one file with no scripts and no links to anything else."""
 
-from __future__ import annotations
-
 import base64
 from collections import Counter
 from typing import Any

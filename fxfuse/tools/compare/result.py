@@ -1,7 +1,5 @@
 """What `compare` found, as plain data. The JSON report is these fields."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any

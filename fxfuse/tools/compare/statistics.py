@@ -1,7 +1,5 @@
 """Medians and ratios of timings, with intervals, and what counts as a difference."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

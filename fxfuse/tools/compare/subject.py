@@ -1,7 +1,5 @@
 """The user's program and its inputs, callable again and again from the same state."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass

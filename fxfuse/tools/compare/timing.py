@@ -1,7 +1,5 @@
 """The timing loop: all arms, one call each in a new order, round after round."""
 
-from __future__ import annotations
-
 import contextlib
 import random
 import resource

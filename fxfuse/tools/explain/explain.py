@@ -1,7 +1,5 @@
 """`explain`: the plan that fxfuse would run on a CUDA GPU."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

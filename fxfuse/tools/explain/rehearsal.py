@@ -1,7 +1,5 @@
 """Shows each of a function's graphs to a report, as the backend would get it for a GPU."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """`why`: where a rule fires in a function, or how near it comes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any

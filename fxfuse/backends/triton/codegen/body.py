@@ -1,7 +1,5 @@
 """The Triton statements of one tiled kernel, printed from its loop IR."""
 
-from __future__ import annotations
-
 import copy
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping

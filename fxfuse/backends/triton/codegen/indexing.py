@@ -1,7 +1,5 @@
 """The parameters of a kernel's body, and the Triton text of its tile's indices and masks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import torch

@@ -1,7 +1,5 @@
 """The Triton module of one launch: a body alone, or several that divide the grid between them."""
 
-from __future__ import annotations
-
 import itertools
 import keyword
 import re

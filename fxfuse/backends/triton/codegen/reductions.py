@@ -1,7 +1,5 @@
 """Triton text for a reduction across a tile."""
 
-from __future__ import annotations
-
 import torch
 
 from fxfuse.backends.triton.codegen.values import constant, fill_in, literal

@@ -1,7 +1,5 @@
 """Triton text for types, constants and operands."""
 
-from __future__ import annotations
-
 import math
 import re
 

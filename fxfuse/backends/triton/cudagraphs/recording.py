@@ -1,7 +1,5 @@
 """One CUDA graph of a compiled function, with the copies that make a replay look like a call."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections import defaultdict

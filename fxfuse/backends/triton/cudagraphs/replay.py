@@ -1,7 +1,5 @@
 """The `cudagraphs` option: which calls of a compiled function are recorded, and which are replayed."""
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections import defaultdict, deque

@@ -3,8 +3,6 @@
 As in Triton's IR, integers carry no sign: they are held as signed, and an unsigned op views them as it needs.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any

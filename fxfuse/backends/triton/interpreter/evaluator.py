@@ -5,8 +5,6 @@ compilation in another thread. Here a function is rewritten so that each call an
 semantic object, which is what Triton's compiler does as it walks the same tree.
 """
 
-from __future__ import annotations
-
 import ast
 import functools
 import inspect

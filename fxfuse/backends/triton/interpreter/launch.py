@@ -1,7 +1,5 @@
 """One interpreted launch: its arguments are checked and bound, its programs run, its accesses recorded."""
 
-from __future__ import annotations
-
 import contextlib
 import traceback
 from collections.abc import Callable, Iterator, Sequence

@@ -4,8 +4,6 @@ An access is kept as runs of consecutive bytes. Most accesses are a few runs, so
 and they cost nothing for the bytes that a widely strided tensor skips.
 """
 
-from __future__ import annotations
-
 import ctypes
 from collections import defaultdict
 from collections.abc import Hashable, Iterable

@@ -1,7 +1,5 @@
 """Correctly rounded arithmetic that numpy lacks. A bfloat16 is held as its 16 bits."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from typing import Any

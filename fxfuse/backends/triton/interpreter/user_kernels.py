@@ -1,7 +1,5 @@
 """Runs the Triton kernels of a user's rule on CPU tensors."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 from typing import Any

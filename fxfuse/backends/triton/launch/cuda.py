@@ -4,8 +4,6 @@
 unknown to autograd.
 """
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Loads a binary onto a GPU, from memory, through the CUDA driver's C interface."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from ctypes import byref, c_char_p, c_int, c_void_p

@@ -1,7 +1,5 @@
 """Tables of addresses and sizes, for one launch over many tensors."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass

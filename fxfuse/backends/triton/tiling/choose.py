@@ -1,7 +1,5 @@
 """Which schedule a kernel gets: the first that applies. The limits on every tile are then enforced."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

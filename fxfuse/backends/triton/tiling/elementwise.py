@@ -1,7 +1,5 @@
 """The schedules of a kernel that reduces nothing: flat, broadcast rows and transposed."""
 
-from __future__ import annotations
-
 import itertools
 import math
 

@@ -1,7 +1,5 @@
 """Lets independent kernels share a launch. Those that differ only in buffers and sizes are a family."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable

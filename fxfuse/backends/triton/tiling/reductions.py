@@ -3,8 +3,6 @@
 Where memory runs across the rows they are called columns, and a program takes several side by side.
 """
 
-from __future__ import annotations
-
 import math
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """When a reduction has too few rows to fill the GPU, and into how many parts it is then split."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
