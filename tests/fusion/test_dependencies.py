@@ -12,7 +12,7 @@ from fxfuse.ir.buffers import packed
 from fxfuse.ir.expr import const
 from fxfuse.ir.index import axis
 from fxfuse.ir.steps import Call, Graph, Kernel, Origin, Store
-from fxfuse.ir.verify import order_faults
+from tests.support.ir_verifier import order_faults
 from tests.support.properties import quickly
 
 EFFECTS = [None, None, None, {}, {"ordered": True}, {"fence": True}, {"ordered": True, "custom": True}]

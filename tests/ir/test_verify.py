@@ -12,8 +12,8 @@ from fxfuse.ir.index import ZERO, axis, shifted, within
 from fxfuse.ir.launches import Launch, Tiled
 from fxfuse.ir.sizes import symbol
 from fxfuse.ir.steps import Call, Graph, Kernel, Origin, Store
-from fxfuse.ir.verify import verify
 from fxfuse.schedule.memory import plan_memory
+from tests.support.ir_verifier import verify
 from tests.support.verifying import memory_faults, schedule_faults, verifying
 
 SIZE = symbol("s0", 8, least=2)

@@ -10,7 +10,7 @@ from fxfuse import compiler
 from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.launches import Launch
 from fxfuse.ir.steps import Call, values_in
-from fxfuse.ir.verify import order_faults, verify
+from tests.support.ir_verifier import order_faults, verify
 
 GRAPH_STAGES = ["lower", "fuse", "split_reductions", "elide_half_casts", "reduce_peak_memory"]
 
