@@ -12,6 +12,7 @@ from fxfuse._compat.storage import Watch, real_tensors, tree_leaves
 
 aten = torch.ops.aten
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+# It shares storage, unknown to autograd.
 view: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 is_zero_tensor = torch.Tensor._is_zerotensor  # it has no memory, as the gradient of `sgn` doesn't
 

@@ -25,6 +25,7 @@ set_device = _binding("_cuda_setDevice")  # always calls cudaSetDevice, which gi
 restore_device = _binding("_cuda_maybeExchangeDevice")  # makes no context on a device that has none
 is_capturing = _binding("_cuda_isCurrentStreamCapturing")
 
+# It allocates on the current device, and takes tuples, not torch.Size.
 empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _one_at_a_time = threading.Lock()  # torch's rule for captures in a process
 copy_all = torch._foreach_copy_  # one launch, if the tensors are dense and of one dtype

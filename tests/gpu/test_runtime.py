@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from fxfuse._compat.bindings import view
+from fxfuse._compat.cuda import current_stream, empty_strided
 from fxfuse.backends.triton import interpreter
 from fxfuse.backends.triton.autotune import fastest
 from fxfuse.backends.triton.build import build
 from fxfuse.backends.triton.cudagraphs import replay
-from fxfuse.backends.triton.cudagraphs.replay import replayed
+from fxfuse.backends.triton.cudagraphs.replay import Replayed
 from fxfuse.backends.triton.launch import cuda
 from fxfuse.backends.triton.launch.table import PointerTable, TensorTable
 from tests.backends.triton.sources import kernel, scale
@@ -38,8 +40,8 @@ def load(source, index=0):
 def scaled(x, factor=2.0):
     """x * factor + 1, as a generated host function would do it."""
     with cuda.on_device(x.device.index):
-        out = cuda.empty_strided(tuple(x.shape), x.stride(), x.dtype)
-        stream, n = cuda.current_stream(x.device.index), x.numel()
+        out = empty_strided(tuple(x.shape), x.stride(), x.dtype)
+        stream, n = current_stream(x.device.index), x.numel()
         load(scale(), x.device.index)(-(-n // 128), stream, x.data_ptr(), out.data_ptr(), n, factor)
     return out
 
@@ -52,7 +54,7 @@ def test_every_scalar_type_arrives_whole():
     body = "\n".join(f"tl.store(out + {i}, {name})" for i, name in enumerate(["flag", "a", "b", "f", "d"]))
     launch, out = load(kernel("out:*fp64 flag:i1 a:i32 b:i64 f:fp32 d:fp64", body)), randn(5).double()
     for flag, f in [(True, 0.1), (False, 3), (True, -math.inf)]:
-        launch(1, cuda.current_stream(0), out.data_ptr(), flag, -(2**31), -(2**40) - 1, f, 0.1)
+        launch(1, current_stream(0), out.data_ptr(), flag, -(2**31), -(2**40) - 1, f, 0.1)
         assert out.tolist() == [flag, -(2**31), -(2**40) - 1, torch.tensor(f).item(), 0.1]
 
 
@@ -77,7 +79,7 @@ def test_a_kernel_with_more_than_48_kb_of_shared_memory():
     """
     source, x, out = kernel("x:*fp32:16 out:*fp32:16", body, warps=16), randn(16384), randn(16384)
     assert build([source], 90)[0].shared > 48 << 10
-    load(source)(1, cuda.current_stream(0), x.data_ptr(), out.data_ptr())
+    load(source)(1, current_stream(0), x.data_ptr(), out.data_ptr())
     assert torch.equal(out.cpu(), x.cpu().flip(0))
 
 
@@ -100,7 +102,7 @@ def test_a_device_that_is_not_the_current_one():
 
 def test_view_shares_storage():
     x = randn(12)[2:]
-    assert torch.equal(cuda.view(x, (2, 2), (4, 1), 1), x[1:9].view(2, 4)[:, :2])
+    assert torch.equal(view(x, (2, 2), (4, 1), 1), x[1:9].view(2, 4)[:, :2])
 
 
 @pytest.mark.parametrize("type", ["bf16", "fp16", "fp32", "fp64"])
@@ -121,13 +123,13 @@ def test_the_interpreter_gives_the_gpus_bits(type):
     x[:6], x[-2:] = torch.tensor([0.0, -0.0, math.nan, math.inf, -1e-40, 6e-8]), torch.tensor([0.0, -0.0])
     expected, on_gpu, out = torch.empty(6144, dtype=dtype), x.to(DEVICE), randn(6144).to(dtype)
     interpreter.launcher(source)(1, x, expected)
-    load(source)(1, cuda.current_stream(0), on_gpu.data_ptr(), out.data_ptr())
+    load(source)(1, current_stream(0), on_gpu.data_ptr(), out.data_ptr())
     torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(out.cpu().nan_to_num().signbit(), expected.nan_to_num().signbit())
 
 
 def increment(table, *tensors):
-    stream = cuda.current_stream(0)
+    stream = current_stream(0)
     address = table.address(stream, tuple(x.data_ptr() for x in tensors))
     load(INCREMENT)(len(tensors), stream, address)
     return address
@@ -172,7 +174,7 @@ def wrap(function, mutated=(), static=()):
     def call(*args):
         return boxed(list(args))
 
-    call.runs, boxed = 0, replayed(run, mutated, static, DEVICE)
+    call.runs, boxed = 0, Replayed(run, mutated, static, DEVICE)
     return call
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fxfuse import cache
-from fxfuse._compat.cuda import is_capturing, unobserved
+from fxfuse._compat.cuda import current_stream, is_capturing, unobserved
 from fxfuse.backends.triton.build import Binary, build, toolchain
 from fxfuse.backends.triton.codegen.kernel import TritonKernel
 from fxfuse.backends.triton.gpu import Gpu
@@ -63,16 +63,15 @@ class Autotuner:
         return replace(bare, namespace={**bare.namespace, **kernels, "_table": TensorTable}, launch=launch)
 
     def choose(self, at: int, grids: list[int], args: Sequence[Any]) -> int:
-        return fastest(
-            [(each.source, grid) for each, grid in zip(self.candidates[at], grids)], args, self.device
-        )
+        sources = [each.source for each in self.candidates[at]]
+        return fastest(list(zip(sources, grids)), args, self.device)
 
     def launch(self, at: int, grids: list[int], *args: Any) -> None:
         best = self.choose(at, grids, args)
         self.winners[self.launches[at]] = winner = self.candidates[at][best]
         (binary,) = build([winner.source], self.gpu.capability)
         assert isinstance(binary, Binary)
-        stream, table = cuda.current_stream(self.device.index), PointerTable(self.device)
+        stream, table = current_stream(self.device.index), PointerTable(self.device)
 
         def passed(x: Any) -> Any:
             if isinstance(x, TensorTable):
@@ -92,9 +91,8 @@ def fastest(candidates: Sequence[tuple[KernelSource, int]], args: Sequence[Any],
             return 0
         gpu = torch.cuda.get_device_properties(device)
         capability = gpu.major * 10 + gpu.minor
-        key = repr(
-            (gpu.name, gpu.multi_processor_count, toolchain(capability), list(candidates), _form(args))
-        )
+        machine = gpu.name, gpu.multi_processor_count, toolchain(capability)
+        key = repr((*machine, list(candidates), _form(args)))
         if (remembered := cache.read("tuning", key)) is not None:
             return int(remembered)
         if is_capturing():
@@ -121,7 +119,7 @@ def timings(
                 launches[index] = cuda.launcher(binary, device.index), candidates[index][1]
         except BuildError as error:
             log.info("not timed: %s", error)
-    return _time(launches, args, device, gpu.L2_cache_size)
+    return _time(launches, args, device)
 
 
 def _form(arg: Any) -> Any:
@@ -134,10 +132,7 @@ def _form(arg: Any) -> Any:
 
 
 def _time(
-    launches: dict[int, tuple[cuda.Launcher, int]],
-    args: Sequence[Any],
-    device: torch.device,
-    l2_bytes: int,
+    launches: dict[int, tuple[cuda.Launcher, int]], args: Sequence[Any], device: torch.device
 ) -> dict[int, float]:
     """Median milliseconds, taken in turn so that a drifting clock speed favours none."""
     copies: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
@@ -145,9 +140,7 @@ def _time(
 
     def moved(arg: Any) -> Any:
         if isinstance(arg, TensorTable):
-            tables.append(
-                torch.tensor([moved(entry) for entry in arg.entries], dtype=torch.int64, device=device)
-            )
+            tables.append(torch.tensor(list(map(moved, arg.entries)), dtype=torch.int64, device=device))
             return tables[-1].data_ptr()
         if not isinstance(arg, torch.Tensor):
             return arg
@@ -156,7 +149,8 @@ def _time(
             copies[storage.data_ptr()] = storage.clone(), storage
         return copies[storage.data_ptr()][0].data_ptr() + arg.storage_offset() * arg.element_size()
 
-    values, stream = [moved(arg) for arg in args], cuda.current_stream(device.index)
+    values, stream = [moved(arg) for arg in args], current_stream(device.index)
+    l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
     flush = torch.empty(2 * l2_bytes, dtype=torch.uint8, device=device)
     events: dict[int, list[Any]] = {index: [] for index in launches}
     for _ in range(ROUNDS):

@@ -62,5 +62,5 @@ class CudaBackend(TritonBackend):
         return Autotuner(launches, render, self.device, self.gpu) if launches else None
 
     def replayed(self, run: Boxed, mutated: Sequence[int], static: Sequence[int]) -> Boxed:
-        replaying = replay.replayed(run, mutated, static, self.device)
+        replaying = replay.Replayed(run, mutated, static, self.device)
         return lambda args: replaying(args)

@@ -109,7 +109,5 @@ def live_words(kernel: Kernel, row: frozenset[Expr]) -> float:
         elif x.axes & row and any(each.attr[1] == row for each in x.reductions):
             live.update(arg for arg in x.args if arg.axes & row and not arg.reductions and arg.loads)
     reduced = {load for each in kernel.reductions for load in each.loads}
-    words = sum(
-        max(x.dtype.itemsize / REGISTER_BYTES, 1) * (1 if x.loads & reduced else LATE_SHARE) for x in live
-    )
-    return max(words, 1.0)
+    share = lambda x: 1 if x.loads & reduced else LATE_SHARE
+    return max(sum(max(x.dtype.itemsize / REGISTER_BYTES, 1) * share(x) for x in live), 1.0)

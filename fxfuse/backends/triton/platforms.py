@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fxfuse._compat import cuda as bindings
 from fxfuse.backends.triton import interpreter
 from fxfuse.backends.triton.build import build
 from fxfuse.backends.triton.launch import cuda
@@ -26,7 +27,7 @@ def on_device(device: torch.device) -> Platform:
     names = ("current_device", "set_device", "restore_device", "current_stream")
     index = device.index
     return Platform(
-        {f"_{name}": getattr(cuda, name) for name in names} | {"_empty": cuda.empty_strided},
+        {f"_{name}": getattr(bindings, name) for name in names} | {"_empty": bindings.empty_strided},
         enter=[
             "_previous = _current_device()",
             f"_set_device({index})",
@@ -44,15 +45,12 @@ def on_cuda(sources: Mapping[int, KernelSource], device: torch.device, capabilit
             loaded[source] = binary if isinstance(binary, Exception) else cuda.launcher(binary, index)
         except BuildError as error:
             loaded[source] = error
-    if errors := {
-        at: loaded[source] for at, source in sources.items() if isinstance(loaded[source], Exception)
-    }:
+    errors = {at: loaded[source] for at, source in sources.items() if isinstance(loaded[source], Exception)}
+    if errors:
         raise LoadError(errors)
     bare = on_device(device)
-    namespace = {
-        **bare.namespace,
-        **{f"_kernel{at}": loaded[source].direct for at, source in sources.items()},
-    }
+    kernels = {f"_kernel{at}": loaded[source].direct for at, source in sources.items()}
+    namespace = {**bare.namespace, **kernels}
 
     def launch(at: int, grid: str, args: list[str]) -> str:
         return loaded[sources[at]].spell(f"_kernel{at}", grid, "_stream", args)

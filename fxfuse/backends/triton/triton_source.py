@@ -32,12 +32,8 @@ def require_triton() -> None:
 def jit_function(source: KernelSource) -> Any:
     # Triton reads a function's text with `inspect`, which looks in the line cache before the disk.
     filename = f"<fxfuse {source.name} {next(_serial)}>"
-    linecache.cache[filename] = (
-        len(source.text),
-        None,
-        [*map("{}\n".format, source.text.split("\n"))],
-        filename,
-    )
+    lines = [f"{line}\n" for line in source.text.split("\n")]
+    linecache.cache[filename] = len(source.text), None, lines, filename
     module: dict[str, Any] = {"__name__": "fxfuse_kernel"}
     exec(compile(source.text, filename, "exec"), module)
     weakref.finalize(module[source.name], linecache.cache.pop, filename, None)

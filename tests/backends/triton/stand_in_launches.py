@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 
+from fxfuse._compat.cuda import current_stream
 from fxfuse.backends.triton.autotune import fastest
 from fxfuse.backends.triton.build import build
 from fxfuse.backends.triton.cudagraphs import replay
@@ -23,7 +24,7 @@ def test_the_driver_gets_grid_block_shared_memory_stream_and_arguments():
     )
     with cuda.on_device(1), torch.cuda.stream(side := torch.cuda.Stream()):
         x = torch.empty(3, device="cuda")
-        load(source, 1)(3, cuda.current_stream(1), x.data_ptr(), 2**33, 0.5)
+        load(source, 1)(3, current_stream(1), x.data_ptr(), 2**33, 0.5)
     launch = gpu.launches[-1]
     assert (launch.device, launch.grid, launch.block) == (1, (3, 1, 1), (256, 1, 1))
     assert launch.stream == side.cuda_stream != 0 and launch.shared == launch.binary.shared > 0

@@ -224,11 +224,10 @@ class _Writer:
         return _Text(constant(x.attr, x.dtype)) if x.op == "const" else self.value(x)
 
     def value(self, root: Expr) -> _Text:
-        def is_address(x: Expr) -> bool:
-            return x.op == "axis" or (x.op == "affine" and x is not root)
 
         for x in walk([root], self.known.__contains__):
-            if not is_address(x):
+            is_address = x.op == "axis" or (x.op == "affine" and x is not root)
+            if not is_address:
                 found = self.known[x] = self.compute(x)
                 shared = self.uses[x] > 1 or x.op in ("load", "reduce", "within")
                 if (shared or len(found.text) > LONGEST_INLINE) and x.op != "const":

@@ -1,5 +1,6 @@
 """The parameters of a kernel's body, and the Triton text of its tile's indices and masks."""
 
+import itertools
 from collections.abc import Iterable
 
 import torch
@@ -55,19 +56,14 @@ class Indexing:
         """Its parameter, and the offset that is already in it."""
         if buffer.storage not in self._pointers:
             written = any(value.storage is buffer.storage for value in self.tiled.kernel.writes)
-            name = self.parameter(
-                Pointer(buffer, self._starts[buffer.storage]), "out{}_ptr" if written else "in{}_ptr"
-            )
-            self._pointers[buffer.storage] = name, self._starts[buffer.storage]
+            start = self._starts[buffer.storage]
+            name = self.parameter(Pointer(buffer, start), "out{}_ptr" if written else "in{}_ptr")
+            self._pointers[buffer.storage] = name, start
         return self._pointers[buffer.storage]
 
     def parameter(self, argument: Argument, pattern: str) -> str:
         if argument not in self._parameters or (self.tiled.tabled and not isinstance(argument, Scalar)):
-            name = next(
-                name
-                for n in range(len(self.arguments) + 1)
-                if (name := pattern.format(n)) not in self.arguments
-            )
+            name = next(name for name in map(pattern.format, itertools.count()) if name not in self.arguments)
             self._parameters[argument], self.arguments[name] = name, argument
         return self._parameters[argument]
 
@@ -114,19 +110,17 @@ class Indexing:
         lines: list[str] = []
         number = "pid" if self.dtype == torch.int32 else "pid.to(tl.int64)"
         grid = [dim for dim in self.tiled.dims if dim.role == "grid"]
-        several = [
-            d
-            for d in grid
-            if d is grid[0] or self.tiled.tabled or not isinstance(d.size, int) or d.size > d.block
-        ]
+        in_one_block = lambda dim: (
+            not self.tiled.tabled and isinstance(dim.size, int) and dim.size <= dim.block
+        )
+        several = [dim for dim in grid if dim is grid[0] or not in_one_block(dim)]
         for dim in self.tiled.dims[::-1]:
             start = None
             if dim in several:
-                count = (
-                    self.length(dim) if dim.block == 1 else f"tl.cdiv({self.length(dim)}, {self.block(dim)})"
-                )
+                length, block = self.length(dim), self.block(dim)
+                count = length if dim.block == 1 else f"tl.cdiv({length}, {block})"
                 start = number if dim is several[0] else f"{number} % {count}"
-                start += f" * {self.block(dim)}" * (dim.block > 1)
+                start += f" * {block}" * (dim.block > 1)
                 number = f"{number} // {count}"
             if dim.role != "looped":
                 lines[:0] = self.define(dim, start)

@@ -27,6 +27,5 @@ def combined(kind: str, dtype: torch.dtype, text: str, axes: list[int], rank: in
 
 def masked(kind: str, dtype: torch.dtype, text: str, mask: str | None) -> str:
     neutral = identity(kind, dtype).attr
-    return (
-        f"tl.where({mask}, {text}, {literal(neutral, dtype) or constant(neutral, dtype)})" if mask else text
-    )
+    fill = literal(neutral, dtype) or constant(neutral, dtype)
+    return f"tl.where({mask}, {text}, {fill})" if mask else text

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxfuse._compat.cuda import borrowed, capture, copy_all
+from fxfuse._compat.bindings import view
+from fxfuse._compat.cuda import borrowed, capture, copy_all, empty_strided
 from fxfuse._compat.rewriting import is_dense
 from fxfuse._compat.storage import Watch, tree_leaves, view_base
-from fxfuse.backends.triton.launch.cuda import empty_strided, view
 from fxfuse.ir.backend import Boxed
 from fxfuse.ir.sizes import span
 from fxfuse.lower.nodes import has_plain_layout

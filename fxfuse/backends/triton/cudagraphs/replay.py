@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from fxfuse._compat.cuda import is_capturing
+from fxfuse._compat.cuda import current_stream, is_capturing
 from fxfuse.backends.triton.cudagraphs.recording import Recording, Uncapturable, check_values
-from fxfuse.backends.triton.launch.cuda import current_stream, on_device
+from fxfuse.backends.triton.launch.cuda import on_device
 from fxfuse.ir.backend import Boxed
 
 log = logging.getLogger(__name__)
@@ -19,15 +19,6 @@ log = logging.getLogger(__name__)
 # Budgets, not measurements. Past either, a function records no more, and new kinds of call run normally.
 MOST_RECORDINGS = 128  # a block that is compiled once serves every layer, each with its own parameters
 MOST_MEMORY = 1 / 8  # of the device's, held by one function's recordings
-
-
-def replayed(run: Boxed, mutated: Sequence[int], static: Sequence[int], device: torch.device) -> Boxed:
-    """Wrap `run`, which takes a list of arguments and may clear it, so that repeated calls are replayed.
-
-    `mutated` are the positions that it writes, and `static` those whose address rarely changes. Both are
-    used where they lie. Their layouts must follow from the int arguments, as Dynamo's guards ensure.
-    """
-    return _Replayed(run, {*mutated, *static}, device)
 
 
 @dataclass
@@ -38,10 +29,17 @@ class _Pool:
     side: torch.cuda.Stream  # the allocator reuses a block only on the stream that captured it
 
 
-class _Replayed:
-    def __init__(self, run: Boxed, in_place: set[int], device: torch.device) -> None:
-        self.run, self.in_place, self.device = run, in_place, device
-        self._boxed_call = True
+class Replayed:
+    """Wraps `run`, which takes a list of arguments and may clear it, so that repeated calls are replayed.
+
+    `mutated` are the positions that it writes, and `static` those whose address rarely changes. Both are
+    used where they lie. Their layouts must follow from the int arguments, as Dynamo's guards ensure.
+    """
+
+    def __init__(
+        self, run: Boxed, mutated: Sequence[int], static: Sequence[int], device: torch.device
+    ) -> None:
+        self.run, self.in_place, self.device = run, {*mutated, *static}, device
         self.recordings: dict[Any, Recording] = {}
         self.seen: deque[Any] = deque(maxlen=4 * MOST_RECORDINGS)  # keys of the last unrecorded calls
         self.pools: dict[int, _Pool] = {}

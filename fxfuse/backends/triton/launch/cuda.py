@@ -1,8 +1,4 @@
-"""What a generated host function calls on CUDA. Most of these names are C functions, with no Python frame.
-
-`empty_strided` allocates on the current device, and takes tuples, not torch.Size. `view` shares storage,
-unknown to autograd.
-"""
+"""Launches a binary on CUDA, with as few Python frames as can be."""
 
 import contextlib
 import re
@@ -12,22 +8,9 @@ from types import MethodType
 from typing import Any
 
 from fxfuse._compat import cuda as bindings
-from fxfuse._compat.bindings import view
-from fxfuse._compat.cuda import (
-    current_device,
-    current_stream,
-    empty_strided,
-    restore_device,
-    set_device,
-)
 from fxfuse.backends.triton.build import Binary
 from fxfuse.backends.triton.launch import driver
 from fxfuse.errors import BuildError
-
-__all__ = [
-    "Launcher", "current_device", "current_stream", "empty_strided", "launcher", "on_device",
-    "restore_device", "set_device", "view",
-]  # fmt: skip
 
 # torch's letter for each parameter type. Both launchers are right for these, and not for 16-bit floats.
 _LETTERS = {"i1": "i", "i32": "i", "i64": "l", "u32": "I", "u64": "K", "fp32": "f", "fp64": "d"}
@@ -59,9 +42,8 @@ def launcher(binary: Binary, device_index: int) -> Launcher:
         letters = "".join("O" if p.type.startswith("*") else _LETTERS[p.type] for p in source.params)
         function = driver.load(binary.cubin, source.name, binary.shared, device_index)
     except (KeyError, RuntimeError) as error:
-        raise BuildError(
-            f"kernel {source.name} could not be loaded on cuda:{device_index}: {error!r}"
-        ) from error
+        where = f"cuda:{device_index}"
+        raise BuildError(f"kernel {source.name} could not be loaded on {where}: {error!r}") from error
     # Triton appends pointers to scratch memory, which is never used. How many depends on its version.
     scratch = len(set(re.findall(rf"\b{source.name}_param_\d+", binary.ptx))) - len(letters)
     if bindings.FastLauncher and len(letters) + scratch <= bindings.FAST_LAUNCHER_MOST_ARGUMENTS:
@@ -78,10 +60,10 @@ def launcher(binary: Binary, device_index: int) -> Launcher:
 @contextlib.contextmanager
 def on_device(index: int) -> Iterator[None]:
     """The guard that a host function writes out, for code that can spare a microsecond."""
-    previous = current_device()
-    set_device(index)  # always: a fresh thread has no CUDA context until this call
+    previous = bindings.current_device()
+    bindings.set_device(index)  # always: a fresh thread has no CUDA context until this call
     try:
         yield
     finally:
         if previous != index:
-            restore_device(previous)
+            bindings.restore_device(previous)

@@ -4,14 +4,7 @@ import math
 from dataclasses import replace
 
 from fxfuse.backends.triton.gpu import Gpu
-from fxfuse.backends.triton.tiling.elementwise import Elementwise, broadcast_rows, flat, transposed
-from fxfuse.backends.triton.tiling.reductions import (
-    Reduction,
-    looped,
-    many_rows,
-    persistent,
-    rows_and_columns,
-)
+from fxfuse.backends.triton.tiling import elementwise, reductions
 from fxfuse.backends.triton.tiling.tile import MOST_PER_THREAD, TritonTile
 from fxfuse.fusion.forms import with_loop_over
 from fxfuse.ir.sizes import hint
@@ -25,13 +18,13 @@ INTERPRETED_STEPS = 2  # Judged: the fewest with which a loop still carries its 
 def choose_tile(kernel: Kernel, gpu: Gpu, specialization: Specialization) -> TritonTile:
     kernel = kernel.coalesced()
     if not kernel.reduced:
-        elementwise = Elementwise(kernel, gpu, specialization)
-        tile = transposed(elementwise) or broadcast_rows(elementwise) or flat(elementwise)
+        work = elementwise.Elementwise(kernel, gpu, specialization)
+        tile = elementwise.transposed(work) or elementwise.broadcast_rows(work) or elementwise.flat(work)
     elif len(kernel.reduced) == 1:
-        reduction = Reduction(kernel, gpu, specialization)
-        tile = many_rows(reduction) or persistent(reduction) or looped(reduction)
+        rows = reductions.Reduction(kernel, gpu, specialization)
+        tile = reductions.many_rows(rows) or reductions.persistent(rows) or reductions.looped(rows)
     else:
-        tile = rows_and_columns(kernel)
+        tile = reductions.rows_and_columns(kernel)
     if kernel.reduced:
         tile = replace(tile, kernel=with_loop_over(kernel, frozenset(tile.loop.axes if tile.loop else ())))
     return _fewer_programs(tile, gpu.max_programs) if gpu.max_programs else _within_thread_limit(tile)
