@@ -20,6 +20,7 @@ from fxfuse._compat.autograd_function import adapting_functions
 from fxfuse._compat.autograd_nodes import gating_gradients
 from fxfuse._compat.joint import Halves, Joint, draws_inside
 from fxfuse._compat.patching import configured, shadowing, wrapping
+from fxfuse._compat.rewriting import is_dense
 from fxfuse._compat.storage import real_tensors
 from fxfuse._compat.tensors import without_aliasing_check
 
@@ -45,9 +46,8 @@ def trace(
         names = [node.name for node in module.graph.find_nodes(op="placeholder")]
         if kind != "backward":
             metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
-            static.update(
-                names[at] for at in (metadata.static_input_indices if metadata else ()) if at < len(names)
-            )
+            positions = metadata.static_input_indices if metadata else ()
+            static.update(names[at] for at in positions if at < len(names))
             if metadata and metadata.bw_donated_idxs:
                 # Saved tensors are never overwritten here, so a second backward needn't be refused.
                 metadata.bw_donated_idxs.clear()
@@ -85,7 +85,6 @@ def _tangents_fit_outputs(gm: fx.GraphModule) -> bool:
     """A gradient that is copied to its output's strides loses values if they overlap, as `unfold`'s do."""
     results = (node.meta.get("example_value") for node in gm.graph.output_node().all_input_nodes)
     graded = (x for x in results if isinstance(x, torch.Tensor) and x.requires_grad and not x.is_nested)
-    is_dense = torch._prims_common.is_non_overlapping_and_dense_or_false
     return config.guess_tangent_strides_as_outputs and all(map(is_dense, graded))
 
 

@@ -23,9 +23,8 @@ def is_lazy(name: str) -> str:
 
 
 def is_elementwise(op: Any) -> bool:
-    return (
-        is_aten(op) and torch.Tag.pointwise in op.tags and not is_random(op) and op is not aten.clone.default
-    )
+    is_pointwise = is_aten(op) and torch.Tag.pointwise in op.tags
+    return is_pointwise and not is_random(op) and op is not aten.clone.default
 
 
 def _inputs(op: OpOverload) -> list[tuple[str, str]]:
@@ -36,10 +35,8 @@ def _sibling(op: OpOverload, name: str, outputs: int) -> OpOverload | None:
     """A hand-written overload with the same inputs. A generated one would compute and then copy."""
     packet = getattr(aten, name, None)
     for form in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
-        fits = (
-            _inputs(form) == _inputs(op)
-            and len(form._schema.arguments) == len(op._schema.arguments) + outputs
-        )
+        added = len(form._schema.arguments) - len(op._schema.arguments)
+        fits = _inputs(form) == _inputs(op) and added == outputs
         if fits and form._schema.is_mutable and torch.Tag.generated not in form.tags:
             return form
     return None

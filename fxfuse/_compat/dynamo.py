@@ -14,16 +14,9 @@ from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame as frames
-from torch._dynamo import (
-    config,
-    convert_frame,
-    decorators,
-    eval_frame,
-    external_utils,
-    guards,
-    pgo,
-    trace_rules,
-)
+from torch._dynamo import config, convert_frame, decorators, eval_frame, pgo, trace_rules
+from torch._dynamo.external_utils import wrap_inline
+from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import CleanupManager
 
@@ -106,11 +99,7 @@ class PrivateCompile:
 
     def _remove_entries(self, code: CodeType) -> None:
         entries = frames._debug_get_cache_entry_list(code)
-        live = [
-            entry
-            for entry in entries
-            if not isinstance(entry.guard_manager, guards.DeletedGuardManagerWrapper)
-        ]
+        live = [each for each in entries if not isinstance(each.guard_manager, DeletedGuardManagerWrapper)]
         own = [entry for entry in live if entry.backend is self._backend]
         for entry in own:
             manager: Any = entry.guard_manager
@@ -123,7 +112,7 @@ class PrivateCompile:
             frames.set_code_exec_strategy(code, _TRACE)
 
 
-class _Removed(guards.DeletedGuardManagerWrapper):
+class _Removed(DeletedGuardManagerWrapper):
     """Marks an emptied cache entry. Dynamo cannot unlink one entry from among others."""
 
     def __init__(self, reason: str) -> None:
@@ -138,7 +127,7 @@ def _with_own_code(fn: Any) -> Callable[..., Any]:
     if getattr(fn, "_compiled_call_impl", None):  # after `module.compile()`
         fn = fn._call_impl
     if not isinstance(fn, FunctionType) or trace_rules.check(fn):
-        fn = external_utils.wrap_inline(fn)
+        fn = wrap_inline(fn)
     copy = FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
     copy.__kwdefaults__ = fn.__kwdefaults__
     return copy

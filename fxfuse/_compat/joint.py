@@ -120,9 +120,8 @@ def parts_of_subclasses(output: fx.Node) -> list[int]:
 
 def meta_for_saved_copy(node: fx.Node) -> dict[str, Any]:
     """AOTAutograd has sorted the saved tensors by whether their versions are checked."""
-    return {
-        key: node.meta[key] for key in ("stack_trace", "saved_tensor_with_no_vc_check") if key in node.meta
-    }
+    kept = "stack_trace", "saved_tensor_with_no_vc_check"
+    return {key: node.meta[key] for key in kept if key in node.meta}
 
 
 def must_save(node: fx.Node) -> bool:

@@ -16,8 +16,6 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._library.triton import set_wrap_triton_enabled
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
-from torch._prims_common import make_contiguous_strides_for as contiguous_strides
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.interp import sympy_interp
@@ -25,7 +23,8 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from fxfuse._compat.patching import wrapping
 
-__all__ = ["contiguous_strides", "is_dense"]
+is_dense = torch._prims_common.is_non_overlapping_and_dense_or_false
+contiguous_strides = torch._prims_common.make_contiguous_strides_for
 
 _FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 SET_GRAD = torch._C._set_grad_enabled

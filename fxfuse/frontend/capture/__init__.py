@@ -9,19 +9,12 @@ from torch import fx
 from fxfuse._compat import aot
 from fxfuse._compat.fakes import correcting
 from fxfuse._compat.joint import Halves, Joint
+from fxfuse.frontend.capture import exposure
 from fxfuse.frontend.capture.cleanup import clean_up
 from fxfuse.frontend.capture.custom_ops import keeping_unused_calls, mark_writes
 from fxfuse.frontend.capture.decompose import decompose
 from fxfuse.frontend.capture.derivatives import BACKWARD_FORMS, divide_products, select_gradients
 from fxfuse.frontend.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA, LAYOUTS, MISSING_FAKES
-from fxfuse.frontend.capture.exposure import (
-    AS_TRACED,
-    Limits,
-    Unread,
-    hand_over,
-    off_limits,
-    read_by_backward,
-)
 from fxfuse.frontend.capture.layouts import match_layouts
 from fxfuse.frontend.capture.partition import can_copy, choose_saved
 from fxfuse.frontend.capture.strides import with_eager_strides
@@ -39,7 +32,7 @@ def capture(
     options: Options,
     compile_graph: aot.Compiler,
     planning: bool = False,
-    unread: Unread = AS_TRACED,
+    unread: exposure.Unread = exposure.AS_TRACED,
 ) -> Callable[..., Any]:
     """Calls `compile_graph` on the inference graph, or on the forward and then on the backward.
 
@@ -55,14 +48,14 @@ def capture(
         clean_up(module.graph)
 
     def partition(joint: Joint) -> Halves:
-        read = read_by_backward(joint.module.graph, unread)
+        read = exposure.read_by_backward(joint.module.graph, unread)
         prepare(joint.module)
         copied: set[str] = set()
 
         def saved(
             graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node], budgeted: list[fx.Node] | None
         ) -> list[fx.Node]:
-            limits = Limits() if options.fast else off_limits(graph, joint.returned, read)
+            limits = exposure.Limits() if options.fast else exposure.off_limits(graph, joint.returned, read)
             if budgeted is not None:  # torch may recompute anything from what it saves
                 exposed = (limits.only_as_copies | limits.partly_read).intersection(budgeted)
                 if all(map(can_copy, exposed)):
@@ -73,7 +66,7 @@ def capture(
             return choose_saved(graph, forward, backward, eager, limits, backend.hardware)
 
         forward, backward = joint.split(saved)
-        hand_over(forward.graph, backward.graph, joint.returned, copied)
+        exposure.hand_over(forward.graph, backward.graph, joint.returned, copied)
         forward.recompile()
         return forward, backward
 

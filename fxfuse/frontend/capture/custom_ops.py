@@ -10,14 +10,9 @@ from typing import Any
 
 from torch import fx
 
+from fxfuse._compat import custom_ops as compat
 from fxfuse._compat.aot import never_dead
-from fxfuse._compat.custom_ops import (
-    TRITON_LAUNCH,
-    called_op,
-    is_users,
-    may_return_operand,
-    written_by_kernel,
-)
+from fxfuse._compat.custom_ops import called_op, is_users
 from fxfuse._compat.rewriting import is_plain
 from fxfuse._compat.storage import storage_of
 from fxfuse.frontend.capture.overlap import may_overlap, storages_in
@@ -69,11 +64,9 @@ class _Reachable:
         self.tensors: dict[int, fx.Node] = {}  # one for each storage
         self.since: dict[fx.Node, fx.Node] = {}
         self.twins: dict[int, set[int]] = defaultdict(set)  # an op may have returned one as the other
-        self.last_use = {
-            _storage(each): node
-            for node in graph.nodes
-            for each in filter(_can_be_marked, node.all_input_nodes)
-        }
+        self.last_use: dict[int, fx.Node] = {}
+        for node in graph.nodes:
+            self.last_use |= {_storage(each): node for each in node.all_input_nodes if _can_be_marked(each)}
         start = next(node for node in graph.nodes if node.op != "placeholder").prev
         for argument in filter(_can_be_marked, graph.find_nodes(op="placeholder")):
             self.add(argument, start)
@@ -91,7 +84,7 @@ class _Reachable:
         if not _can_be_marked(node):
             return
         self.add(node, node)
-        for operand in operands if is_users(call.target) and may_return_operand(call.target) else ():
+        for operand in operands if is_users(call.target) and compat.may_return_operand(call.target) else ():
             if _nbytes(operand) == _nbytes(node):
                 self.twins[_storage(operand)].add(_storage(node))
                 self.twins[_storage(node)].add(_storage(operand))
@@ -125,12 +118,12 @@ def _op_overwrites_operand(node: fx.Node) -> bool:
 
 
 def _kernel_overwrites_operand(node: fx.Node) -> bool:
-    if node.target is not TRITON_LAUNCH:
+    if node.target is not compat.TRITON_LAUNCH:
         return False
     operands = nodes_in((node.args, node.kwargs))
     pairs = may_overlap(operands, range(len(operands)))
     overlapping = {operands[at] for pair in pairs for at in pair}
-    return bool(overlapping) and not overlapping.isdisjoint(written_by_kernel(node))
+    return bool(overlapping) and not overlapping.isdisjoint(compat.written_by_kernel(node))
 
 
 def hides_a_write(gm: fx.GraphModule) -> bool:

@@ -11,9 +11,8 @@ from fxfuse._compat import aot
 from fxfuse.ir.symbolic import is_expanded, slowest_first
 
 aten = torch.ops.aten
-_UPSAMPLERS = [
-    f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)
-]
+_NEAREST = "upsample_nearest", "_upsample_nearest_exact"
+_UPSAMPLERS = [f"{kind}{rank}d" for kind in _NEAREST for rank in (1, 2, 3)]
 _UPSAMPLERS += ["upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"]
 
 
@@ -25,9 +24,8 @@ def _upsample(op: Any, x: Tensor, size: Any, *rest: Any) -> Tensor:
 
 def _upsample_backward_layout(grad: Tensor, size: Any, input_size: Any, *_: Any, **__: Any) -> Tensor:
     """The C++ meta kernels take no dynamic sizes."""
-    return torch.empty(
-        input_size, dtype=grad.dtype, device=grad.device, memory_format=aot.memory_format_of(grad)
-    )
+    memory_format = aot.memory_format_of(grad)
+    return torch.empty(input_size, dtype=grad.dtype, device=grad.device, memory_format=memory_format)
 
 
 def _scatter_layout(base: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -116,10 +114,8 @@ def _attention(
     """The choice in ATen's sdp_utils.cpp, less its rarer conditions."""
     half = q.dtype in (torch.float16, torch.bfloat16)
     if q.ndim != 4 or not (half or q.dtype == torch.float32) or (q.size(1) != k.size(1) and not half):
-        arguments = q, k, v, attn_mask, dropout_p, is_causal
-        return aot.native_composite(
-            aten.scaled_dot_product_attention.default, *arguments, scale=scale, enable_gqa=enable_gqa
-        )
+        op, arguments = aten.scaled_dot_product_attention.default, (q, k, v, attn_mask, dropout_p, is_causal)
+        return aot.native_composite(op, *arguments, scale=scale, enable_gqa=enable_gqa)
     if half and attn_mask is None:
         return aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal, scale=scale)[0]
     if attn_mask is not None:
@@ -128,9 +124,8 @@ def _attention(
             attn_mask = torch.where(attn_mask, kept, hidden)
         attn_mask = attn_mask.expand(*q.shape[:3], k.size(2))
     training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-    return aten._scaled_dot_product_efficient_attention(
-        q, k, v, attn_mask, training, dropout_p, is_causal, scale=scale
-    )[0]
+    efficient = aten._scaled_dot_product_efficient_attention
+    return efficient(q, k, v, attn_mask, training, dropout_p, is_causal, scale=scale)[0]
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> Tensor:

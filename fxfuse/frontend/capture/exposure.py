@@ -5,7 +5,7 @@ on another stream and with no reference, so the backward never overwrites it.
 """
 
 import operator
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,13 +64,10 @@ class BeforeRules:
         read: Reads = {}
         for part in parts_in([list(saved_tensors(differentiable)), self.unknown]):
             read.setdefault(storage_of(part), set()).add(_footprint(part))
-        footprints_of = lambda x: {
-            footprint for storage in storages_in(x) for footprint in read.get(storage, ())
-        }
+        footprints_of = lambda x: set().union(*(read.get(storage, ()) for storage in storages_in(x)))
         positions = lambda values: tuple(at for at, x in enumerate(values) if not footprints_of(x))
-        places: list[tuple[Positions, Positions, Any]] = [
-            ((at,), (), x) for at, x in enumerate(self.arguments)
-        ]
+        places: list[tuple[Positions, Positions, Any]]
+        places = [((at,), (), x) for at, x in enumerate(self.arguments)]
         places += [((), (at,), x) for at, x in enumerate(self.results)]
         partly = tuple(
             (arguments, results, tuple(sorted(footprints)))
@@ -190,16 +187,12 @@ def _exposed(graph: fx.Graph, returned: int) -> list[Any]:
 
     given = [node for node in graph.nodes if node.op in ("placeholder", "get_attr")]
     passed = [each for node in graph.nodes if is_foreign(node) for each in (node, *node.all_input_nodes)]
-    return [*given, *passed, *_outputs(graph)[:returned]]
-
-
-def _outputs(graph: fx.Graph) -> Sequence[Any]:
-    return leaves(graph.output_node().args)
+    return [*given, *passed, *leaves(graph.output_node().args)[:returned]]
 
 
 def hand_over(forward: fx.Graph, backward: fx.Graph, returned: int, copied: Collection[str]) -> None:
     """Save a copy of each node that is named, and mark the saved values that only the backward can reach."""
-    memory, outputs = _Blocks(forward), _outputs(forward)
+    memory, outputs = _Blocks(forward), leaves(forward.output_node().args)
     exposed = memory.of(_exposed(forward, returned))
     saved = nodes_in(outputs[returned:])
     copies = {node: _copy(node) for node in saved if node.name in copied}

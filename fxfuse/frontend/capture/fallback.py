@@ -38,10 +38,8 @@ def needs_eager(gm: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     arguments = gm.graph.find_nodes(op="placeholder")
     if not ((written := _written(gm, arguments)) and _traced_overlaps(inputs, written)):
         return False
-    returned = gm.graph.output_node().all_input_nodes
-    return any(map(tensors.is_wrapper, inputs)) or not storages_in(arguments).isdisjoint(
-        storages_in(returned)
-    )
+    returns_an_argument = storages_in(arguments) & storages_in(gm.graph.output_node().all_input_nodes)
+    return any(map(tensors.is_wrapper, inputs)) or bool(returns_an_argument)
 
 
 def guarding_overlap(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[_Compiled], _Compiled]:
@@ -75,9 +73,7 @@ def _written(gm: fx.GraphModule, sources: Sequence[fx.Node]) -> set[int]:
 
     Versions miss some writes: those through `.data`, a batch norm's, and those of a user's op or kernel.
     """
-    operands = (
-        node.all_input_nodes if node.target is TRITON_LAUNCH else written_by(node) for node in gm.graph.nodes
-    )
-    targets = storages_in(list(operands))
+    operands = lambda node: node.all_input_nodes if node.target is TRITON_LAUNCH else written_by(node)
+    targets = storages_in(list(map(operands, gm.graph.nodes)))
     is_written = lambda node: tensors.was_written(value_of(node)) or not targets.isdisjoint(storages_in(node))
     return {at for at, node in enumerate(sources) if is_written(node)}

@@ -18,7 +18,7 @@ from fxfuse.frontend.capture.exposure import Limits
 from fxfuse.ir import symbolic
 from fxfuse.ir.hardware import DEFAULT_HARDWARE, Hardware
 from fxfuse.ir.sizes import span
-from fxfuse.lower.nodes import base_of, has_plain_layout, is_view, tensors_of, users_of
+from fxfuse.lower.nodes import base_of, has_plain_layout, is_view, producer, tensors_of, users_of
 from fxfuse.lower.table import LOWERINGS
 
 # Costs are whole numbers, for an exact cut. Those that aren't the hardware's are judgement.
@@ -63,9 +63,7 @@ def _view_sizes(node: fx.Node) -> list[fx.Node]:
 
 
 def _nbytes(node: fx.Node) -> int:
-    return sum(
-        math.prod(map(symbolic.hint, tensor.shape)) * tensor.dtype.itemsize for tensor in tensors_of(node)
-    )
+    return sum(math.prod(map(symbolic.hint, x.shape)) * x.dtype.itemsize for x in tensors_of(node))
 
 
 def can_copy(node: fx.Node) -> bool:
@@ -121,10 +119,9 @@ class _Cut:
         self.needed = [n for n in dict.fromkeys(wanted) if n not in self.late and n.op != "output"]
         late_calls = [node for node in self.late if node in eager and tensors_of(node)]
         operands = (base_of(each) for call in late_calls for each in call.all_input_nodes)
+        savable = {node for node in operands if node in forward and self.can_save(node)}
         self.read_by_eager = {
-            node
-            for node in operands
-            if node in forward and self.can_save(node) and not _is_checkpointed(node)
+            node for node in savable if not _is_checkpointed(node)
         } - self.made_from_little()
 
     def made_from_little(self) -> set[fx.Node]:
@@ -136,7 +133,7 @@ class _Cut:
         return {node for node in self.forward if _nbytes(node) >= max(sources[node] * GROWTH, LARGE)}
 
     def is_fused(self, node: fx.Node) -> bool:
-        source = node.all_input_nodes[0] if node.target is operator.getitem else node
+        source = producer(node)
         return source.op == "call_function" and source not in self.eager
 
     def can_save(self, node: fx.Node) -> bool:
@@ -147,9 +144,8 @@ class _Cut:
     def is_shared_widely(self, node: fx.Node) -> bool:
         """Kernels on both sides of an eager call use it: it is stored, and recomputing would reach far."""
         users = [user for user in users_of(node) if user in self.forward]
-        return len(users) > 1 and any(
-            self.depth[user] > self.depth[node] and user not in self.eager for user in users
-        )
+        beyond_a_call = (self.depth[user] > self.depth[node] for user in users if user not in self.eager)
+        return len(users) > 1 and any(beyond_a_call)
 
     def can_recompute(self, node: fx.Node) -> bool:
         if node.op != "call_function" or joint.must_save(node):

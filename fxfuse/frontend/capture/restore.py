@@ -27,9 +27,8 @@ def restore_ops(gm: fx.GraphModule) -> None:
 
 def _restore_from_fma(gm: fx.GraphModule) -> None:
     """No user writes `x.copy_(fma(a * b, number, x))`, so the commonest parts need no second trace."""
-    ends = [
-        node for node in gm.graph.nodes if node.target == "copy_" and _scales_by_number(_operand(node, 1))
-    ]
+    copies = (node for node in gm.graph.nodes if node.target == "copy_")
+    ends = [node for node in copies if _scales_by_number(_operand(node, 1))]
     for node in ends:
         self, fma = node.args
         inner, number, _ = fma.args
@@ -41,7 +40,7 @@ def _restore_from_fma(gm: fx.GraphModule) -> None:
 
 
 def _scales_by_number(node: Any) -> bool:
-    if not _is_fma(node) or is_tensor(node.args[1]):
+    if not (isinstance(node, fx.Node) and is_fma(node.target)) or is_tensor(node.args[1]):
         return False
     return any(_calls(node.args[0], target) for target in _COMBINED)
 
@@ -60,7 +59,7 @@ def _may_end_parts(node: fx.Node) -> bool:
         return is_tensor(first) and value_of(first).ndim == 0 and is_tensor(second)
     if node.target == "fill_":  # full, whose dtype follows the value's
         return _calls(first, torch.empty) and is_tensor(second) and not value_of(second).is_floating_point()
-    return _is_fma(node)
+    return is_fma(node.target)
 
 
 def _operand(node: fx.Node, position: int) -> Any:
@@ -76,7 +75,3 @@ def _calls(node: Any, *targets: Any) -> bool:
             return False
         node = _operand(node, 0)
     return True
-
-
-def _is_fma(node: Any) -> bool:
-    return isinstance(node, fx.Node) and is_fma(node.target)

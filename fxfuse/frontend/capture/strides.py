@@ -64,9 +64,9 @@ def _reshaped(base: Tensor, view: Tensor) -> Tensor:
         return view
     strides, outside = list(view.stride()), base.stride(-1) if base.ndim else 1
     for dim in reversed(range(view.ndim)):
-        if _is_one(view.shape[dim]):
+        if isinstance(size := view.shape[dim], int) and size == 1:
             strides[dim] = outside
-        outside = strides[dim] * view.shape[dim]
+        outside = strides[dim] * size
     return view if _hints(strides) == _hints(view.stride()) else view.as_strided(view.shape, strides)
 
 
@@ -147,10 +147,6 @@ def is_row_major(x: Tensor) -> bool:
 def _is_known(x: Any) -> bool:
     """Whether it is a plain tensor with elements, whose layout doesn't depend on data."""
     return isinstance(x, Tensor) and is_plain(x) and all(_hints(x.shape)) and None not in _hints(x.stride())
-
-
-def _is_one(size: Any) -> bool:
-    return isinstance(size, int) and size == 1
 
 
 def _hints(numbers: Sequence[Any]) -> list[Any]:

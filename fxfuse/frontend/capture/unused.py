@@ -106,9 +106,8 @@ class _Pruner:
         output = self.graph.output_node()
         results: Any = output.args[0]
         stand_ins = [at for at in joint.parts_of_subclasses(output) if results[at] in self.absent]
-        output.args = (
-            tuple(None if x in self.absent and at not in stand_ins else x for at, x in enumerate(results)),
-        )
+        kept = (None if x in self.absent and at not in stand_ins else x for at, x in enumerate(results))
+        output.args = (tuple(kept),)
         for node in [node for node in self.graph.nodes if node not in self.absent]:
             if not self.absent.isdisjoint(node.all_input_nodes):
                 self.do_without_absent_operands(node)
@@ -145,9 +144,8 @@ class _Pruner:
         traced = node.meta["val"]
         with self.graph.inserting_before(self.first_step if node.op == "placeholder" else node):
             sizes = [self.size(each) for each in traced.shape]
-            zeros = self.graph.call_function(
-                aten.zeros.default, (sizes,), {"dtype": traced.dtype, "device": traced.device}
-            )
+            kind = {"dtype": traced.dtype, "device": traced.device}
+            zeros = self.graph.call_function(aten.zeros.default, (sizes,), kind)
         zeros.meta = {"val": traced, "stack_trace": node.meta.get("stack_trace"), GENERATED: True}
         return zeros
 

@@ -24,7 +24,7 @@ def keep_layouts(gm: fx.GraphModule) -> None:
     given = {storage_of(x) for node in graph.find_nodes(op="placeholder") for x in _plain_results(node)}
     # An argument is copied back at the end.
     risky = [
-        node for node in graph.nodes if _may_lose_layout(node) and storage_of(value_of(node)) not in given
+        node for node in filter(_may_lose_layout, graph.nodes) if storage_of(value_of(node)) not in given
     ]
     for node in risky:
         target, traced, users = node.args[0], value_of(node), list(node.users)
