@@ -8,15 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fxfuse.frontend.contraction.operation import (
-    Descriptor,
-    Modes,
-    Operation,
-    Request,
-    check_tensor,
-    common_device,
-    validate,
-)
+from fxfuse.frontend.contraction.operation import Descriptor, Modes, Request, validate_call
 from fxfuse.modes.plan import Dtype, Plan, Settings, traced
 from fxfuse.modes.recipe import Factors
 
@@ -122,7 +114,7 @@ def _call(
     request: tuple, tensors: tuple[Tensor, ...], modes: tuple, options: Any, factors: Factors
 ) -> Tensor:
     if is_dynamo_compiling():
-        return traced(_validated(request, tensors, modes), tensors, factors)
+        return traced(validate_call(Request(*request), tensors, modes), tensors, factors)
     try:
         layouts = [(x.shape, x.stride(), x.dtype, x.device, x.layout) for x in tensors]
         try:
@@ -130,19 +122,13 @@ def _call(
         except TypeError:  # modes may be lists
             plan = _plan(_hashable(request), _hashable(modes), _hashable(options), *layouts)
     except (AttributeError, TypeError, RuntimeError):
-        operation = _validated(request, tensors, modes)  # names the bad argument, if there is one
+        operation = validate_call(
+            Request(*request), tensors, modes
+        )  # names the bad argument, if there is one
         if all(type(n) is int for x in tensors for n in (*x.shape, *x.stride())):
             raise
         return traced(operation, tensors, factors)  # another tracer's symbolic sizes
     return plan._run(tensors, *factors)
-
-
-def _validated(request: tuple[Any, ...], tensors: tuple[Tensor, ...], modes: tuple[Any, ...]) -> Operation:
-    asked = Request(*request)
-    for name, x in zip(asked.names(), tensors):
-        check_tensor(name, x)
-    device = common_device(asked.names(), [x.device for x in tensors])
-    return validate(asked, [Descriptor.of(x, own) for x, own in zip(tensors, modes)], device)
 
 
 def _hashable(x: Any) -> Any:

@@ -44,9 +44,8 @@ def _candidates(a: Sizes, b: Sizes, out: Group, extents: Sizes) -> Iterator[Arra
     in_a, in_b = (tuple(sorted(each, key=lambda mode: -each[mode])) for each in (a, b))
     shared = [mode for mode in out if mode in a and mode in b]
     for length, order in itertools.product(range(len(extents)), (out, in_a, in_b)):
-        batch = tuple(
-            m for m in dict.fromkeys(order + out) if m in shared or (m in order[:length] and m in out)
-        )
+        slowest = [m for m in order[:length] if m in out]
+        batch = tuple(m for m in dict.fromkeys(order + out) if m in shared or m in slowest)
         rows = [tuple(m for m in each if m in a and m not in b and m not in batch) for each in (out, in_a)]
         columns = [tuple(m for m in each if m in b and m not in a and m not in batch) for each in (out, in_b)]
         summed = [tuple(m for m in each if m not in out) for each in (in_a, in_b)]

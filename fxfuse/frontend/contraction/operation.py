@@ -31,9 +31,8 @@ class Descriptor(NamedTuple):
     @staticmethod
     def of(tensor: Tensor, modes: Modes | None = None) -> Descriptor:
         check_tensor("tensor", tensor)
-        return Descriptor(
-            tuple(tensor.shape), tensor.stride(), tensor.dtype, modes, tensor.device, tensor.requires_grad
-        )
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        return Descriptor(shape, strides, tensor.dtype, modes, tensor.device, tensor.requires_grad)
 
 
 class NamedOperand(NamedTuple):
@@ -109,6 +108,13 @@ def validate(request: Request, descriptors: Sequence[Descriptor], device: torch.
     return Operation(kind, tuple(operands), addend, out, ops, extents, compute_dtype, out_dtype, device)
 
 
+def validate_call(request: Request, tensors: Sequence[Tensor], modes: Sequence[Any]) -> Operation:
+    for name, x in zip(request.names(), tensors):
+        check_tensor(name, x)
+    device = common_device(request.names(), [x.device for x in tensors])
+    return validate(request, [Descriptor.of(x, own) for x, own in zip(tensors, modes)], device)
+
+
 def check_tensor(name: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"operand {name} must be a tensor, not {type(tensor).__name__}")
@@ -181,9 +187,8 @@ def _operand(name: str, given: Descriptor, modes: Any) -> NamedOperand:
         raise ValueError(f"the dtype of {owner} must be a torch.dtype, not {given.dtype!r}")
     shape = _counts(owner, "extent", modes, shape)
     _check_size(owner, modes, shape, given.dtype)
-    strides = _counts(
-        owner, "stride", modes, packed_strides(shape) if given.strides is None else given.strides
-    )
+    strides = packed_strides(shape) if given.strides is None else given.strides
+    strides = _counts(owner, "stride", modes, strides)
     span = 1
     for mode, size, stride in zip(modes, shape, strides):
         span = span + (hint(size) - 1) * hint(stride)

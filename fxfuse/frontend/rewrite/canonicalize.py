@@ -127,9 +127,7 @@ def spell(how: str, target: Any, args: tuple, kwargs: dict[str, Any]) -> TorchCa
         inplace = bool(kwargs.pop("inplace", inplace))
         kwargs.pop("_stacklevel", None)
     if kwargs:
-        kwargs = {
-            keyword(op, name): value for name, value in kwargs.items() if (name, value) != ("out", None)
-        }
+        kwargs = {keyword(op, name): x for name, x in kwargs.items() if (name, x) != ("out", None)}
         if not args and "self" in kwargs:
             args = (kwargs.pop("self"),)
         if len(args) == 1 and "other" in kwargs:
@@ -167,9 +165,8 @@ def _mutated(op: str, inplace: bool) -> frozenset[str]:
     if op in _EMBEDDINGS:
         return frozenset(("weight",))
     parameters = (each for schema, _ in overloads(op + "_" * inplace) for each in schema.arguments[inplace:])
-    return frozenset(
-        keyword(op, each.name) for each in parameters if each.alias_info and each.alias_info.is_write
-    )
+    written = (each for each in parameters if each.alias_info and each.alias_info.is_write)
+    return frozenset(keyword(op, each.name) for each in written)
 
 
 @functools.lru_cache(maxsize=4096)

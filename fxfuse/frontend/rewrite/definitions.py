@@ -69,10 +69,8 @@ def rule(
             try:
                 signature.bind(**dict.fromkeys(pattern.variables))
             except TypeError as error:
-                variables = ", ".join(pattern.variables)
-                raise TypeError(
-                    f"rule {called!r} must take what its pattern binds ({variables}): {error}"
-                ) from None
+                wanted = f"what its pattern binds ({', '.join(pattern.variables)})"
+                raise TypeError(f"rule {called!r} must take {wanted}: {error}") from None
         hints = typing.get_type_hints(replacement, include_extras=True)
         guards = {each: guards_of(hint) for each, hint in hints.items() if each != "return"}
         return Rule(

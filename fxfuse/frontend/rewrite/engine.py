@@ -141,11 +141,8 @@ class Engine:
     def _try(self, rule: Rule, match: Match, site: Site, verifier: RewriteVerifier | None) -> bool:
         root = match.root
         # A refusal stands until something around the match changes.
-        setting = (
-            match.pattern,
-            repr(match.bound),
-            *(x for node in match.nodes for x in (node, *node.users)),
-        )
+        around = (x for node in match.nodes for x in (node, *node.users))
+        setting = match.pattern, repr(match.bound), *around
         if setting in self._refused:
             return False
         try:
@@ -211,9 +208,8 @@ class Engine:
 
     def _stop(self, names: list[str]) -> None:
         listed = ", ".join(map(repr, sorted(set(names))))
-        self._warn(
-            listed, f"rewriting by {listed} never settles, so it was stopped: do they undo each other?"
-        )
+        message = f"rewriting by {listed} never settles, so it was stopped: do they undo each other?"
+        self._warn(listed, message)
 
     def _warn(self, key: str, message: str) -> None:
         if key not in self._warned:

@@ -49,10 +49,10 @@ class Region:
 
     @staticmethod
     def current() -> Region:
-        casting = [device for device in _DEVICES if torch.is_autocast_enabled(device)]
-        return Region(
-            torch.is_grad_enabled(), tuple((each, torch.get_autocast_dtype(each)) for each in casting)
-        )
+        casts = [
+            (each, torch.get_autocast_dtype(each)) for each in _DEVICES if torch.is_autocast_enabled(each)
+        ]
+        return Region(torch.is_grad_enabled(), tuple(casts))
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -61,9 +61,7 @@ class Region:
                 yield
             return
         # `torch.autocast` would turn itself off where there is no GPU, although the tensors are fake.
-        before = [
-            (each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in _DEVICES
-        ]
+        before = [(at, torch.is_autocast_enabled(at), torch.get_autocast_dtype(at)) for at in _DEVICES]
         dtypes = dict(self.autocast)
         try:
             _set_autocast([(each, each in dtypes, dtypes.get(each, dtype)) for each, _, dtype in before])

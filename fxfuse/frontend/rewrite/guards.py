@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fxfuse.ir.dtypes import FLOATS, HALVES, INTEGERS
+from fxfuse.ir.printer import dtype_name
 
 
 class Miss(Exception):
@@ -62,9 +63,8 @@ def guards_of(annotation: Any) -> list[Guard]:
         return [Guard("Any", "", lambda value: True)]
     if not isinstance(annotation, type):
         raise TypeError(f"{annotation!r} is not a guard: use Float, Half, Int, Bool, Const, Dim or a class")
-    return [
-        Guard(annotation.__name__, _CLASSES.get(annotation, ""), lambda value: isinstance(value, annotation))
-    ]
+    sort = _CLASSES.get(annotation, "")
+    return [Guard(annotation.__name__, sort, lambda value: isinstance(value, annotation))]
 
 
 def require(condition: Any, reason: str | None = None) -> None:
@@ -84,5 +84,5 @@ def require(condition: Any, reason: str | None = None) -> None:
 def describe(value: Any) -> str:
     """A short form of a bound value for messages."""
     if isinstance(value, Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        return f"{dtype_name(value.dtype)}{list(value.shape)}"
     return f"[{', '.join(map(describe, value))}]" if isinstance(value, list | tuple) else repr(value)

@@ -107,9 +107,8 @@ class Matcher:
         if info.kind in (Kind.EFFECT, Kind.OPAQUE):
             return self._miss(nodes, got, "it {}", info.kind.value)
         if info.region is not facts.info[nodes[0]].region:
-            reason = (
-                "{} comes between it and {}: a write, an opaque call, or a change of grad or autocast mode"
-            )
+            between = "a write, an opaque call, or a change of grad or autocast mode"
+            reason = "{} comes between it and {}: " + between
             return self._miss(nodes, got, reason, facts.info[nodes[0]].region.opener, nodes[0])
         if call.rank and any(each.dim() != call.rank for each in tensors_given(got)):
             return self._miss(nodes, got, "the pattern's op is for tensors of {} dims", call.rank)

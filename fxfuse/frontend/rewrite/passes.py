@@ -58,23 +58,20 @@ def _refresh(facts: Facts, before: dict[fx.Node, Any]) -> None:
         old = facts.info.get(node)
         region = old.region if old else region
         edited = before.get(node) != _call(node)
-        if node.op in ("call_function", "call_method") and (
-            edited or dirty.intersection(node.all_input_nodes)
-        ):
+        is_stale = edited or dirty.intersection(node.all_input_nodes)
+        if node.op in ("call_function", "call_method") and is_stale:
             # An op that can't be read isn't run again: rules keep away from it anyway.
             if old is None or (old.kind is not Kind.OPAQUE and old.call) or (edited and old.call):
                 with region.entered(), faking(like):
                     node.meta["example_value"] = run_node(node, value_of)
                 dirty.add(node)
         elif node.op == "get_attr" and old is None:
-            node.meta["example_value"] = _attribute(node, like)
+            held = operator.attrgetter(str(node.target))(facts.graph.owning_module)
+            if isinstance(held, Tensor):
+                held = like.fake_mode.from_tensor(held, static_shapes=True)
+            node.meta["example_value"] = held
         if old is None and node.users:
             source = next(iter(node.users))
             node.meta.setdefault("stack_trace", source.meta.get("stack_trace"))
         if old and old.kind is Kind.EFFECT:
             region = facts.region_after(node, region)
-
-
-def _attribute(node: fx.Node, like: Any) -> Any:
-    value = operator.attrgetter(str(node.target))(node.graph.owning_module)
-    return like.fake_mode.from_tensor(value, static_shapes=True) if isinstance(value, Tensor) else value

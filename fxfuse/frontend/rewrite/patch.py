@@ -100,9 +100,8 @@ class Patch:
         if self.rule.exclusive and (used := set(nodes) - self.match.dying()):
             raise Miss(f"{min(used)} is needed elsewhere too")
         for node in nodes:
-            if facts.info[node].kind is Kind.RANDOM and (
-                self.rule.numerics != "relaxed" or node not in self.dying
-            ):
+            takes_over = self.rule.numerics == "relaxed" and node in self.dying
+            if facts.info[node].kind is Kind.RANDOM and not takes_over:
                 raise Miss(f"{node} draws random numbers, which only a relaxed rule may take over")
         for node in self.inputs:
             if not any(storage.last_write for storage in facts.storages(node)):
@@ -144,10 +143,8 @@ class Patch:
         sizes = [node for node in self.inputs if isinstance(value_of(node), torch.SymInt)]
         if len(tensors) + len(sizes) < len(self.inputs):
             raise Miss("a Triton kernel cannot be given a float that changes between calls")
-        replacement, places = (
-            self.rule.replacement,
-            {node: _Position(i) for i, node in enumerate(tensors + sizes)},
-        )
+        replacement = self.rule.replacement
+        places = {node: _Position(i) for i, node in enumerate(tensors + sizes)}
         template = self.match.values(places.__getitem__)
 
         def launcher(tensors: list[Tensor], sizes: list[int]) -> Tensor:
@@ -177,9 +174,7 @@ class Patch:
             raise Miss("a gradient is needed here, and the replacement stops it")
         elif self.nodes():
             for node in self.inputs:
-                writes = [
-                    storage for storage in self.facts.storages(node) if storage.written_after(self.root)
-                ]
+                writes = [each for each in self.facts.storages(node) if each.written_after(self.root)]
                 if writes and node not in self._overwritten():
                     raise Miss(f"the backward may need {node}, which {writes[0].last_write} overwrites")
 
@@ -211,9 +206,8 @@ class Patch:
             or (old_storage.lent and facts.may_change_after(old_storage, root))
         )
         others = {*self.inputs, *self.match.nodes} - self.dying - {*self._overwritten()}
-        if exposed and (
-            not _fills_storage(old) or any(old_storage in facts.storages(node) for node in others)
-        ):
+        is_shared = lambda: any(old_storage in facts.storages(node) for node in others)
+        if exposed and (not _fills_storage(old) or is_shared()):
             raise Miss(f"{root} is a view that is returned or written to, so it must keep its storage")
         if not compat.is_dense(old):
             if not same_layout and not (self._only_read() and slowest_first(new) == slowest_first(old)):
@@ -278,6 +272,5 @@ def _known_equal(a: Any, b: Any) -> bool:
 
 
 def _fills_storage(x: Tensor) -> bool:
-    return compat.is_dense(x) and _known_equal(
-        [x.untyped_storage().nbytes()], [math.prod(x.shape) * x.itemsize]
-    )
+    held, needed = x.untyped_storage().nbytes(), math.prod(x.shape) * x.itemsize
+    return compat.is_dense(x) and _known_equal([held], [needed])

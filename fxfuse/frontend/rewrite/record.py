@@ -27,9 +27,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.graph, self.region = graph, Region.current()
         self.known = {id(value_of(node)): node for node in inputs}
-        self.borrowed = {
-            storage_of(each) for node in self.known.values() for each in tensors_in(value_of(node))
-        }
+        self.borrowed = set(map(storage_of, tensors_in([value_of(node) for node in self.known.values()])))
         self.sizes: dict[Any, fx.Node] = {}
         self.no_gradient: str | None = None  # why autograd could not follow the replacement
 

@@ -71,9 +71,8 @@ def run(side: Side, values: Values) -> Tensor:
 
 def same_draws(values: list[Any]) -> AbstractContextManager[None]:
     """Puts the random streams back afterwards."""
-    return torch.random.fork_rng(
-        list({x.device for x in tensors_in(values) if x.is_cuda}), device_type="cuda"
-    )
+    gpus = {x.device for x in tensors_in(values) if x.is_cuda}
+    return torch.random.fork_rng(list(gpus), device_type="cuda")
 
 
 @torch.enable_grad()

@@ -46,9 +46,8 @@ def idle_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether every value of `narrow` is one of `wide`, which is of the same kind."""
-    if (wide in INTEGERS and narrow in INTEGERS) or (wide in FLOATS and narrow in FLOATS):
-        return torch.promote_types(wide, narrow) == wide
-    return False
+    same_kind = (wide in INTEGERS and narrow in INTEGERS) or (wide in FLOATS and narrow in FLOATS)
+    return same_kind and torch.promote_types(wide, narrow) == wide
 
 
 @rule(lambda x, middle, last: x.to(middle).to(last), numerics="exact", exclusive=True)
@@ -137,9 +136,8 @@ def slice_of_cat(
         require(along == dim)
         start += offsets[-1] * (start < 0)
         stop = start + length
-    inside = [
-        (part, low) for part, low, high in zip(parts, offsets, offsets[1:]) if low <= start < stop <= high
-    ]
+    spans = zip(parts, offsets, offsets[1:])
+    inside = [(part, low) for part, low, high in spans if low <= start < stop <= high]
     require(inside, "the slice is empty or spans parts")
     part, low = inside[0]
     return part if stop - start == part.shape[dim] else part.narrow(dim, start - low, stop - start)

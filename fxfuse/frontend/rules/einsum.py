@@ -60,9 +60,8 @@ def plan_einsum(
     site = current_site()
     root = site.match.root if site and site.match else None
     like = value_of(root) if root else torch.einsum(equation, tensors)
-    require(
-        all(x.device == like.device and x.numel() != 0 for x in tensors), "an empty operand or a host scalar"
-    )
+    is_ordinary = all(x.device == like.device and x.numel() != 0 for x in tensors)
+    require(is_ordinary, "an empty operand or a host scalar")
     terms, labels = _parse(equation, tensors)
     extents = {m: n for term, x in zip(terms, tensors) for m, n in zip(term, x.shape) if n != 1}
     # Eager's result is a permutation of a packed tensor. This one is packed in the same order.
@@ -78,9 +77,8 @@ def plan_einsum(
         worthwhile(lambda site: site.backend.fuses_on(like.device), "there are no kernels")
         for chain in chains:
             chain.cast(widened(like.dtype))
-        tensors, chains = _down_to_a_pair(
-            _eager_path(equation, tensors), tensors, chains, out, extents, hardware
-        )
+        path = _eager_path(equation, tensors)
+        tensors, chains = _down_to_a_pair(path, tensors, chains, out, extents, hardware)
         product, after = strategies.fused(chains, out, extents, hardware)
     else:
         require(len(chains) == 2, "eager chooses the order of several matmuls")
@@ -103,9 +101,8 @@ def _eager_path(equation: str, tensors: Sequence[Tensor]) -> list[tuple[int, ...
     planner = torch.backends.opt_einsum
     if len(tensors) > 2 and planner.is_available() and planner.enabled:
         shapes = [tuple(map(hint, x.shape)) for x in tensors]
-        return planner.get_opt_einsum().contract_path(
-            equation, *shapes, shapes=True, optimize=planner.strategy
-        )[0]
+        opt_einsum = planner.get_opt_einsum()
+        return opt_einsum.contract_path(equation, *shapes, shapes=True, optimize=planner.strategy)[0]
     return [(0, 1), *((0, last) for last in range(len(tensors) - 2, 0, -1))]  # from left to right
 
 

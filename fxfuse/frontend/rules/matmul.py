@@ -69,10 +69,8 @@ def attention(
 ) -> Tensor:
     rank = q.dim()
     require(rank in (3, 4) and dim == rank - 1 and divisor != 0 and q.dtype == keys.dtype == v.dtype)
-    same_batch = all(
-        x.dim() == rank and statically_known_true(sym_eq(x.shape[:-2], q.shape[:-2])) for x in (keys, v)
-    )
-    require(same_batch, "the fused attention kernels do not broadcast")
+    same_batch = lambda x: x.dim() == rank and statically_known_true(sym_eq(x.shape[:-2], q.shape[:-2]))
+    require(same_batch(keys) and same_batch(v), "the fused attention kernels do not broadcast")
     require(hidden is None or fill <= -1e4, "the fill value does not hide anything")
     mask = bias if hidden is None else ~hidden
     if mask is not None:
@@ -120,9 +118,8 @@ def bias_into_addmm(
     if not is_fast():
         require(product_dtype(x) not in HALVES, "a half-precision product must be rounded before the add")
         require(on_cuda(x), "a CPU's BLAS starts from the bias, and rounds each step to its precision")
-    worthwhile(
-        lambda site: not _followed_by_kernel(site), "the kernel that follows adds the bias for nothing"
-    )
+    ends_here = lambda site: not _followed_by_kernel(site)
+    worthwhile(ends_here, "the kernel that follows adds the bias for nothing")
     return F.linear(x, given if matrix is None else given.t(), bias)
 
 
