@@ -71,11 +71,9 @@ class _Fuser:
         return node
 
     def copies_an_argument(self, node: Node) -> bool:
-        values = [store.value for store in node.kernel.stores]
+        is_argument = lambda value: value.op == "load" and not self.dependencies.writers[value.attr]
         returned = all(buffer in self.dependencies.outputs for buffer in node.kernel.writes)
-        return returned and all(
-            value.op == "load" and not self.dependencies.writers[value.attr] for value in values
-        )
+        return returned and all(is_argument(store.value) for store in node.kernel.stores)
 
     def merge_all(self, besides: Collection[Node] = ()) -> None:
         recent: dict[Value, deque[Node]] = defaultdict(lambda: deque(maxlen=SIBLINGS))
@@ -117,11 +115,11 @@ class _Fuser:
         if max(calls(later), default=-1) <= max(calls(own), default=-1):
             return False
 
+        readers = self.dependencies.readers
+
         def ends_here(value: Value) -> bool:
             is_temporary = bool(self.dependencies.writers[value]) and not self.dependencies.is_pinned(value)
-            return is_temporary and all(
-                r.position <= first.position for r in self.dependencies.readers[value]
-            )
+            return is_temporary and all(r.position <= first.position for r in readers[value])
 
         kept = memory_of(filter(ends_here, first.step.reads)) - memory_of(first.step.writes)
         saved = traffic(first.kernel) + traffic(second.kernel) - traffic(both)

@@ -56,7 +56,6 @@ def detached(kernel: Kernel, buffers: Collection[Value]) -> tuple[Kernel, list[S
 
 def reading_stored(store: Store, kernel: Kernel) -> Store:
     """The store, loading whatever part of its value the kernel stores anyway."""
-    stored = {
-        each.value: each.load for each in kernel.stores if is_strided(each.address) and each.value.loads
-    }
+    strided = (each for each in kernel.stores if is_strided(each.address))
+    stored = {each.value: each.load for each in strided if each.value.loads}
     return replace(store, value=replaced([store.value], stored)[0])

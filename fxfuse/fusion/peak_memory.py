@@ -69,12 +69,11 @@ def _in_two(kernel: Kernel, late: set[Value], early: Callable[[Value], bool], le
         widened = x.op == "cast" and is_lossless(x.args[0].dtype, x.dtype)
         return known and x.dtype in DTYPES and not x.reductions and not widened
 
-    stores = {
-        x: materialize(kernel, x, memory_order(kernel, x.axes)) for x in frontier(kernel.roots, is_early)
-    }
-    stores = {
-        x: store for x, store in stores.items() if x.op != "load" or store.buffer.nbytes < x.attr.nbytes
-    }
+    stores = {}
+    for x in frontier(kernel.roots, is_early):
+        store = materialize(kernel, x, memory_order(kernel, x.axes))
+        if x.op != "load" or store.buffer.nbytes < x.attr.nbytes:
+            stores[x] = store
     rest = kernel.with_roots(replaced(kernel.roots, {x: store.load for x, store in stores.items()}))
     added = memory_of(store.buffer for store in stores.values())
     if memory_of(late - set(rest.reads)) - added < max(added, least, 1):

@@ -82,8 +82,7 @@ def _divided(address: Expr, stride: Size) -> tuple[Expr, Expr]:
 def _split_at(address: Expr, stride: Size) -> Indices | None:
     for term, scale in strides_of(address).items():
         inner = exact_quotient(stride, scale if hint(scale) > 0 else -scale)
-        if term.op == "axis" and inner not in (None, 1):
-            assert inner is not None
+        if term.op == "axis" and inner is not None and inner != 1:
             outer = exact_quotient(extent(term), inner)
             if outer is not None and outer != 1:
                 return {term: flatten([axis(outer), axis(inner)])}

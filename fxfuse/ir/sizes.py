@@ -76,10 +76,7 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return math.prod(sizes)
 
 
 def span(sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
@@ -139,9 +136,8 @@ def divide(a: Size, b: Size) -> tuple[Size, Size]:
         for symbols, scale in _terms(a):
             if abs(scale) >= abs(lead_scale) and Counter(lead) <= Counter(symbols):
                 rest = tuple(sorted((Counter(symbols) - Counter(lead)).elements()))
-                step = _collect(
-                    [(rest, int(math.copysign(abs(scale) // abs(lead_scale), scale * lead_scale)))]
-                )
+                times = int(math.copysign(abs(scale) // abs(lead_scale), scale * lead_scale))
+                step = _collect([(rest, times)])
                 quotient, a = quotient + step, a - step * b
                 break
         else:

@@ -6,14 +6,7 @@ from dataclasses import dataclass, field
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.expr import walk
 from fxfuse.ir.index import bounds, extent
-from fxfuse.ir.sizes import (
-    Size,
-    exact_quotient,
-    is_early,
-    known_factor,
-    magnitude,
-    product,
-)
+from fxfuse.ir.sizes import Size, exact_quotient, is_early, known_factor, magnitude, product
 from fxfuse.ir.steps import Kernel
 
 MULTIPLE = 8  # 16-bit elements in a 128-bit access
@@ -32,10 +25,8 @@ class Specialization:
 
     def factor(self, size: Size) -> int:
         """MULTIPLE if that divides the size, or else 1."""
-        known = known_factor(size) % MULTIPLE == 0 or any(
-            exact_quotient(size, each) for each in self.multiples
-        )
-        return MULTIPLE if known else 1
+        checked = (exact_quotient(size, each) for each in self.multiples)
+        return MULTIPLE if known_factor(size) % MULTIPLE == 0 or any(checked) else 1
 
     def divides(self, vector: int, size: Size) -> bool:
         return known_factor(size) % vector == 0 or self.factor(size) % vector == 0

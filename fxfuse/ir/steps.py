@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -110,9 +111,8 @@ class Kernel:
         """With the origins of the stores that are about to take the place of each load."""
 
         def credited(store: Store) -> Store:
-            found = (
-                each.origins for load in store.value.loads | store.address.loads for each in sources(load)
-            )
+            loads = store.value.loads | store.address.loads
+            found = (each.origins for load in loads for each in sources(load))
             return replace(store, origins=store.origins.union(*found))
 
         return replace(self, stores=tuple(map(credited, self.stores)))
@@ -185,10 +185,7 @@ class Kernel:
 
 def volume(axes: Iterable[Expr]) -> int:
     """How many positions the axes have, at the sizes seen while tracing."""
-    count = 1
-    for each in axes:
-        count *= max(hint(each.attr[0]), 1)
-    return count
+    return math.prod([max(hint(each.attr[0]), 1) for each in axes])
 
 
 @dataclass(frozen=True)

@@ -38,9 +38,8 @@ def remove_copies(graph: fx.Graph) -> None:
         source = node.args[_SOURCE[node.target]] if node.target in _SOURCE else None
         if not isinstance(source, fx.Node) or node in written or node.kwargs.get("pin_memory"):
             continue
-        unseen = (
-            _is_only_read(node) and base_of(source) not in written and _is_own(base_of(source), inputs=True)
-        )
+        base = base_of(source)
+        unseen = _is_only_read(node) and base not in written and _is_own(base, inputs=True)
         if _same_layout(node, source) and (unseen or (len(source.users) == 1 and _is_own(source))):
             node.replace_all_uses_with(source)
             graph.erase_node(node)

@@ -65,10 +65,8 @@ class _Lowerer:
                 self.env[node] = self.visit(node, origin_of(node, position))
         outputs = tuple(self.resolve(graph.output_node().args[0]))
         self.uses.update_dead_results(set(values_in(outputs)))
-        saved = [value for node, value in zip(arguments, inputs) if node.meta.get(PRIVATE)]
-        return Graph(
-            name, inputs, constants, symbol_bindings, tuple(self.uses.useful()), outputs, frozenset(saved)
-        )
+        saved = frozenset(value for node, value in zip(arguments, inputs) if node.meta.get(PRIVATE))
+        return Graph(name, inputs, constants, symbol_bindings, tuple(self.uses.useful()), outputs, saved)
 
     def visit(self, node: fx.Node, origin: Origin) -> Any:
         args, traced = self.resolve(node.args), node.meta.get("val")

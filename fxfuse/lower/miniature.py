@@ -56,9 +56,8 @@ class Signature(NamedTuple):
                 return tuple(describe(name, each) for each in x)
             if isinstance(x, Tensor):
                 is_index = name in _INDEX_PARAMETERS and not x.is_floating_point()
-                return TensorSpec(
-                    x.dtype, tuple(map(symbolic.to_size, x.shape)), is_index, x.device != device
-                )
+                sizes = tuple(map(symbolic.to_size, x.shape))
+                return TensorSpec(x.dtype, sizes, is_index, on_host=x.device != device)
             if name in size_parameters(op) and x is not None:
                 return Extent(symbolic.to_size(x))
             return _constant(stand_in(x) if isinstance(x, symbolic.Symbolic) else x)

@@ -78,9 +78,8 @@ def _write_slice(b: Builder, base: View | None, source: View, dim: int, start: A
         return where(hit, written.to(b.out.dtype), rest(0)(index))
 
     if step == 1:
-        join(
-            b, dim, [(start, rest(0)), (span, source.__getitem__), (size - start - span, rest(start + span))]
-        )
+        end = start + span
+        join(b, dim, [(start, rest(0)), (span, source.__getitem__), (size - end, rest(end))])
     else:
         b.fill(b.out, interleaved)
 

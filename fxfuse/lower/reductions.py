@@ -70,13 +70,10 @@ def _accumulate(kind: str, b: Builder, x: View, dim: Dims = None, keepdim: bool 
     over.give(over(kind, _widened(over.x.to(b.out.dtype))))
 
 
-for _kind, _ops in {
-    "sum": (aten.sum.default, aten.sum.dim_IntList),
-    "prod": (aten.prod.default, aten.prod.dim_int),
-    "max": (aten.max.default, aten.amax.default),
-    "min": (aten.min.default, aten.amin.default),
-}.items():
-    reduction(*_ops)(functools.partial(_accumulate, _kind))
+reduction(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_accumulate, "sum"))
+reduction(aten.prod.default, aten.prod.dim_int)(functools.partial(_accumulate, "prod"))
+reduction(aten.max.default, aten.amax.default)(functools.partial(_accumulate, "max"))
+reduction(aten.min.default, aten.amin.default)(functools.partial(_accumulate, "min"))
 
 
 @reduction(aten.nansum.default)

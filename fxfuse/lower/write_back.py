@@ -45,13 +45,11 @@ def make_writes_real(graph: fx.Graph, name: str) -> None:
 
 def _drop_forward_effects(graph: fx.Graph) -> None:
     """The partitioner repeats a mark, or an unused custom op, in the backward if its operands are there."""
-    kept_for_effect = lambda node: (
-        node.target in (WRITE_BACK, FENCE) or (is_users(node.target) and not node.users)
-    )
-    if any(kept_for_effect(node) and not is_in_backward(node) for node in graph.nodes):
-        graph.eliminate_dead_code(
-            lambda node: node.is_impure() and (is_in_backward(node) or not kept_for_effect(node))
-        )
+    marks = WRITE_BACK, FENCE
+    kept_for_effect = lambda node: node.target in marks or (is_users(node.target) and not node.users)
+    is_repeated = lambda node: kept_for_effect(node) and not is_in_backward(node)
+    if any(map(is_repeated, graph.nodes)):
+        graph.eliminate_dead_code(lambda node: node.is_impure() and not is_repeated(node))
 
 
 def _is_final_write(node: fx.Node, argument: fx.Node) -> bool:

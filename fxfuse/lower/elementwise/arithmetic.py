@@ -8,17 +8,7 @@ from fxfuse.ir.dtypes import FLOATS, NUMBERS, WIDE_FLOATS
 from fxfuse.ir.expr import Expr, apply, bitcast, const, where
 from fxfuse.lower.elementwise import devices
 from fxfuse.lower.elementwise.devices import fma
-from fxfuse.lower.elementwise.table import (
-    Argument,
-    Context,
-    Element,
-    Unsupported,
-    convert,
-    kind,
-    known,
-    lowers,
-    need,
-)
+from fxfuse.lower.elementwise.table import Argument, Context, Element, convert, kind, known, lowers, need
 
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -35,8 +25,8 @@ def _add_scaled(ctx: Context, left: Argument, right: Argument, alpha: Argument, 
         return a - b if negate else a + b
     if negate:
         alpha = Element(-alpha.value, alpha.kind) if isinstance(alpha, Element) else -alpha
-    if ctx.half and not devices.ALPHA_ROUNDS_ONCE[ctx] and alpha != -1:
-        raise Unsupported("CPU eager rounds it differently from element to element")
+    rounds_once = not ctx.half or devices.ALPHA_ROUNDS_ONCE[ctx] or alpha == -1
+    need(rounds_once, "CPU eager rounds it differently from element to element")
     scale = ctx.scalar(alpha)
     return fma(b, scale, a) if ctx.dtype in FLOATS else a + b * scale
 
@@ -81,8 +71,8 @@ def _lerp(ctx: Context, first: Element, last: Element, by: Argument) -> Expr:
 
 @lowers("native_dropout_backward", FLOATS, weight=2)
 def _dropout_backward(ctx: Context, grad: Element, mask: Element, scale: Argument) -> Expr:
-    if (grad.value.dtype, mask.value.dtype) != (ctx.dtype, torch.bool):
-        raise Unsupported(f"it has no kernel for {grad.value.dtype} with a {mask.value.dtype} mask")
+    has_kernel = (grad.value.dtype, mask.value.dtype) == (ctx.dtype, torch.bool)
+    need(has_kernel, f"it has no kernel for {grad.value.dtype} with a {mask.value.dtype} mask")
     return devices.DROPOUT_GRADIENT[ctx](ctx, ctx.operand(grad), ctx.operand(mask), ctx.scalar(scale))
 
 

@@ -10,14 +10,11 @@ from fxfuse.lower.elementwise import devices
 from fxfuse.lower.elementwise.logic import shift_left
 from fxfuse.lower.elementwise.table import Argument, Context, Element, kind, known, lowers, need
 
+_PRIMITIVES = """sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf erfc erfinv lgamma
+    sin cos tan asin acos atan atan2 hypot sinh cosh tanh asinh acosh atanh"""
 
-def _primitives(names: str) -> None:
-    for name in names.split():
-        lowers(name, FLOATS)(lambda ctx, *args, name=name: apply(name, *map(ctx.operand, args)))
-
-
-_primitives("sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf erfc erfinv lgamma")
-_primitives("sin cos tan asin acos atan atan2 hypot sinh cosh tanh asinh acosh atanh")
+for _name in _PRIMITIVES.split():
+    lowers(_name, FLOATS)(lambda ctx, *args, name=_name: apply(name, *map(ctx.operand, args)))
 
 
 @lowers("special_erfcx", WIDE_FLOATS)

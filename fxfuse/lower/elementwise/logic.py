@@ -3,28 +3,20 @@
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from fxfuse.ir.dtypes import BITS, FLOATS, INTEGERS, NUMBERS
 from fxfuse.ir.expr import Expr, apply, const, where
 from fxfuse.lower.elementwise import devices
-from fxfuse.lower.elementwise.table import (
-    Argument,
-    Context,
-    Element,
-    Unsupported,
-    checked,
-    convert,
-    lowers,
-    need,
-)
+from fxfuse.lower.elementwise.table import Argument, Context, Element, checked, convert, lowers, need
 
 
 def _comparison(name: str, compare: Callable[[Expr, Expr], Expr]) -> None:
-    lowers(f"{name}.Tensor {name}.Scalar")(
-        lambda ctx, *args: compare(*map(ctx.promoted(*args).operand, args))
-    )
+    @lowers(f"{name}.Tensor {name}.Scalar")
+    def lower(ctx: Context, *args: Argument) -> Expr:
+        return compare(*map(ctx.promoted(*args).operand, args))
 
 
 _comparison("eq", Expr.eq)
@@ -169,6 +161,6 @@ def _clamp_tensor(ctx: Context, x: Element, min: Element | None = None, max: Ele
     if min is not None and max is not None:
         ordered, bound_wins = devices.CLAMP_ORDERS_ZEROS[ctx], not devices.EXTREMUM_ORDERS_ZEROS[ctx]
         return _between(ctx.operand(x), ctx.operand(min), ctx.operand(max), ordered, bound_wins)
-    if (bound := min or max) is None:
-        raise Unsupported("it has no bound")
+    bound: Any = min or max
+    need(bound is not None, "it has no bound")
     return _binary_extremum(ctx, "maximum" if min else "minimum", x, bound)

@@ -142,8 +142,7 @@ def lowers(
 
     def enter(formula: Formula) -> Formula:
         def lower(ctx: Context, *args: Any, **kwargs: Any) -> Expr:
-            if ctx.dtype not in dtypes:
-                raise Unsupported(f"it has no kernel for {ctx.dtype}")
+            need(ctx.dtype in dtypes, f"it has no kernel for {ctx.dtype}")
             operands = args if promotes else [_unpromoted(ctx, x) for x in args]
             return formula(ctx, *operands, **kwargs).to(ctx.dtype)
 
@@ -159,6 +158,5 @@ def lowers(
 def _unpromoted(ctx: Context, x: Any) -> Any:
     if kind(x) == "number":
         return x
-    if x.value.dtype != ctx.dtype:
-        raise Unsupported(f"it has no kernel for {x.value.dtype} with a {ctx.dtype} result")
+    need(x.value.dtype == ctx.dtype, f"it has no kernel for {x.value.dtype} with a {ctx.dtype} result")
     return ctx.operand(x)
