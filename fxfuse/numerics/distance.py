@@ -69,9 +69,8 @@ def summary(drawn: Any, eager: Any, earlier: Any) -> list[float]:
 def _slices(*tensors: Tensor) -> Iterator[list[Tensor]]:
     flat = [x.detach().reshape(-1) for x in tensors]
     for start in range(0, len(flat[0]), SLICE):
-        yield [
-            x[start : start + SLICE].to(torch.complex128 if x.is_complex() else torch.float64) for x in flat
-        ]
+        pieces = (x[start : start + SLICE] for x in flat)
+        yield [x.to(torch.complex128 if x.is_complex() else torch.float64) for x in pieces]
 
 
 def _ratio(part: float, whole: float) -> float:

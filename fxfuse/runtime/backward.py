@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import secrets
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from fxfuse._compat.autograd_function import mark_stand_in
 from fxfuse._compat.autograd_nodes import is_tangent
 from fxfuse._compat.graph_pickle import FrozenGraph
 from fxfuse._compat.storage import real_tensors
-from fxfuse.frontend.capture.unused import copy_of, remove_gates, without_tangents
+from fxfuse.frontend.capture.unused import Pruned, copy_of, remove_gates, without_tangents
 from fxfuse.ir.backend import Boxed
 from fxfuse.ir.steps import leaves
 from fxfuse.lower.graph import PRIVATE
@@ -40,7 +39,7 @@ class CompiledBackward:
         self.module: fx.GraphModule | bytes | None = copy_of(module) if may_be_pruned else None
         self.name_in_cache: str | None = None
         remove_gates(module.graph)
-        self.whole = _Variant.of(module, self.static, entry)
+        self.whole = _Variant(module, self.static, entry, pruned=None)
 
     def __getstate__(self) -> dict[str, Any]:
         assert not isinstance(self.module, bytes)
@@ -83,27 +82,20 @@ class CompiledBackward:
             module = loads(self.module).thawed() if isinstance(self.module, bytes) else self.module
             pruned = without_tangents(module, missing)
             static = [new for new, old in enumerate(pruned.arguments) if old in self.static]
-            return _Variant.of(pruned.module, static, entry, pruned.arguments, pruned.stand_ins)
+            return _Variant(pruned.module, static, entry, pruned)
 
 
-@dataclass(frozen=True)
 class _Variant:
-    planned: Callable[[], Boxed]
-    written: Sequence[int]  # positions among the arguments that it takes
-    arguments: Sequence[int] | None  # the positions of those among a call's, unless it takes them all
-    stand_ins: Sequence[int]
+    """A planned backward: the whole graph, or else the one that is `pruned`."""
 
-    @staticmethod
-    def of(
-        module: fx.GraphModule,
-        static: Sequence[int],
-        entry: GraphCacheEntry,
-        arguments: Sequence[int] | None = None,
-        stand_ins: Sequence[int] = (),
-    ) -> _Variant:
-        placeholders = module.graph.find_nodes(op="placeholder")
-        written = [placeholders.index(node) for node in joint.written_in_backward(module.graph)]
-        return _Variant(compiled_or_eager(module, "backward", static, entry), written, arguments, stand_ins)
+    def __init__(
+        self, module: fx.GraphModule, static: Sequence[int], entry: GraphCacheEntry, pruned: Pruned | None
+    ) -> None:
+        taken = module.graph.find_nodes(op="placeholder")
+        self.written = [taken.index(node) for node in joint.written_in_backward(module.graph)]
+        self.arguments = pruned.arguments if pruned else None  # None if it takes all of a call's
+        self.stand_ins = pruned.stand_ins if pruned else ()
+        self.planned = compiled_or_eager(module, "backward", static, entry)
 
     def function(self) -> Boxed:
         compiled = self.planned()

@@ -96,9 +96,8 @@ class CompiledGraph:
 
     def build(self, planned: Plan, specialization_keys: SpecializationKeys | None) -> Boxed:
         def function(planned: Plan, platform: Platform, watch: KernelVerifier | None = None) -> Boxed:
-            host = write_host(
-                planned.program, planned.kernels, platform, specialization_keys, watch is not None
-            )
+            is_watched = watch is not None
+            host = write_host(planned.program, planned.kernels, platform, specialization_keys, is_watched)
             log.debug("%s\n%s", planned.program, host.text)
             own = {"_KEY": planned.key, "_other": self.other, "_watch": watch}
             namespace = {**host.namespace, **platform.namespace, **own}
@@ -141,9 +140,9 @@ class CompiledGraph:
         errors = list(dict.fromkeys(failure.errors.values()))
         if self.planner.options.on_error == "raise":
             raise errors[0]
-        for message in dict.fromkeys(map(str, errors)):
+        for cause in dict.fromkeys(map(str, errors)):
             warnings.warn(
-                f"fxfuse runs a kernel's ops in eager instead: {message}", RuntimeWarning, stacklevel=1
+                f"fxfuse runs a kernel's ops in eager instead: {cause}", RuntimeWarning, stacklevel=1
             )
         if isinstance(self.module, _Source):
             return self.module.function()
@@ -166,9 +165,8 @@ class _Source:
     @staticmethod
     def of(module: fx.GraphModule) -> _Source:
         code = module.graph.python_code("self")
-        constants = {
-            node.target: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")
-        }
+        attributes = module.graph.find_nodes(op="get_attr")
+        constants = {node.target: getattr(module, node.target) for node in attributes}
         return _Source(code.src, {k: v for k, v in code.globals.items() if k in code.src}, constants)
 
     def function(self) -> Boxed:

@@ -25,7 +25,5 @@ def compiled_or_eager(
 def give_up(error: Exception, options: Options) -> None:
     if options.on_error == "raise" or is_for_dynamo(error):
         raise error
-    cause = str(error).strip().partition("\n")[0]
-    warn_once(
-        f"fxfuse runs a graph in eager instead (on_error='raise' shows why): {type(error).__name__}: {cause}"
-    )
+    cause = f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
+    warn_once(f"fxfuse runs a graph in eager instead (on_error='raise' shows why): {cause}")

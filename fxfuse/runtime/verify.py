@@ -32,9 +32,8 @@ class KernelVerifier:
     def __init__(self, module: fx.GraphModule, plan: Plan, args: Sequence[Any], fast: bool) -> None:
         self.module, self.plan, self.fast = module, plan, fast
         self.nodes = list(module.graph.nodes)
-        self.last_writer = {
-            value: at for at, each in enumerate(plan.program.commands) for value in each.writes
-        }
+        commands = enumerate(plan.program.commands)
+        self.last_writer = {value: at for at, command in commands for value in command.writes}
         written = {value.storage for value in self.last_writer}
         arguments = zip(module.graph.find_nodes(op="placeholder"), plan.program.graph.inputs, args)
         self.known = {node: _copy(arg) if value in written else arg for node, value, arg in arguments}
@@ -43,10 +42,8 @@ class KernelVerifier:
         command = self.plan.program.commands[position]
         if isinstance(command, Call):
             results = map(_copy, written)
-            node = self.nodes[command.origin.position]
-            self.known[node] = command.result and fx.node.map_aggregate(
-                command.result, lambda _: next(results)
-            )
+            nested = command.result and fx.node.map_aggregate(command.result, lambda _: next(results))
+            self.known[self.nodes[command.origin.position]] = nested
             return
         checked = []
         for buffer, got in zip(command.writes, written):

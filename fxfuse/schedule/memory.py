@@ -26,9 +26,8 @@ def plan_memory(graph: Graph, commands: Sequence[Command], mode: str) -> Program
     saved = set(graph.saved)
     if mode != "naive":
         unshared = _unshared(commands, storages)
-        private: set[Value] = {
-            v for v in unshared if isinstance(v, Buffer) and (v.source == "kernel" or v.owned)
-        }
+        private: set[Value]
+        private = {v for v in unshared if isinstance(v, Buffer) and (v.source == "kernel" or v.owned)}
         spare = private | (unshared & saved)
         for position, command in enumerate(commands):
             allowed = spare if isinstance(command, Launch) else private
@@ -186,9 +185,9 @@ def _fill_arena(
         if not (static and all(each.value in private for each in chain)):
             return False
         command = commands[chain[0].first]
-        return isinstance(command, Launch) or (
-            command.result is head and bool(bindings.out_form(command.target))
-        )
+        if isinstance(command, Launch):
+            return True
+        return command.result is head and bool(bindings.out_form(command.target))
 
     movable = [chain for chain in chains.values() if can_move(chain)]
     devices = [chain[0].value.device for chain in movable if isinstance(chain[0].value, Buffer)]

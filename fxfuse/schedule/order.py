@@ -103,9 +103,8 @@ class _Orderer:
         node_of = {node.kernel: node for node in due + optional}
         nodes = lambda kernels: [node_of[kernel] for kernel in kernels]
         frees_memory = lambda kernels: self.growth(nodes(kernels)) < -self.small
-        packed = self.packer.pack(
-            [node.kernel for node in due], [node.kernel for node in optional], frees_memory
-        )
+        kernels_of = lambda nodes: [node.kernel for node in nodes]
+        packed = self.packer.pack(kernels_of(due), kernels_of(optional), frees_memory)
         return [(launch, nodes(kernels)) for launch, kernels in packed]
 
     def finish(self, nodes: list[Node]) -> Iterator[Node]:

@@ -79,14 +79,10 @@ class Program:
             (each.name, each.nbytes, each.offset, f"{each.first}..{each.last}", self._sharing(each))
             for each in self.allocations
         ]
-        return "\n".join(
-            [
-                f"{self.name}: "
-                + "; ".join(f"{role} {self.names(values)}" for role, values in roles.items() if values),
-                tabulate(commands, ["#", "writes", "command", "reads"], disable_numparse=True),
-                tabulate(buffers, ["buffer", "bytes", "offset", "live", "aliases"]),
-            ]
-        )
+        summary = "; ".join(f"{role} {self.names(values)}" for role, values in roles.items() if values)
+        command_table = tabulate(commands, ["#", "writes", "command", "reads"], disable_numparse=True)
+        buffer_table = tabulate(buffers, ["buffer", "bytes", "offset", "live", "aliases"])
+        return f"{self.name}: {summary}\n{command_table}\n{buffer_table}"
 
     def _sharing(self, allocation: Allocation) -> str:
         return allocation.reuses.name if allocation.reuses else self.names(allocation.value.aliases)

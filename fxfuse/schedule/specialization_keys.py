@@ -36,18 +36,14 @@ class SpecializationKeys:
         for step in (step for step in graph.steps if isinstance(step, Kernel)):
             kernel = step.coalesced() if graph.symbol_bindings else step
             device = kernel.stores[0].buffer.device
-            pointers.update(
-                (b.storage, None) for b, _ in kernel.accesses if b.storage in given and b.device == device
-            )
+            own = (buffer.storage for buffer, _ in kernel.accesses if buffer.device == device)
+            pointers.update((storage, None) for storage in own if storage in given)
             if graph.symbol_bindings:
                 fast = fast_axes(kernel)
                 strides.update(extent(each) for each in fast[:2])
                 strides.update(n for _, at in major_accesses(kernel) for n in (at.attr[0], *at.attr[1]))
-                rows.update(
-                    product(map(extent, over))
-                    for over in kernel.reduced
-                    if over & set(fast) and not kernel.partial
-                )
+                if not kernel.partial:
+                    rows.update(product(map(extent, over)) for over in kernel.reduced if over & set(fast))
                 reaches |= index_bounds(kernel)
 
         def dynamic(sizes: set[Size]) -> list[Poly]:
