@@ -65,11 +65,8 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 def _transformer(large: bool) -> Example:
     batch, seq, width = (8, 1024, 1024) if large else (2, 64, 128)
     angles = torch.outer(torch.arange(seq), 1e4 ** -torch.linspace(0, 1, 32)).repeat(1, 2)
-    return Transformer(width), (
-        torch.randn(batch, seq, width, requires_grad=True),
-        angles.cos(),
-        angles.sin(),
-    )
+    model = Transformer(width)
+    return model, (torch.randn(batch, seq, width, requires_grad=True), angles.cos(), angles.sin())
 
 
 def _resnet(large: bool) -> Example:

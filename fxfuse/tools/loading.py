@@ -27,10 +27,9 @@ def load(target: str, device: torch.device | None, dtype: torch.dtype | None) ->
     if target in EXAMPLES:
         device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
         large = device.type != "cpu"
+        dtype = dtype or (torch.bfloat16 if large else None)
         with device:
-            return _moved(
-                (*EXAMPLES[target](large), {}), device, dtype or (torch.bfloat16 if large else None)
-            )
+            return _moved((*EXAMPLES[target](large), {}), device, dtype)
     place, _, name = target.rpartition(":")
     if not place or not name:
         raise ValueError(f"unknown target {target!r}: give {FORMS}")

@@ -64,7 +64,8 @@ class Snapshot:
 
     def edits(self) -> list[tuple[Any, list[Any]]]:
         """The lists, dicts and sets that now hold other objects, each with what it held."""
-        return [(now, old) for now, old in self._containers if _ids(_contents(now)) != _ids(old)]
+        ids = lambda items: list(map(id, items))
+        return [(now, old) for now, old in self._containers if ids(_contents(now)) != ids(old)]
 
     def is_unchanged(self, tensor: Tensor) -> bool:
         """Whether the tensor's memory was recorded, and holds what it did then."""
@@ -114,10 +115,6 @@ def _reset_leaf(tensor: Tensor, requires_grad: bool, grad: Tensor | None) -> Non
 def _contents(container: Any) -> list[Any]:
     """The items, or for a dict its keys and values in turn."""
     return [x for pair in container.items() for x in pair] if isinstance(container, dict) else list(container)
-
-
-def _ids(items: list[Any]) -> list[int]:
-    return [id(item) for item in items]
 
 
 def _refill(container: Any, contents: list[Any]) -> None:

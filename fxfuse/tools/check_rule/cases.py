@@ -22,14 +22,8 @@ from fxfuse.ir.steps import leaves
 from fxfuse.tools.check_rule.hardships import Hardship, hardships
 
 CONSTANTS = (2, 3, 0.5, 0, 1, -1, 0.0, 1.0, -4.0, 0.7, 8, 0.1, 7, -2.5)
-EXTREME_CONSTANTS = (
-    -0.0,
-    1e-8,
-    1e30,
-    math.inf,
-    math.nan,
-    *(2.0**n for n in (-149, -127, -20, 14, 16, 127, 200)),
-)
+POWERS_OF_TWO = tuple(2.0**n for n in (-149, -127, -20, 14, 16, 127, 200))
+EXTREME_CONSTANTS = (-0.0, 1e-8, 1e30, math.inf, math.nan, *POWERS_OF_TWO)
 SPECIAL = (0.0, -0.0, 1.0, -1.0, 0.5, -2.0, 3.0, math.inf, -math.inf, math.nan)
 SWEEP = 1 << 16  # every 16-bit value
 SEARCHES, ENOUGH = 1500, 8  # tries at shapes that a pattern accepts, and how many to keep
@@ -94,11 +88,8 @@ class Cases:
         exact = self.rule.numerics == "exact"
         wild = ("extreme",) if exact else ()
         tame = ("ordinary", "positive") if self.rule.numerics == "relaxed" else ("ordinary", "sprinkled")
-        tensors = [name for name, value in layouts[0].items() if isinstance(value, Blank)]
-        long = lambda size: {
-            **layouts[0],
-            **{name: replace(layouts[0][name], shape=(size,)) for name in tensors},
-        }
+        tensors = {name: value for name, value in layouts[0].items() if isinstance(value, Blank)}
+        long = lambda size: layouts[0] | {name: replace(x, shape=(size,)) for name, x in tensors.items()}
         for dtype in DTYPES:
             for layout in layouts:
                 yield layout, dtype, (*tame, *wild)
@@ -172,9 +163,8 @@ class Cases:
             if isinstance(how, Hardship) and chosen.is_floating_point:
                 return how.values(value.shape, chosen, next(position), self.generator)
             plain = how if isinstance(how, str) else "ordinary"
-            return self._numbers(math.prod(value.shape), chosen, plain, next(position), kinks).view(
-                value.shape
-            )
+            flat = self._numbers(math.prod(value.shape), chosen, plain, next(position), kinks)
+            return flat.view(value.shape)
 
         values = {name: make(name, value) for name, value in layout.items()}
         return map_values(values, lambda x: x.to(self.device) if isinstance(x, Tensor) else x)
@@ -239,9 +229,8 @@ class Cases:
             "flag": lambda: pick([False, True]),
         }
         # An argument that may be a tensor or a number starts as a tensor.
-        sort = lambda sorts: pick(
-            [each for each in sorts if each in makers][: 1 + (attempt > 3)] or ["const"]
-        )
+        choices = 2 if attempt > 3 else 1
+        sort = lambda sorts: pick([each for each in sorts if each in makers][:choices] or ["const"])
         return {name: makers[sort(sorts)]() for name, sorts in self.sorts.items()}
 
     def _sorts(self, name: str) -> list[str]:
@@ -254,10 +243,8 @@ class Cases:
         for node, call in self.pattern.calls.items():
             for key, value in (item for form in self.pattern.forms[node] for item in form.items()):
                 listed = isinstance(value, list | tuple)
-                if any(
-                    getattr(x, "op", "") == "placeholder" and x.target == name
-                    for x in (value if listed else [value])
-                ):
+                given = value if listed else [value]
+                if any(getattr(x, "op", "") == "placeholder" and x.target == name for x in given):
                     uses.append(_sorts_of(call.op, key, listed))
         common = [sort for sort in (uses[0] if uses else ()) if all(sort in each for each in uses)]
         return common or (uses[0] if uses else ["tensor"])

@@ -33,12 +33,8 @@ class LikeCuda(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         call = spell(*as_node(func, args), kwargs)
-        if (
-            call
-            and len(call.args) == 2
-            and not kwargs
-            and (result := _on_cuda(call.op, *call.args)) is not None
-        ):
+        is_binary = call and len(call.args) == 2 and not kwargs
+        if call and is_binary and (result := _on_cuda(call.op, *call.args)) is not None:
             return args[0].copy_(result) if call.inplace else result
         if call and not call.inplace and (result := _in_cublas(call)) is not None:
             return result
@@ -50,7 +46,7 @@ def _in_cublas(call: TorchCall) -> Tensor | None:
     if call.op == "matmul" and "out_dtype" in call.kwargs:
         a, b = call.args
         return (a.double() @ b.double()).to(call.kwargs["out_dtype"])  # autocast leaves float64 alone
-    if call.op not in ("addmm", "baddbmm", "linear") or torch.is_autocast_enabled("cpu"):
+    if call.op not in _OPERANDS or torch.is_autocast_enabled("cpu"):
         return None
     form = call.forms(kind_of)[0]
     first, second, third = (form.get(name, 0) for name in _OPERANDS[call.op])

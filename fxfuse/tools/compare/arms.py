@@ -50,9 +50,8 @@ def is_fxfuse(keywords: Keywords) -> bool:
 
 def replays_graphs(keywords: Keywords) -> bool:
     given = keywords.get("options") or {}
-    options = dict(vars(given) if isinstance(given, Options) else given) | MODES.get(
-        keywords.get("mode", ""), {}
-    )
+    options = dict(vars(given) if isinstance(given, Options) else given)
+    options |= MODES.get(keywords.get("mode", ""), {})
     asked = any(on for name, on in options.items() if name in ("cudagraphs", "triton.cudagraphs"))
     return asked or keywords.get("backend") == "cudagraphs"
 

@@ -16,9 +16,8 @@ def regressions(old: Comparison, new: Comparison) -> list[str]:
     """One line for each. Raises ValueError if the two are not of the same program and machine."""
     for name in ("inputs", "backward", "hardware"):
         if (before := getattr(old.setup, name)) != (now := getattr(new.setup, name)):
-            raise ValueError(
-                f"the baseline can't be compared: it has {name} {before!r}, and this run {now!r}"
-            )
+            difference = f"it has {name} {before!r}, and this run {now!r}"
+            raise ValueError(f"the baseline can't be compared: {difference}")
     shared = [label for label in new if label in old]
     if shared in ([], [EAGER]) and len(new.arms) > 1:
         raise ValueError(f"the baseline has none of this run's arms: it has {', '.join(old)}")

@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib.style
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from fxfuse.tools.compare.result import EAGER, Comparison, Timeline
 from fxfuse.tools.compare.tables import clipped, duration, printable, size, status
@@ -91,9 +91,8 @@ def _finish(axes: Any, comparison: Comparison, title: str, tick: Callable[[float
     axes.figure.set_size_inches(5, 0.8 + 0.5 * len(labels))
     axes.set_yticks(range(len(labels)), labels)
     axes.set(title=title, ylim=(len(labels) - 0.5, -0.5), xlim=(0, axes.get_xlim()[1] * 1.35))
-    axes.xaxis.set(
-        major_locator=MaxNLocator(5, steps=[1, 2, 5, 10]), major_formatter=FuncFormatter(lambda x, _: tick(x))
-    )
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(lambda x, _: tick(x))
 
 
 @_as_svg
@@ -107,10 +106,9 @@ def buffers(axes: Any, timeline: Timeline) -> None:
         bands.append(floor + [(x, y + buffer.nbytes) for x, y in reversed(floor)])
         for x in span:
             live[x] += buffer.nbytes
-    axes.add_collection(
-        PolyCollection(bands, facecolors=COLOURS, edgecolors="white", linewidths=0.4, alpha=0.8)
-    )
+    drawn = PolyCollection(bands, facecolors=COLOURS, edgecolors="white", linewidths=0.4, alpha=0.8)
+    axes.add_collection(drawn)
     title = f"{printable(timeline.name)}: {len(bands)} buffers, at most {size(max(live))} live"
     axes.set(title=title, xlabel="command", xlim=(-0.5, len(live) - 0.5), ylim=(0, 1.05 * max(live) or 1))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: size(y) or ""))
+    axes.yaxis.set_major_formatter(lambda y, _: size(y) or "")

@@ -58,9 +58,8 @@ def _markdown(text: str) -> str:
 
 def text(comparison: Comparison) -> str:
     header = [(printable(name), printable(value)) for name, value in tables.header(comparison)]
-    parts = [
-        f"{printable(tables.title(comparison))}\n{tabulate(header, tablefmt='plain', disable_numparse=True)}"
-    ]
+    setup = tabulate(header, tablefmt="plain", disable_numparse=True)
+    parts = [f"{printable(tables.title(comparison))}\n{setup}"]
     parts += map(text_table, [*tables.summary(comparison), *tables.kernel_times(comparison)])
     parts.append("\n".join(map(printable, [*tables.faults(comparison), *tables.notes(comparison)])))
     return "\n\n".join(parts)
@@ -128,9 +127,8 @@ def _decode(kind: Any, data: Any) -> Any:
     if origin is UnionType:
         return None if data is None else _decode(parameters[0], data)
     if dataclasses.is_dataclass(kind):
-        return origin(
-            **{name: _decode(hint, data[name]) for name, hint in typing.get_type_hints(kind).items()}
-        )
+        fields = typing.get_type_hints(kind)
+        return origin(**{name: _decode(hint, data[name]) for name, hint in fields.items()})
     if not issubclass(type(data), int | float if origin is float else origin):
         raise TypeError(f"expected {origin.__name__}, found {type(data).__name__}")
     return [_decode(parameters[0], item) for item in data] if origin is list else data

@@ -66,12 +66,10 @@ class Judge:
 
     def judge(self, observed: Observation, run: Callable[..., Any]) -> Agreement:
         """`run` is called again only for a random program whose results are not eager's."""
-        wanted, found = self.eager.items(), observed.items()
+        theirs, ours = self.eager.items(), observed.items()
         # A tensor that only one of them wrote to is compared with its old contents.
-        wanted, found = (
-            {name: x for name, x in self.eager.untouched.items() if name in found} | wanted,
-            {name: x for name, x in observed.untouched.items() if name in wanted} | found,
-        )
+        wanted = {name: x for name, x in self.eager.untouched.items() if name in ours} | theirs
+        found = {name: x for name, x in observed.untouched.items() if name in theirs} | ours
         differing = [name for name in wanted | found if not _equal(wanted.get(name), found.get(name))]
         distances = self._eagers | {
             name: distance(found[name], self._exact.get(name, eager), eager)
@@ -127,10 +125,8 @@ class Judge:
         One ReLU or maximum that falls the other way can outweigh all the rounding in float32. Half
         precision has so many of those that eager's error shows them, if there is a float64 result.
         """
-        half = self._narrowest.itemsize == 2
-        size = torch.finfo(
-            torch.float32 if half and self._exact and not self.eager.random else self._narrowest
-        ).eps
+        shows_in_error = self._narrowest.itemsize == 2 and self._exact and not self.eager.random
+        size = torch.finfo(torch.float32 if shows_in_error else self._narrowest).eps
         found: dict[str, Distance] = {}
         for seed in range(JITTERS):
             with contextlib.suppress(Exception):  # the program may refuse such inputs

@@ -26,9 +26,8 @@ class Cpu:
     device = torch.device("cpu")
 
     def __init__(self) -> None:
-        self._filler = torch.ones(
-            CPU_FLUSH_BYTES * torch.get_num_threads() // 4, dtype=torch.float32, device="cpu"
-        )
+        elements = CPU_FLUSH_BYTES * torch.get_num_threads() // 4
+        self._filler = torch.ones(elements, dtype=torch.float32, device="cpu")
 
     def hardware(self) -> str:
         info = Path("/proc/cpuinfo")
@@ -134,9 +133,8 @@ def profile_of(calls: Sequence[list[Activity]]) -> Profile:
     times: dict[str, list[float]] = defaultdict(list)
     for start, end, name in itertools.chain(*calls):
         times[name].append(end - start)
-    kernels = [
-        KernelTime(name, len(each) / len(calls), sum(each) / len(calls)) for name, each in times.items()
-    ]
+    count = len(calls)
+    kernels = [KernelTime(name, len(each) / count, sum(each) / count) for name, each in times.items()]
     kernels.sort(key=lambda kernel: -kernel.seconds)
     return Profile([_busy(call) for call in calls], statistics.median_low(map(len, calls)), kernels)
 
@@ -155,7 +153,6 @@ def meter_for(tensors: Iterable[torch.Tensor]) -> Cpu:
     if any(device.type == "meta" for device in devices):
         raise ValueError("meta tensors have no values to check or time; fxfuse.explain plans with them")
     if len(devices) > 1 or any(device.type != "cuda" for device in devices):
-        raise ValueError(
-            f"compare times the CPU or one CUDA device, not {', '.join(sorted(map(str, devices)))}"
-        )
+        names = ", ".join(sorted(map(str, devices)))
+        raise ValueError(f"compare times the CPU or one CUDA device, not {names}")
     return Cuda(*devices) if devices else Cpu()

@@ -22,9 +22,8 @@ _TEMPLATES.filters["image"] = lambda svg: "data:image/svg+xml;base64," + base64.
 
 def fragment(comparison: Comparison) -> str:
     """The tables alone, for a notebook."""
-    return _TEMPLATES.get_template("summary.html.jinja").render(
-        tables=tables, comparison=comparison, figures={}
-    )
+    template = _TEMPLATES.get_template("summary.html.jinja")
+    return template.render(tables=tables, comparison=comparison, figures={})
 
 
 def document(comparison: Comparison) -> str:
@@ -33,10 +32,8 @@ def document(comparison: Comparison) -> str:
     figures = {"Speedup in wall time": charts.speedups(comparison, gpu=False)}
     if any(arm.profile for arm in comparison.arms):
         figures["Speedup in GPU time"] = charts.speedups(comparison, gpu=True)
-    figures |= {
-        "Time to the first result": charts.starts(comparison),
-        "Peak memory": charts.memory(comparison),
-    }
+    figures["Time to the first result"] = charts.starts(comparison)
+    figures["Peak memory"] = charts.memory(comparison)
     context = {"tables": tables, "comparison": comparison, "figures": figures, "buffers": charts.buffers}
     return _TEMPLATES.get_template("page.html.jinja").render(**context, distinct=_distinct_steps)
 

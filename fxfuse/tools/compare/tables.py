@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fxfuse.tools.compare.result import EAGER, Arm, Comparison
@@ -27,9 +28,8 @@ class Table:
         """Cells that are None show as a dash, and a column of nothing else is left out."""
         cells = {header: [cell(item) for item in items] for header, cell in columns.items()}
         kept = {header: column for header, column in cells.items() if any(c is not None for c in column)}
-        return Table(
-            title, list(kept), [["-" if c is None else str(c) for c in row] for row in zip(*kept.values())]
-        )
+        rows = [["-" if cell is None else str(cell) for cell in row] for row in zip(*kept.values())]
+        return Table(title, list(kept), rows)
 
 
 def duration(seconds: float | None) -> str | None:
@@ -90,13 +90,11 @@ def summary(comparison: Comparison) -> list[Table]:
     error = lambda value: None if value is None else f"{value:.1e}"
 
     def speedups(gpu: bool) -> dict[str, Callable[[Arm], Any]]:
-        def over(base: str) -> Callable[[Arm], Any]:
-            skip = (base, EAGER)
-            return lambda a: (
-                None if a.label in skip else speedup_text(comparison.speedup(a.label, base, gpu=gpu))
-            )
+        def over(base: str, arm: Arm) -> str | None:
+            is_compared = arm.label not in (base, EAGER)
+            return speedup_text(comparison.speedup(arm.label, base, gpu=gpu)) if is_compared else None
 
-        return {f"speedup over {base}": over(base) for base in (EAGER, other) if base is not None}
+        return {f"speedup over {base}": partial(over, base) for base in (EAGER, other) if base is not None}
 
     def bandwidth(arm: Arm) -> str | None:
         if not (arm.profile and arm.profile.seconds and setup.copy_rate and arm.correct):
@@ -153,9 +151,8 @@ def kernel_times(comparison: Comparison) -> list[Table]:
                 "launches": lambda k: f"{k.launches:g}",
                 "time": lambda k: duration(k.seconds),
             }
-            tables.append(
-                Table.of(f"{arm.label}: GPU time by kernel{which}", kernels[:MOST_KERNELS], columns)
-            )
+            heading = f"{arm.label}: GPU time by kernel{which}"
+            tables.append(Table.of(heading, kernels[:MOST_KERNELS], columns))
     return tables
 
 

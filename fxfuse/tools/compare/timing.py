@@ -78,9 +78,8 @@ class Timer:
             raise RuntimeError(f"the profiler recorded {len(calls)} of {len(order)} calls")
         for runner in self._runners:
             if not runner.failed:
-                runner.arm.profile = profile_of(
-                    [call for owner, call in zip(order, calls) if owner is runner]
-                )
+                own = [call for owner, call in zip(order, calls) if owner is runner]
+                runner.arm.profile = profile_of(own)
 
     def _round(self, measure: Callable[[Callable[[], Any]], Any]) -> Iterator[tuple[Runner, Any]]:
         working = [runner for runner in self._runners if not runner.failed]
