@@ -174,7 +174,8 @@ def cast(x: Expr, dtype: torch.dtype) -> Expr:
     if x.dtype == dtype:
         return x
     if x.op == "const" and (dtype.is_floating_point or abs(x.attr) < 2**31):
-        if isinstance(x.attr, float) or abs(x.attr) <= 2**53:  # else it would round twice
+        exact = isinstance(x.attr, float) or abs(x.attr) <= 2**53  # else it would round twice
+        if exact:
             return const(x.attr, dtype)
     if x.op == "cast" and x.args[0].dtype == dtype and is_lossless(dtype, x.dtype):
         return x.args[0]

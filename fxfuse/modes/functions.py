@@ -122,9 +122,7 @@ def _call(
         except TypeError:  # modes may be lists
             plan = _plan(_hashable(request), _hashable(modes), _hashable(options), *layouts)
     except (AttributeError, TypeError, RuntimeError):
-        operation = validate_call(
-            Request(*request), tensors, modes
-        )  # names the bad argument, if there is one
+        operation = validate_call(Request(*request), tensors, modes)  # names any bad argument
         if all(type(n) is int for x in tensors for n in (*x.shape, *x.stride())):
             raise
         return traced(operation, tensors, factors)  # another tracer's symbolic sizes

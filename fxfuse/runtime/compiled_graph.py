@@ -141,9 +141,8 @@ class CompiledGraph:
         if self.planner.options.on_error == "raise":
             raise errors[0]
         for cause in dict.fromkeys(map(str, errors)):
-            warnings.warn(
-                f"fxfuse runs a kernel's ops in eager instead: {cause}", RuntimeWarning, stacklevel=1
-            )
+            message = f"fxfuse runs a kernel's ops in eager instead: {cause}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         if isinstance(self.module, _Source):
             return self.module.function()
         nodes, failed = list(self.module.graph.nodes), dict(self.failed)

@@ -119,10 +119,8 @@ class _Cut:
         self.needed = [n for n in dict.fromkeys(wanted) if n not in self.late and n.op != "output"]
         late_calls = [node for node in self.late if node in eager and tensors_of(node)]
         operands = (base_of(each) for call in late_calls for each in call.all_input_nodes)
-        savable = {node for node in operands if node in forward and self.can_save(node)}
-        self.read_by_eager = {
-            node for node in savable if not _is_checkpointed(node)
-        } - self.made_from_little()
+        savable = (n for n in operands if n in forward and self.can_save(n) and not _is_checkpointed(n))
+        self.read_by_eager = set(savable) - self.made_from_little()
 
     def made_from_little(self) -> set[fx.Node]:
         """Large values, such as attention's mask, that are better written again than saved."""

@@ -23,9 +23,8 @@ def keep_layouts(gm: fx.GraphModule) -> None:
     graph = gm.graph
     given = {storage_of(x) for node in graph.find_nodes(op="placeholder") for x in _plain_results(node)}
     # An argument is copied back at the end.
-    risky = [
-        node for node in filter(_may_lose_layout, graph.nodes) if storage_of(value_of(node)) not in given
-    ]
+    writes = filter(_may_lose_layout, graph.nodes)
+    risky = [node for node in writes if storage_of(value_of(node)) not in given]
     for node in risky:
         target, traced, users = node.args[0], value_of(node), list(node.users)
         with graph.inserting_before(node):

@@ -49,10 +49,8 @@ class Region:
 
     @staticmethod
     def current() -> Region:
-        casts = [
-            (each, torch.get_autocast_dtype(each)) for each in _DEVICES if torch.is_autocast_enabled(each)
-        ]
-        return Region(torch.is_grad_enabled(), tuple(casts))
+        dtypes = [(at, torch.get_autocast_dtype(at)) for at in _DEVICES if torch.is_autocast_enabled(at)]
+        return Region(torch.is_grad_enabled(), tuple(dtypes))
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

@@ -177,13 +177,12 @@ class _Writer:
     def write_store(self, store: Store) -> None:
         value = self.tensor(store.value)
         place, mask = self.access(store.buffer, store.address)
-        if not value.dims <= place.dims or not (place.dims or self.is_scalar(store.value)):
+        rank = len(self.indexing.spanned)
+        is_scalar = all(len(self.reduced_dims(x)) in (0, rank) for x in store.value.reductions)
+        if not value.dims <= place.dims or not (place.dims or is_scalar):
             place = _Text(f"{place.text} + tl.zeros({self.indexing.shape(self.spanned)}, tl.int32)")
             mask = self.mask((dim.axes[0] for dim in self.spanned), guards(store.address))
         self.lines.append(f"tl.store({place.text}, {value.text}{f', {mask.text}' if mask else ''})")
-
-    def is_scalar(self, x: Expr) -> bool:
-        return all(len(self.reduced_dims(each)) in (0, len(self.indexing.spanned)) for each in x.reductions)
 
     def access(self, buffer: Buffer, address: Expr) -> tuple[_Text, _Text | None]:
         pointer, start = self.indexing.pointer(buffer)

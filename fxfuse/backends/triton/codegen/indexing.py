@@ -38,25 +38,19 @@ class Indexing:
         for dim in tiled.dims:
             self.arguments[self.length(dim)] = dim.size
             self._parameters[dim.size] = self.length(dim)
-        self._bind_pointers()
 
-    def _bind_pointers(self) -> None:
+    def _start(self, storage: Value) -> int:
         """A pointer starts where the kernel's accesses do, so that kernels on other slices are the same."""
         kernel = self.tiled.kernel
-        starts: dict[Value, list[Size]] = {}
-        for buffer, address in kernel.accesses:
-            if not is_passed_by_value(buffer, kernel):
-                starts.setdefault(buffer.storage, []).append(bounds(address)[0])
-        self._starts = {
-            storage: max(min(low if isinstance(low, int) else 0 for low in lows), 0) // 16 * 16
-            for storage, lows in starts.items()
-        }
+        own = ((buffer, address) for buffer, address in kernel.accesses if buffer.storage is storage)
+        lows = (bounds(address)[0] for buffer, address in own if not is_passed_by_value(buffer, kernel))
+        return max(min(low if isinstance(low, int) else 0 for low in lows), 0) // 16 * 16
 
     def pointer(self, buffer: Buffer) -> tuple[str, int]:
         """Its parameter, and the offset that is already in it."""
         if buffer.storage not in self._pointers:
             written = any(value.storage is buffer.storage for value in self.tiled.kernel.writes)
-            start = self._starts[buffer.storage]
+            start = self._start(buffer.storage)
             name = self.parameter(Pointer(buffer, start), "out{}_ptr" if written else "in{}_ptr")
             self._pointers[buffer.storage] = name, start
         return self._pointers[buffer.storage]
@@ -110,10 +104,8 @@ class Indexing:
         lines: list[str] = []
         number = "pid" if self.dtype == torch.int32 else "pid.to(tl.int64)"
         grid = [dim for dim in self.tiled.dims if dim.role == "grid"]
-        in_one_block = lambda dim: (
-            not self.tiled.tabled and isinstance(dim.size, int) and dim.size <= dim.block
-        )
-        several = [dim for dim in grid if dim is grid[0] or not in_one_block(dim)]
+        fits = lambda dim: not self.tiled.tabled and isinstance(dim.size, int) and dim.size <= dim.block
+        several = [dim for dim in grid if dim is grid[0] or not fits(dim)]
         for dim in self.tiled.dims[::-1]:
             start = None
             if dim in several:

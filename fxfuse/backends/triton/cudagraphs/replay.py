@@ -4,7 +4,6 @@ import logging
 import threading
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,14 +20,6 @@ MOST_RECORDINGS = 128  # a block that is compiled once serves every layer, each 
 MOST_MEMORY = 1 / 8  # of the device's, held by one function's recordings
 
 
-@dataclass
-class _Pool:
-    """For the recordings that replay on one stream, and so never overlap."""
-
-    handle: Any
-    side: torch.cuda.Stream  # the allocator reuses a block only on the stream that captured it
-
-
 class Replayed:
     """Wraps `run`, which takes a list of arguments and may clear it, so that repeated calls are replayed.
 
@@ -42,7 +33,9 @@ class Replayed:
         self.run, self.in_place, self.device = run, {*mutated, *static}, device
         self.recordings: dict[Any, Recording] = {}
         self.seen: deque[Any] = deque(maxlen=4 * MOST_RECORDINGS)  # keys of the last unrecorded calls
-        self.pools: dict[int, _Pool] = {}
+        # The recordings that replay on one stream never overlap, so they share a pool. They are captured on
+        # one side stream too, as the allocator reuses a block only on the stream that captured it.
+        self.pools: dict[int, tuple[Any, torch.cuda.Stream]] = {}
         self.reserved = 0  # bytes
         self.open = True  # to more recordings
         self.lock = threading.Lock()  # threads on one stream must not interleave their copies and replays
@@ -95,13 +88,13 @@ class Replayed:
 
     def _record(self, key: tuple[Any, ...], args: list[Any], results: Sequence[Any]) -> None:
         assert self.roles is not None
-        pool = self.pools.get(key[0]) or _Pool(torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device))
+        pool = self.pools.get(key[0]) or (torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device))
         before = torch.cuda.memory_reserved(self.device)
         try:
             # Some attention ops give their seed on the CPU, and on the GPU only under capture. Their backward
             # expects the form that goes with its own way of running, so both must run normally.
             check_values(results, self.device, "a result")
-            self.recordings[key] = Recording(self.run, args, self.roles["staged"], pool.handle, pool.side)
+            self.recordings[key] = Recording(self.run, args, self.roles["staged"], *pool)
         except Exception as reason:
             return self._close(reason)
         self.pools[key[0]] = pool

@@ -17,19 +17,13 @@ from fxfuse.backends.triton.interpreter import rounding
 from fxfuse.backends.triton.interpreter.memory import Memory, Span, poison
 from fxfuse.errors import DeviceAssertError, KernelCheckError
 
-# libdevice's functions that are neither torch.NAME nor torch.special.NAME, with or without "fast_...f".
+# libdevice's functions that are neither torch.NAME nor torch.special.NAME, less any "fast_...f" or "_rn".
 _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
     **dict.fromkeys(["rint", "nearbyint", "llrint"], torch.round),
     **dict.fromkeys(["finitef", "isfinited"], torch.isfinite),
     "round": lambda x: torch.where(x.frac().abs() == 0.5, x + x.frac(), x.round()),  # ties away from zero
     "exp10": lambda x: torch.pow(10, x),
-    "div_rn": torch.div,
-    "mul_rn": torch.mul,
-    "add_rn": torch.add,
-    "sub_rn": torch.sub,
-    "sqrt_rn": torch.sqrt,
-    "rsqrt_rn": torch.rsqrt,
-    "rcp_rn": torch.reciprocal,
+    "rcp": torch.reciprocal,
     "normcdf": torch.special.ndtr,
     "normcdfinv": torch.special.ndtri,
     "cyl_bessel_i0": torch.special.i0,
@@ -148,8 +142,8 @@ class GpuLikeBuilder(InterpreterBuilder):
     def create_extern_elementwise(
         self, library: str, path: str, symbol: str, operands: list[TensorHandle], result: Any, pure: bool
     ) -> TensorHandle:
-        name = self.callee[5:-1] if self.callee.startswith("fast_") else self.callee
-        if name in ("fma", "fma_rn"):
+        name = self.callee[5:-1] if self.callee.startswith("fast_") else self.callee.removesuffix("_rn")
+        if name == "fma":
             return self.create_fma(*operands)
         function = _LIBDEVICE.get(name) or getattr(torch.special, name, None) or getattr(torch, name)
         return _handle(_in_torch(function, *map(_numbers, operands)), result.scalar, operands[0].data.shape)

@@ -26,11 +26,8 @@ def interpret(kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> No
         kernel = kernel.fn
     parameters = inspect.signature(kernel.fn).parameters
     given = {name: given.get(name, each.default) for name, each in parameters.items()}
-    spans = {
-        name: Span(name, x.data_ptr(), x.untyped_storage().data_ptr() + x.untyped_storage().nbytes())
-        for name, x in given.items()
-        if isinstance(x, torch.Tensor)
-    }
+    end = lambda x: x.untyped_storage().data_ptr() + x.untyped_storage().nbytes()
+    spans = {name: Span(name, x.data_ptr(), end(x)) for name, x in given.items() if torch.is_tensor(x)}
     sizes = (*(grid(given) if callable(grid) else grid), 1, 1)[:3]
     run = Evaluator(Memory(list(spans.values())), sizes[0], False, {})
     run.builder.set_grid_dim(*sizes)
