@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.fx.node import map_aggregate
@@ -19,6 +19,7 @@ from fxfuse.ir.printer import Names, Printer
 from fxfuse.ir.sizes import Size, hint, product
 from fxfuse.ir.text import indented
 
+_T = TypeVar("_T")
 SymbolBindings = tuple[tuple[str, str], ...]  # the name of each dynamic size, and Python source for it
 
 
@@ -272,6 +273,19 @@ def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     map_aggregate(tree, found.append)
     return found
+
+
+def reachable(roots: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) -> Iterator[_T]:
+    """The roots and all that they lead to, each once."""
+    pending = list(dict.fromkeys(roots))
+    seen = set(pending)
+    yield from pending
+    while pending:
+        for each in neighbours(pending.pop()):
+            if each not in seen:
+                seen.add(each)
+                pending.append(each)
+                yield each
 
 
 def values_in(tree: Any) -> tuple[Value, ...]:

@@ -16,7 +16,7 @@ from fxfuse.ir.expr import walk
 from fxfuse.ir.launches import Launch
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import span
-from fxfuse.ir.steps import Call, leaves
+from fxfuse.ir.steps import Call, leaves, reachable
 from fxfuse.lower.choice import GENERATED
 from fxfuse.lower.nodes import is_view, tensors_of
 from fxfuse.lower.table import LOWERINGS
@@ -75,12 +75,7 @@ class KernelVerifier:
 
     def needed(self, root: fx.Node) -> list[fx.Node]:
         """The nodes between it and the known values, in order."""
-        needed, pending = {root}, [root]
-        while pending:
-            new = set(pending.pop().all_input_nodes) - needed - self.known.keys()
-            needed.update(new)
-            pending += new
-        return sorted(needed)
+        return sorted(reachable([root], lambda node: set(node.all_input_nodes) - self.known.keys()))
 
     def evaluate(self, root: fx.Node, nudge: int | None = None) -> Any:
         """With a `nudge`, in float64, and unless it is 0 with each operand moved a little."""

@@ -14,7 +14,7 @@ from fxfuse.ir.backend import Backend, Packer
 from fxfuse.ir.buffers import Value, memory_of
 from fxfuse.ir.launches import Command
 from fxfuse.ir.specialization import Specialization
-from fxfuse.ir.steps import Call, Graph, Kernel
+from fxfuse.ir.steps import Call, Graph, Kernel, reachable
 
 # These are judgement, and none has been timed.
 SMALL_SHARE = 16  # memory is too little to matter under a sixteenth of the graph's largest buffer
@@ -80,13 +80,8 @@ class _Orderer:
             yield from self.run(chosen)
 
     def with_needs(self, nodes: Iterable[Node]) -> Nodes:
-        found = dict.fromkeys(node for node in nodes if node in self.waiting)
-        pending = list(found)
-        while pending:
-            new = [other for other in self.waiting[pending.pop()] if other not in found]
-            found.update(dict.fromkeys(new))
-            pending += new
-        return found
+        waiting = (node for node in nodes if node in self.waiting)
+        return dict.fromkeys(reachable(waiting, self.waiting.__getitem__))
 
     def run(self, wanted: Iterable[Node]) -> Iterator[Command]:
         needed = self.with_needs(wanted)

@@ -11,6 +11,7 @@ from fxfuse._compat import aten as schemas
 from fxfuse._compat.autograd_nodes import GATE
 from fxfuse._compat.custom_ops import is_custom
 from fxfuse._compat.storage import shares_memory
+from fxfuse.ir.steps import reachable
 from fxfuse.lower.nodes import tensors_of
 
 aten = torch.ops.aten
@@ -50,17 +51,11 @@ def _is_repeatable(node: fx.Node) -> bool:
 
 def _aliasing_outputs(graph: fx.Graph) -> set[fx.Node]:
     """Equal outputs must not come to share memory, nor may equal tensors that a call may keep."""
-    found: set[fx.Node] = set()
     setters = [n for n in graph.nodes if schemas.is_mutable(n.target) and not schemas.is_trusted(n.target)]
     keepers = [graph.output_node(), *setters, *(n for n in graph.nodes if is_custom(n.target))]
-    pending = [source for node in keepers for source in node.all_input_nodes]
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            for source in node.all_input_nodes:
-                if any(shares_memory(a, b) for a in tensors_of(node) for b in tensors_of(source)):
-                    pending.append(source)
-    return found
+    shares = lambda x, y: any(shares_memory(a, b) for a in tensors_of(x) for b in tensors_of(y))
+    aliased = lambda node: (source for source in node.all_input_nodes if shares(node, source))
+    return set(reachable((source for node in keepers for source in node.all_input_nodes), aliased))
 
 
 def _hashable(x: Any) -> Hashable:

@@ -18,6 +18,7 @@ from fxfuse.frontend.capture.exposure import Limits
 from fxfuse.ir import symbolic
 from fxfuse.ir.hardware import DEFAULT_HARDWARE, Hardware
 from fxfuse.ir.sizes import span
+from fxfuse.ir.steps import reachable
 from fxfuse.lower.nodes import base_of, has_plain_layout, is_view, producer, tensors_of, users_of
 from fxfuse.lower.table import LOWERINGS
 
@@ -161,15 +162,8 @@ class _Cut:
         return cheap and self.is_fused(node) and not schemas.is_mutable(node.target)
 
     def feeds_a_reduction(self, node: fx.Node) -> bool:
-        reached, pending = set(), [node]
-        while pending:
-            for user in users_of(pending.pop()):
-                if user in self.forward and self.is_fused(user) and user not in reached:
-                    if not self.is_cheap(user):
-                        return True
-                    reached.add(user)
-                    pending.append(user)
-        return False
+        fused_users = lambda x: (user for user in users_of(x) if user in self.forward and self.is_fused(user))
+        return not all(map(self.is_cheap, reachable(fused_users(node), fused_users)))
 
     def saving_cost(self, node: fx.Node) -> int:
         if not self.can_save(node):
@@ -208,17 +202,12 @@ class _Cut:
             at_hand = only_by_eager and base_of(node) in self.read_by_eager
             wanted += _view_sizes(node) if at_hand else [node]
         network.add_edges_from((number[node] + 1, sink) for node in wanted)
-        pending = list(dict.fromkeys([*self.needed, *wanted]))
-        seen = set(pending)
-        while pending:
-            node = pending.pop()
+        operands = lambda node: node.all_input_nodes if self.can_recompute(node) else ()
+        seen = list(reachable([*self.needed, *wanted], operands))
+        for node in seen:
             network.add_edge(number[node], number[node] + 1, capacity=self.saving_cost(node))
             network.add_edge(source, number[node], capacity=self.recomputing_cost(node))
-            for operand in node.all_input_nodes if self.can_recompute(node) else ():
-                network.add_edge(number[operand] + 1, number[node])
-                if operand not in seen:
-                    pending.append(operand)
-                    seen.add(operand)
+            network.add_edges_from((number[operand] + 1, number[node]) for operand in operands(node))
         _, (early, _) = networkx.minimum_cut(network, source, sink, flow_func=networkx.flow.boykov_kolmogorov)
         saved = {node for node in seen if number[node] in early and number[node] + 1 not in early}
         return saved, {node for node in seen if number[node] not in early}
