@@ -10,7 +10,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -87,7 +87,11 @@ class FrozenGraph:
             if not isinstance(x, _Tensor):
                 return _map_fields(x, thaw)
             storage = storages.setdefault(x.storage, torch.UntypedStorage(0, device="meta"))
-            return FakeTensor(mode, _meta_tensor(x, storage, fx.node.map_aggregate(x.layout, thaw)), x.device)
+            offset, sizes, strides = fx.node.map_aggregate(x.layout, thaw)
+            tensor = torch.empty(0, dtype=x.dtype, device="meta").set_(storage, offset, sizes, strides)
+            torch._C._set_conj(tensor, x.conj)
+            torch._C._set_neg(tensor, x.neg)
+            return FakeTensor(mode, tensor, x.device)
 
         with real_tensors(), env.suppress_guards():
             for op, name, target, parts in self.nodes:
@@ -102,11 +106,3 @@ def _map_fields(x: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(x, type) or not is_dataclass(x):
         return x
     return replace(x, **fx.node.map_aggregate(vars(x), convert))  # type: ignore[type-var]
-
-
-def _meta_tensor(form: _Tensor, storage: torch.UntypedStorage, layout: Any) -> Tensor:
-    offset, sizes, strides = layout
-    tensor = torch.empty(0, dtype=form.dtype, device="meta").set_(storage, offset, sizes, strides)
-    torch._C._set_conj(tensor, form.conj)
-    torch._C._set_neg(tensor, form.neg)
-    return tensor

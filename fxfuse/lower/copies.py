@@ -1,6 +1,5 @@
 """Removes the copies that nothing could tell from their absence, before lowering."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,15 +11,7 @@ from fxfuse._compat.custom_ops import is_custom
 from fxfuse.ir.steps import leaves
 from fxfuse.ir.symbolic import to_size
 from fxfuse.lower.choice import GENERATED
-from fxfuse.lower.nodes import (
-    base_of,
-    has_plain_layout,
-    is_view,
-    nodes_in,
-    passes_memory_on,
-    producer,
-    users_of,
-)
+from fxfuse.lower.nodes import base_of, has_plain_layout, is_only_read, is_view, nodes_in, producer, users_of
 
 aten = torch.ops.aten
 _SOURCE = {aten.clone.default: 0, aten._to_copy.default: 0, aten.copy.default: 1}  # its position
@@ -39,7 +30,7 @@ def remove_copies(graph: fx.Graph) -> None:
         if not isinstance(source, fx.Node) or node in written or node.kwargs.get("pin_memory"):
             continue
         base = base_of(source)
-        unseen = _is_only_read(node) and base not in written and _is_own(base, inputs=True)
+        unseen = is_only_read(node) and base not in written and _is_own(base, inputs=True)
         if _same_layout(node, source) and (unseen or (len(source.users) == 1 and _is_own(source))):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
@@ -99,10 +90,10 @@ def _updates_its_operand(
     if not (op in _SLICES or ((scatters or bindings.is_elementwise(op)) and bindings.in_place_form(op))):
         return False
     old, *others = leaves((node.args, node.kwargs))
-    if not (isinstance(old, fx.Node) and _same_layout(node, old) and _is_only_read(node, [write])):
+    if not (isinstance(old, fx.Node) and _same_layout(node, old) and is_only_read(node, [write])):
         return False
     read_twice = any(base_of(each) is old for each in nodes_in(others))
-    if read_twice or not _is_only_read(old, {write, *in_place}):
+    if read_twice or not is_only_read(old, {write, *in_place}):
         return False
     return all(user is write or order.get(user, len(order)) <= order[node] for user in users_of(old))
 
@@ -124,17 +115,6 @@ def _same_layout(a: fx.Node, b: fx.Node) -> bool:
         return x.dtype, x.device, [to_size(n) for n in (*x.shape, *x.stride(), x.storage_offset())]
 
     return layout(a.meta.get("val")) == layout(b.meta.get("val"))
-
-
-def _is_only_read(node: fx.Node, writes: Collection[fx.Node] = ()) -> bool:
-    """Whether its users look at its elements, and neither keep it nor look past them."""
-
-    def reads(user: fx.Node) -> bool:
-        is_pure = schemas.is_aten(user.target) and not schemas.is_mutable(user.target)
-        return user in writes or (is_pure and not passes_memory_on(user))
-
-    raw = any("as_strided" in schemas.name_of(user.target) for user in (*node.users, *users_of(node)))
-    return not raw and all(map(reads, users_of(node)))
 
 
 def _is_own(node: fx.Node, inputs: bool = False) -> bool:

@@ -1,7 +1,7 @@
 """What the passes over an ATen graph ask of a node: its traced tensors, its views and its readers."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -57,6 +57,17 @@ def users_of(node: fx.Node) -> Iterator[fx.Node]:
                 pending.append(user)
             elif tensors_of(user) or not schemas.reads_only_sizes(user.target):
                 yield user
+
+
+def is_only_read(node: fx.Node, writes: Collection[fx.Node] = ()) -> bool:
+    """Whether its users look at its elements, and neither keep it nor look past them."""
+
+    def reads(user: fx.Node) -> bool:
+        is_pure = schemas.is_aten(user.target) and not schemas.is_mutable(user.target)
+        return user in writes or (is_pure and not passes_memory_on(user))
+
+    raw = any("as_strided" in schemas.name_of(user.target) for user in (*node.users, *users_of(node)))
+    return not raw and all(map(reads, users_of(node)))
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:

@@ -17,6 +17,7 @@ from fxfuse.schedule.program import Allocation, Program
 
 _ACCUMULATING = torch.ops.aten.addmm.default, torch.ops.aten.baddbmm.default  # else they first copy the sum
 LONGEST_WAIT = 16  # commands that a dead buffer is kept for, to save a call to the allocator: a judgement
+Storages = dict[Value, Allocation]
 
 
 def plan_memory(graph: Graph, commands: Sequence[Command], mode: str) -> Program:
@@ -35,13 +36,13 @@ def plan_memory(graph: Graph, commands: Sequence[Command], mode: str) -> Program
         if mode == "arena":
             arena = _fill_arena(commands, storages, private, destinations)
         else:
-            _recycle(commands, storages, private, _in_use(commands, storages, saved))
+            _recycle(storages, private, _in_use(commands, storages, saved))
     in_use = _in_use(commands, storages, saved)
     peak, kept = max(in_use) + arena, in_use[len(commands)]
     return Program(graph, tuple(commands), storages, arena, peak, kept, destinations)
 
 
-def _intervals(graph: Graph, commands: Sequence[Command]) -> dict[Value, Allocation]:
+def _intervals(graph: Graph, commands: Sequence[Command]) -> Storages:
     storages = {value: Allocation(value, value.name, -1, -1) for value in (*graph.inputs, *graph.constants)}
     taken = {value.name for value in storages}
     taken |= {value.name for command in commands if isinstance(command, Call) for value in command.writes}
@@ -64,7 +65,7 @@ def _with_bases(values: Sequence[Value]) -> list[Value]:
     return [*values, *(base for v in values if isinstance(v, Buffer) and v.is_view for base in v.aliases)]
 
 
-def _unshared(commands: Sequence[Command], storages: dict[Value, Allocation]) -> set[Value]:
+def _unshared(commands: Sequence[Command], storages: Storages) -> set[Value]:
     """Buffers that the program neither returns nor lets anything else hold."""
     shared = {alias.storage for value in storages for alias in value.aliases}
     untrusted = [command for command in commands if isinstance(command, Call) and not command.trusted]
@@ -78,11 +79,7 @@ def _kind(buffer: Value) -> tuple[Any, ...]:
 
 
 def _overwrite_operands(
-    position: int,
-    command: Command,
-    storages: dict[Value, Allocation],
-    private: set[Value],
-    destinations: dict[Call, Any],
+    position: int, command: Command, storages: Storages, private: set[Value], destinations: dict[Call, Any]
 ) -> None:
     operands = {value: storages[value.storage] for value in command.reads if value.storage in private}
     dying = {value for value, memory in operands.items() if memory.first < position == memory.last}
@@ -134,7 +131,7 @@ def _call_pairs(call: Call) -> Iterator[tuple[Buffer, Buffer]]:
                 yield result, view.buffer
 
 
-def _in_use(commands: Sequence[Command], storages: dict[Value, Allocation], saved: set[Value]) -> list[int]:
+def _in_use(commands: Sequence[Command], storages: Storages, saved: set[Value]) -> list[int]:
     """Bytes outside the arena during each command, and after the last."""
     changes = [0] * (len(commands) + 2)
     for each in storages.values():
@@ -147,9 +144,7 @@ def _in_use(commands: Sequence[Command], storages: dict[Value, Allocation], save
     return list(itertools.accumulate(changes))
 
 
-def _recycle(
-    commands: Sequence[Command], storages: dict[Value, Allocation], private: set[Value], in_use: list[int]
-) -> None:
+def _recycle(storages: Storages, private: set[Value], in_use: list[int]) -> None:
     """Hand a dead buffer to a later one of its size, wherever keeping it doesn't raise the peak."""
     peak = max(in_use)
     unclaimed = private - {each.reuses.value for each in storages.values() if each.reuses}
@@ -170,10 +165,7 @@ def _recycle(
 
 
 def _fill_arena(
-    commands: Sequence[Command],
-    storages: dict[Value, Allocation],
-    private: set[Value],
-    destinations: dict[Call, Any],
+    commands: Sequence[Command], storages: Storages, private: set[Value], destinations: dict[Call, Any]
 ) -> int:
     chains: dict[Value, list[Allocation]] = {}  # buffers that overwrite one another, by the last of them
     for each in storages.values():

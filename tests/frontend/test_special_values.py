@@ -10,8 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxfuse.frontend.decompositions import DECOMPOSITIONS, RANDOM_DECOMPOSITIONS
-from fxfuse.frontend.decompositions.table import CPU_DECOMPOSITIONS
+from fxfuse.frontend.decompositions.table import CPU_DECOMPOSITIONS, DECOMPOSITIONS, RANDOM_DECOMPOSITIONS
 from fxfuse.lower import reductions, windows
 from fxfuse.lower.table import LOWERINGS
 from tests.frontend.special_cases import CASES, CHANNELS, NORMS, SHAPE

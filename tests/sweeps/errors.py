@@ -25,7 +25,7 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fxfuse.frontend.decompositions import DECOMPOSITIONS
+from fxfuse.frontend.decompositions.table import DECOMPOSITIONS
 from fxfuse.ir.dtypes import DTYPES
 from fxfuse.lower.choice import ELEMENTWISE, LOWERINGS
 from fxfuse.lower.trial import CPU, traced_error

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fxfuse.frontend.decompositions import DECOMPOSITIONS, RANDOM_DECOMPOSITIONS
+from fxfuse.frontend.decompositions.table import DECOMPOSITIONS, RANDOM_DECOMPOSITIONS
 from fxfuse.ir import dtypes
 from fxfuse.lower.choice import LOWERINGS
 from fxfuse.lower.elementwise import ELEMENTWISE

@@ -10,7 +10,7 @@ from fxfuse._compat import aot
 from fxfuse._compat.aten import is_random
 from fxfuse.frontend.capture.foreach import unroll_foreach
 from fxfuse.frontend.capture.parts import copy_template, meta_for_parts, replace_results
-from fxfuse.frontend.decompositions import RANDOM_DECOMPOSITIONS, decompositions_for
+from fxfuse.frontend.decompositions.table import RANDOM_DECOMPOSITIONS, decompositions_for
 from fxfuse.ir import symbolic
 from fxfuse.ir.backend import Backend
 from fxfuse.ir.steps import leaves

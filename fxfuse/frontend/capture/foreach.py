@@ -85,17 +85,14 @@ def _plain_call(name: str, own: dict[str, Any]) -> _PlainCall | None:
 def _are_alike(arguments: dict[str, Any], results: list[Tensor]) -> bool:
     """ATen's `can_use_fast_route`: one dtype throughout, and one dense layout at each position."""
     lists = [each for each in arguments.values() if isinstance(each, list | tuple) and _is_tensor(each[0])]
+    layout = lambda x: (list(map(hint, x.shape)), stride_hints(x))
     for result, *nodes in zip(results, *lists):
         first, *others = operands = [node.meta["val"] for node in nodes]
         if any((x.dtype, x.device) != (results[0].dtype, result.device) for x in (result, *operands)):
             return False
-        if not _is_dense(first) or any(_layout(x) != _layout(first) for x in others):
+        if not _is_dense(first) or any(layout(x) != layout(first) for x in others):
             return False
     return True
-
-
-def _layout(x: Tensor) -> tuple[list[int], dict[int, int]]:
-    return list(map(hint, x.shape)), stride_hints(x)
 
 
 def _is_dense(x: Tensor) -> bool:

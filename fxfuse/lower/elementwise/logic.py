@@ -1,8 +1,8 @@
 """Comparisons, bit ops, and ops that select one of their operands."""
 
 import math
-import operator
 from collections.abc import Callable
+from operator import ge, gt, le, lt
 from typing import Any
 
 import torch
@@ -19,12 +19,8 @@ def _comparison(name: str, compare: Callable[[Expr, Expr], Expr]) -> None:
         return compare(*map(ctx.promoted(*args).operand, args))
 
 
-_comparison("eq", Expr.eq)
-_comparison("ne", Expr.ne)
-_comparison("lt", operator.lt)
-_comparison("le", operator.le)
-_comparison("gt", operator.gt)
-_comparison("ge", operator.ge)
+for _name, _compare in {"eq": Expr.eq, "ne": Expr.ne, "lt": lt, "le": le, "gt": gt, "ge": ge}.items():
+    _comparison(_name, _compare)
 
 
 def _float_test(name: str, test: Callable[[Expr], Expr]) -> None:

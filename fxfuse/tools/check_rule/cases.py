@@ -130,11 +130,12 @@ class Cases:
         """The layout with long sums: some sizes are multiplied that the result's shape doesn't show."""
         sizes = sorted({size for x in _blanks(layout) for size in x.shape if size > 1})
         shape = self._result_shape(layout)
+        largest = lambda layout: max(math.prod(x.shape) for x in _blanks(layout))
         for chosen in (each for count in range(1, 7) for each in itertools.combinations(sizes, count)):
             if shape is None or set(chosen) & set(shape):
                 continue
             factor = LONG_SUM // max(chosen)
-            while factor > 1 and _largest(_stretched(layout, chosen, factor)) > MOST_ELEMENTS:
+            while factor > 1 and largest(_stretched(layout, chosen, factor)) > MOST_ELEMENTS:
                 factor //= 2
             if self._result_shape(long := _stretched(layout, chosen, factor)) == shape:
                 return long
@@ -252,10 +253,6 @@ class Cases:
 
 def _blanks(layout: Layout) -> list[Blank]:
     return [x for x in leaves(list(layout.values())) if isinstance(x, Blank)]
-
-
-def _largest(layout: Layout) -> int:
-    return max(math.prod(x.shape) for x in _blanks(layout))
 
 
 def _stretched(layout: Layout, sizes: tuple[int, ...], factor: int) -> Layout:
