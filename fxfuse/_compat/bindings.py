@@ -86,9 +86,3 @@ def cheapest(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable
     wanted = dispatched(op)
     candidates = (getattr(owner, name_of(op), None) for owner in owners if wanted and wanted[0] is op)
     return next((function for function in candidates if function and dispatched(function) == wanted), op._op)
-
-
-def stand_in(dtype: torch.dtype, ndim: int) -> torch.Tensor:
-    """Enough of a tensor for `cheapest`."""
-    with real_tensors():
-        return torch.zeros([2] * min(ndim, 4), dtype=dtype, device="cpu")

@@ -3,15 +3,14 @@
 from typing import Any
 
 from torch import fx
-from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors
-from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation as TRITON_LAUNCH
+from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, triton_kernel_wrapper_mutation
 from torch._library.custom_ops import OPDEFS
 from torch._ops import HigherOrderOperator, OpOverload
 
 from fxfuse._compat.aten import is_aten, name_of
 from fxfuse._compat.rewriting import registered_name
 
-__all__ = ["TRITON_LAUNCH"]
+TRITON_LAUNCH = triton_kernel_wrapper_mutation
 # fmt: off
 _KNOWN = {
     "aten", "prims", "fxfuse", "inductor", "profiler", "streams", "quantized", "fsdp", "_dtensor", "c10d",

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fxfuse._compat import bindings
+from fxfuse._compat.storage import real_tensors
 from fxfuse.ir.buffers import Buffer, Value, View
 from fxfuse.ir.sizes import Poly, hint
 from fxfuse.ir.steps import Python
@@ -100,8 +101,10 @@ def _kind(x: Any) -> Any:
 
 
 def _stand_in(x: Any) -> Any:
+    """Enough of an operand for `cheapest`."""
     if isinstance(x, View):
-        return bindings.stand_in(x.dtype, x.ndim)
+        with real_tensors():
+            return torch.zeros([2] * min(x.ndim, 4), dtype=x.dtype, device="cpu")
     if isinstance(x, Python):
         return 0.5 if x.dtype == torch.float64 else True
     return hint(x) if isinstance(x, Poly) else x

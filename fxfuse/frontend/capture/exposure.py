@@ -83,8 +83,6 @@ def _footprints(tree: Any) -> set[Footprint]:
 
 def _footprint(tensor: Tensor) -> Footprint:
     """The same for a tensor that is permuted, reshaped or expanded."""
-    if tensor.layout != torch.strided or tensor.is_nested:
-        return "all"
     in_bytes = lambda count: symbolic.expression(count) * tensor.dtype.itemsize
     runs = [(tensor.dtype.itemsize, 1)]  # lengths and strides, fastest first
     for dim in reversed(symbolic.slowest_first(tensor)):

@@ -54,10 +54,6 @@ class Region:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        if not self.autocast and not Region.current().autocast:
-            with torch.set_grad_enabled(self.grad):
-                yield
-            return
         # `torch.autocast` would turn itself off where there is no GPU, although the tensors are fake.
         before = [(at, torch.is_autocast_enabled(at), torch.get_autocast_dtype(at)) for at in _DEVICES]
         dtypes = dict(self.autocast)

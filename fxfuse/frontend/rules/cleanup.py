@@ -57,10 +57,6 @@ def lossless_cast(x: Float | Int, middle: torch.dtype, last: torch.dtype) -> Ten
     return x.to(last)
 
 
-def _shapes(t: Any) -> list[dict[str, Any]]:
-    return [{"x": t(4, 6), "middle": [2, 12], "shape": shape} for shape in ([3, -1], [4, 6])]
-
-
 @rule(
     lambda x, middle, shape: x.view(middle).view(shape),
     lambda x, middle, shape: x.view(middle).reshape(shape),
@@ -68,7 +64,7 @@ def _shapes(t: Any) -> list[dict[str, Any]]:
     lambda x, middle, shape: x.reshape(middle).reshape(shape),
     numerics="exact",
     exclusive=True,
-    examples=_shapes,
+    examples=lambda t: [{"x": t(4, 6), "middle": [2, 12], "shape": shape} for shape in ([3, -1], [4, 6])],
 )
 def reshape_chain(x: Tensor, middle: list[int | torch.SymInt], shape: list[int | torch.SymInt]) -> Tensor:
     return x.reshape(shape)

@@ -29,11 +29,6 @@ class Programs(NamedTuple):
     to_fill: int  # how many of those each processor needs
 
 
-def split_rows(rows: int) -> Programs:
-    """Each row has its own."""
-    return Programs(usual=rows, most=rows, to_fill=PROGRAMS_TO_FILL)
-
-
 def split_columns(kernel: Kernel, columns: int, moved: float) -> Programs:
     """Each takes several. It should read whole lines of them, though from the cache a sector will do."""
     itemsize = min(buffer.dtype.itemsize for buffer, _ in major_accesses(kernel))
@@ -46,10 +41,10 @@ def count_parts(kernel: Kernel, launches: int, gpu: Gpu) -> int:
     over, persistent_row = reduced_axes(kernel)
     length, results = _expected(over), _expected(kernel.axes - over)
     moved = traffic(kernel) * length * results / volume(kernel.axes)
-    if persistent_row:  # rows and columns: one program has all the columns
-        programs = split_rows(1)
-    elif over.issuperset(fast_axes(kernel)):
-        programs = split_rows(results)
+    if persistent_row or over.issuperset(fast_axes(kernel)):
+        # Each row has its own program. With rows and columns, one program has all the columns.
+        rows = 1 if persistent_row else results
+        programs = Programs(usual=rows, most=rows, to_fill=PROGRAMS_TO_FILL)
     else:
         programs = split_columns(kernel, results, moved)
 
