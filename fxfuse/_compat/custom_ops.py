@@ -11,12 +11,10 @@ from fxfuse._compat.aten import is_aten, name_of
 from fxfuse._compat.rewriting import registered_name
 
 TRITON_LAUNCH = triton_kernel_wrapper_mutation
-# fmt: off
 _KNOWN = {
     "aten", "prims", "fxfuse", "inductor", "profiler", "streams", "quantized", "fsdp", "_dtensor", "c10d",
     "c10d_functional", "_c10d_functional", "_c10d_functional_autograd",
-}
-# fmt: on
+}  # fmt: skip
 
 
 def is_custom(op: Any) -> bool:

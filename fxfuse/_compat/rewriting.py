@@ -39,14 +39,12 @@ OP_MODULES = {"torch", "torch.functional", "torch.nn.functional"} | {
     f"torch._C._{name}" for name in ("nn", "special", "linalg", "fft")
 }
 # Calls after which Dynamo's example values no longer tell the truth about storage, gradients or autocast.
-# fmt: off
 UNTRACKED = (
     "set_", "resize_", "resize_as_", "resize_storage_bytes_",
     "grad", "backward", "_enter_dual_level",
     "_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting",
     "set_autocast_enabled", "set_autocast_dtype",
-)
-# fmt: on
+)  # fmt: skip
 
 
 def registered_name(target: Any) -> str | None:

@@ -11,14 +11,12 @@ from fxfuse._compat import aten as schemas
 from fxfuse.ir.steps import leaves
 
 aten = torch.ops.aten
-# fmt: off
 _VIEWS = {
     aten.view, aten._unsafe_view, aten._reshape_alias, aten.permute, aten.t, aten.transpose, aten.expand,
     aten.slice, aten.select, aten.squeeze, aten.unsqueeze, aten.split, aten.split_with_sizes, aten.unbind,
     aten.unsafe_split, aten.unsafe_split_with_sizes, aten.diagonal, aten.unfold, aten.alias, aten.detach,
     aten.as_strided,
-}
-# fmt: on
+}  # fmt: skip
 
 
 def nodes_in(tree: Any) -> list[fx.Node]:

@@ -23,12 +23,10 @@ from fxfuse.ir.symbolic import traced_value
 aten = torch.ops.aten
 _RESHAPES = aten.view.default, aten._unsafe_view.default
 # Besides elementwise ops, these lay out their results by their operands' strides, alike on every device.
-# fmt: off
 _FOLLOW_OPERANDS = {
     "empty_like", "zeros_like", "ones_like", "full_like", "floor_divide", "masked_fill", "flip", "sort",
     "tril", "triu", "index", "index_put",
-}
-# fmt: on
+}  # fmt: skip
 LEAST_SIZE = 4  # of a shrunken dimension: it leaves room for the strides of windows that overlap
 
 

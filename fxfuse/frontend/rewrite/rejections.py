@@ -17,12 +17,10 @@ from fxfuse.lower.trial import can_ask, traced_error
 
 aten = torch.ops.aten
 # Besides the ops that are lowered, these have a miniature, and are valid on ones.
-# fmt: off
 _TRIED = {
     aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._softmax, aten._log_softmax, aten.native_layer_norm,
     aten.native_group_norm, aten.glu, aten.log_sigmoid_forward, aten.mse_loss, aten.smooth_l1_loss,
-}
-# fmt: on
+}  # fmt: skip
 
 
 def first_error(nodes: Iterable[fx.Node], facts: Facts, backend: Backend) -> str | None:
