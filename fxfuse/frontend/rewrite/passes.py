@@ -51,7 +51,7 @@ def _call(node: fx.Node) -> tuple[Any, ...]:
 def _refresh(facts: Facts, before: dict[fx.Node, Any]) -> None:
     """Work out the values of the nodes that a pass added or changed, and of those that depend on them."""
     nodes = list(facts.graph.nodes)
-    like = next((value for node in before if is_plain(value := value_of(node))), None)
+    like: Any = next((value for node in before if is_plain(value := value_of(node))), None)
     region = facts.start
     dirty: set[fx.Node] = set()
     for node in nodes if like is not None else ():

@@ -99,8 +99,9 @@ class RewriteVerifier:
             args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
             return copy.deepcopy(self.gm.get_submodule(str(node.target)))(*args, **kwargs)
         # A match may have the overwritten value as an input, so that stays as it was.
-        value = lambda x: self._values[x].clone() if overwrites and x is node.args[0] else self._values[x]
-        return run_node(node, value)
+        return run_node(
+            node, lambda x: self._values[x].clone() if overwrites and x is node.args[0] else self._values[x]
+        )
 
 
 def _concrete(value: Any) -> Any:

@@ -223,7 +223,6 @@ class _Writer:
         return _Text(constant(x.attr, x.dtype)) if x.op == "const" else self.value(x)
 
     def value(self, root: Expr) -> _Text:
-
         for x in walk([root], self.known.__contains__):
             is_address = x.op == "axis" or (x.op == "affine" and x is not root)
             if not is_address:
