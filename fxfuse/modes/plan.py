@@ -22,7 +22,7 @@ from fxfuse.frontend.contraction.operation import (
     validate,
 )
 from fxfuse.frontend.contraction.strategies import may_broadcast
-from fxfuse.ir.backend import WORTH_A_KERNEL, Backend
+from fxfuse.ir.backend import NO_KERNELS, WORTH_A_KERNEL, Backend
 from fxfuse.ir.dtypes import DTYPES
 from fxfuse.modes.recipe import Factors, Form, Recipe, in_own_dtypes, make_recipe, one_recipe, read_factors
 from fxfuse.options import Options
@@ -211,9 +211,8 @@ def _backend(operation: Operation, options: Options) -> Backend | None:
 
     dtypes = {operation.compute_dtype, operation.out_dtype, *(x.dtype for x in operation.inputs())}
     fusible = dtypes <= set(DTYPES) and all(operation.extents.values())
-    return (
-        chosen if fusible and (chosen := backend_for([operation.device], options)).generates_kernels else None
-    )
+    chosen = backend_for([operation.device], options) if fusible else NO_KERNELS
+    return chosen if chosen.generates_kernels else None
 
 
 def _difference(operand: NamedOperand, device: torch.device, tensor: Tensor) -> str | None:

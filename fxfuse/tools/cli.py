@@ -46,11 +46,8 @@ def parser() -> argparse.ArgumentParser:
     add("-o", "--output", action="append", default=[], type=Path, metavar="FILE", help=suffixes)
     add("--baseline", type=Path, metavar="OLD.json", help="fail if anything is worse than in this report")
     add("--budget", type=float, default=1.0, metavar="SECONDS", help="of steady calls for each arm (1)")
-    add(
-        "--interpret",
-        action=argparse.BooleanOptionalAction,
-        help="on the CPU, also check the kernels in Triton's interpreter (on for built-in examples)",
-    )
+    checks = "on the CPU, also check the kernels in Triton's interpreter (on for built-in examples)"
+    add("--interpret", action=argparse.BooleanOptionalAction, help=checks)
     add = command("explain", _explain, "show the kernels and eager calls that fxfuse plans for a GPU")
     add("--option", action="append", default=[], metavar="KEY=VALUE", help="such as numerics=fast")
     add("--source", action="store_true", help="also print each kernel's source")
@@ -77,9 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _compare(given: argparse.Namespace) -> int:
-    named = [
-        name for names in given.backends or ["eager,inductor,fxfuse"] for name in names.split(",") if name
-    ]
+    named = [name for name in ",".join(given.backends or ["eager,inductor,fxfuse"]).split(",") if name]
     backends = {
         f"{name} #{n}" if (n := named[: i + 1].count(name)) > 1 else name: _arm(name)
         for i, name in enumerate(named)
@@ -168,9 +163,7 @@ def _arm(text: str) -> dict[str, Any]:
     if backend == "fxfuse":
         options = Options.parse(keywords.get("options"), keywords.get("mode"))
         if len(keywords) == 3:  # torch.compile takes a mode or options, and not both
-            changed = {
-                name: value for name, value in vars(options).items() if value != getattr(Options, name)
-            }
+            changed = {key: value for key, value in vars(options).items() if value != getattr(Options, key)}
             return {"backend": backend, "options": changed}
         return keywords
 

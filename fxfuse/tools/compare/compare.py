@@ -27,6 +27,7 @@ from fxfuse.tools.compare.timing import Runner, Timer, blamed, cause
 from fxfuse.tools.isolation import preserved, private_compile
 
 BUSY = 40  # preemptions a second. A process with cores to itself has a few, and one that shares them 100
+RECOMPILES = "it recompiles on most calls, so it has no steady time (TORCH_LOGS=recompiles)"
 _started: set[tuple[str, Any]] = set()  # backends by name, each with a device that it has compiled for
 
 
@@ -111,10 +112,7 @@ class _Run:
 
     def trace(self) -> None:
         """Spare the first arm the imports and look-ups that tracing a program for the first time sets off."""
-        with (
-            contextlib.suppress(Exception),
-            private_compile(self.subject.fn, backend="eager") as compiled,
-        ):
+        with contextlib.suppress(Exception), private_compile(self.subject.fn, backend="eager") as compiled:
             self._first_call(compiled, self._new_folder())
 
     def start(self, arm: Arm, keywords: Keywords, warm: bool) -> None:
@@ -148,9 +146,7 @@ class _Run:
             if more := compiled.graphs - before:
                 arm.notes.append(f"it compiled {more} more graphs while it was timed")
                 if arm.correct and more >= len(arm.samples) / 2:
-                    arm.error = (
-                        "it recompiles on most calls, so it has no steady time (TORCH_LOGS=recompiles)"
-                    )
+                    arm.error = RECOMPILES
             if arm.correct:  # a replayed graph or a reused buffer can go wrong only now
                 with blamed(arm):
                     observed = self.subject.observe(compiled.function)

@@ -49,9 +49,8 @@ def setup(subject: Subject, eager: Observation, meter: Cpu, notes: list[str]) ->
 
 
 def plan(subject: Subject, options: Options) -> PlanSummary:
-    report = fxfuse.explain(
-        subject.fn, subject.args, subject.kwargs, backward=subject.backward, options=options
-    )
+    call = subject.fn, subject.args, subject.kwargs
+    report = fxfuse.explain(*call, backward=subject.backward, options=options)
     steps = [
         PlannedStep(k.name, int(k.bytes_moved), list(k.lines), [*map(str, k.ops)], k.source, None)
         for k in report.kernels
@@ -60,14 +59,8 @@ def plan(subject: Subject, options: Options) -> PlanSummary:
         PlannedStep(str(c.op), int(c.bytes_moved), list(c.lines), [], None, c.reason)
         for c in report.eager_calls
     ]
-    timelines = [
-        Timeline(
-            program.name,
-            len(program.commands),
-            [PlannedBuffer(a.name, int(a.nbytes), a.first, a.last, a.offset) for a in program.allocations],
-        )
-        for program in report.programs
-    ]
+    buffer = lambda a: PlannedBuffer(a.name, int(a.nbytes), a.first, a.last, a.offset)
+    timelines = [Timeline(p.name, len(p.commands), [*map(buffer, p.allocations)]) for p in report.programs]
     totals = report.launches, int(report.bytes_moved), int(report.peak_bytes)
     return PlanSummary(*totals, list(report.rewrites), steps, timelines)
 

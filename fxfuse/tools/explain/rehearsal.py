@@ -54,8 +54,7 @@ def rehearsal(
 
 def _planning_backend(devices: Sequence[torch.device], gpu: Gpu, options: Options) -> Backend:
     """The tensors that stand for the GPU's are those off the CPU, if there are any."""
-    device = min(
-        devices, key=lambda each: (each.type != "cuda", each.type == "cpu"), default=torch.device("cpu")
-    )
+    rank = lambda each: (each.type != "cuda", each.type == "cpu")
+    device = min(devices, key=rank, default=torch.device("cpu"))
     gpu = Gpu.of(device) if device.type == "cuda" and torch.cuda.is_available() else gpu
     return TritonBackend(device, like_cuda=True, fast=options.fast, gpu=gpu) if options.fuse else NO_KERNELS

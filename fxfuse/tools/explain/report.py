@@ -22,6 +22,7 @@ from fxfuse.ir.steps import Call, Origin, values_in
 from fxfuse.schedule.plan import Plan
 from fxfuse.schedule.program import Program
 
+COLUMNS = "graph", "runs", "ops, or why it is eager", "MB", "source"
 SHOWN_LINES = 3  # of the user's, in a row of the table
 
 
@@ -124,9 +125,7 @@ class Report:
 
     def __str__(self) -> str:
         rows = [_row(step) for step in self.steps]
-        table = tabulate(
-            rows, ["graph", "runs", "ops, or why it is eager", "MB", "source"], disable_numparse=True
-        )
+        table = tabulate(rows, COLUMNS, disable_numparse=True)
         notes = [f"{step.name} {note}" for step in self.kernels for note in step.apart]
         summary = (
             f"Plan for {self.gpu}: launches {self.launches} ({len(self.kernels)} generated,"
@@ -189,6 +188,5 @@ def _why_apart(plan: Plan) -> dict[Launch, list[str]]:
 
 def _bytes_moved(call: Call) -> int:
     operands = {operand for operand in call.operands if isinstance(operand, View)}
-    return sum(
-        each.nbytes for each in (*operands, *values_in(call.result)) if isinstance(each, View | Buffer)
-    )
+    results = [each for each in values_in(call.result) if isinstance(each, Buffer)]
+    return sum(each.nbytes for each in operands) + sum(each.nbytes for each in results)

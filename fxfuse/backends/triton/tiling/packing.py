@@ -73,9 +73,8 @@ class TritonPacker:
     def launch(self, families: list[list[Kernel]], warps: int) -> TritonLaunch:
         members = chain(*map(self.alike, families))
         # With more warps than its tile was made for, some may repeat the loads of others.
-        return TritonLaunch(
-            tuple(replace(m, loads_once=m.loads_once and m.warps >= warps) for m in members), warps
-        )
+        tiles = (replace(each, loads_once=each.loads_once and each.warps >= warps) for each in members)
+        return TritonLaunch(tuple(tiles), warps)
 
     def pointers(self, family: list[Kernel]) -> int:
         kernel = family[0]
@@ -104,9 +103,7 @@ def _signature(tiled: TritonTile) -> Hashable:
     device = tiled.kernel.stores[0].buffer.device
     nodes = walk(tiled.kernel.roots)
     number = {x: position for position, x in enumerate(nodes)}
-    place = {
-        each: (dim, rank) for dim, found in enumerate(tiled.dims) for rank, each in enumerate(found.axes)
-    }
+    place = {each: (at, rank) for at, dim in enumerate(tiled.dims) for rank, each in enumerate(dim.axes)}
 
     def detail(x: Expr) -> Hashable:
         if x.op in ("const", "host"):
