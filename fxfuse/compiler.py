@@ -23,6 +23,7 @@ from fxfuse.fusion.fuse import fuse
 from fxfuse.fusion.half_casts import elide_half_casts
 from fxfuse.fusion.peak_memory import reduce_peak_memory
 from fxfuse.fusion.split import split_reductions
+from fxfuse.fusion.unroll import unroll_packed_sums
 from fxfuse.ir.backend import Backend, Boxed
 from fxfuse.ir.steps import Graph, leaves
 from fxfuse.lower.choice import choose_eager
@@ -102,7 +103,7 @@ class Compiler:
         graph = lower(module, name, self.backend, eager)
         log.debug("after lowering:\n%s", graph)
         graph = fuse(graph, self.backend)
-        if (split := split_reductions(graph, self.backend)) is not graph:
+        if (split := split_reductions(unroll_packed_sums(graph), self.backend)) is not graph:
             graph = fuse(split, self.backend, regroup=False)
         if self.options.fast:
             graph = elide_half_casts(graph)

@@ -157,7 +157,7 @@ def test_offsets_past_two_to_the_31(device):
     [
         (lambda x: x.to(torch.complex64), lambda z: (z * 2 + 1).conj() * z, "complex64|conjugated"),
         (lambda x: x, lambda x: torch.view_as_real(torch.fft.fft(x)).flatten() * 2 + 1, "has no lowering"),
-        (lambda x: x, lambda x: x.to(torch.float8_e4m3fn).float() * 2 + 1, "float8_e4m3fn"),
+        (lambda x: x, lambda x: x.to(torch.float8_e5m2fnuz).float() * 2 + 1, "float8_e5m2fnuz"),
     ],
 )
 def test_other_dtypes_stay_eager(make, fn, reason, device):

@@ -15,6 +15,7 @@ from fxfuse.fusion.forms import oversized
 from fxfuse.fusion.inline import Sources, cut, inlined
 from fxfuse.fusion.materialize import detached, reading_stored
 from fxfuse.fusion.merge import merged
+from fxfuse.fusion.unroll import as_unrolled
 from fxfuse.ir.backend import Backend
 from fxfuse.ir.buffers import MOST_PIECES, Buffer, Value, memory_of
 from fxfuse.ir.hardware import Hardware
@@ -58,7 +59,7 @@ class _Fuser:
         self.dependencies, self.hardware, self.regroup = DependencyGraph(graph), hardware, regroup
         self.refused: dict[tuple[Node, Node], str] = {}
         self.weighed: set[tuple[object, ...]] = set()
-        self.kernel_seconds = functools.cache(hardware.seconds)
+        self.kernel_seconds = functools.cache(lambda kernel: hardware.seconds(as_unrolled(kernel)))
 
     def kernels(self) -> Iterator[Node]:
         """Those that are replaced meanwhile are left out."""

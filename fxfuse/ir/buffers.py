@@ -8,6 +8,7 @@ from typing import Literal
 
 import torch
 
+from fxfuse.ir.dtypes import FLOAT8
 from fxfuse.ir.expr import Expr, bitcast
 from fxfuse.ir.index import affine
 from fxfuse.ir.printer import Names, dtype_name
@@ -66,6 +67,11 @@ class Buffer(Value):
     @property
     def nbytes(self) -> int:
         return max(hint(self.span), 0) * self.dtype.itemsize
+
+    @property
+    def held_as(self) -> torch.dtype:
+        """The dtype of its loads and stores."""
+        return torch.uint8 if self.dtype in FLOAT8 else self.dtype
 
     def view(self) -> View:
         return View(self, self.dtype, self.sizes, self.strides)
@@ -135,7 +141,7 @@ class View:
         return affine(self.offset, [(at, stride) for at, size, stride in dims if size != 1])
 
     def __getitem__(self, index: Sequence[Expr]) -> Expr:
-        return bitcast(Expr("load", (self.address(index),), self.buffer.dtype, self.buffer), self.dtype)
+        return bitcast(Expr("load", (self.address(index),), self.buffer.held_as, self.buffer), self.dtype)
 
     def narrow(self, dim: int, start: Size, length: Size, step: Size = 1) -> View:
         sizes, strides = list(self.sizes), list(self.strides)

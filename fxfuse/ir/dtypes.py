@@ -9,6 +9,8 @@ WIDE_FLOATS = (torch.float32, torch.float64)
 NUMBERS = (*FLOATS, *INTEGERS)
 BITS = (*INTEGERS, torch.bool)
 DTYPES = (*NUMBERS, torch.bool)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)  # held as bytes, and only moved or converted
+STORABLE = (*DTYPES, *FLOAT8)
 
 
 def opmath(dtype: torch.dtype) -> torch.dtype:

@@ -8,7 +8,7 @@ Nothing is promoted implicitly: operands have one dtype, and every rounding is a
 | const      |               | number         |                                                  |
 | host       |               | Python source  | a number that the host computes for each call    |
 | load       | address       | Buffer         |                                                  |
-| cast       | x             |                | x converted                                      |
+| cast       | x             | EXACT or None  | x converted                                      |
 | bitcast    | x             |                | x's bits                                         |
 | reduce     | x, counted    | (kind, axes)   | x combined over the axes, where `counted` holds  |
 | a primitive| operands      |                | see primitives.py                                |
@@ -32,6 +32,7 @@ from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.printer import Names, Printer
 
 INDEX = torch.uint32  # stands for a kernel's signed index type; no fused tensor has this dtype
+EXACT = "exact"  # marks a cast that narrows a value which is known to fit
 
 Number = bool | int | float
 _NOTHING: frozenset[Expr] = frozenset()
@@ -177,14 +178,17 @@ def cast(x: Expr, dtype: torch.dtype) -> Expr:
         exact = isinstance(x.attr, float) or abs(x.attr) <= 2**53  # else it would round twice
         if exact:
             return const(x.attr, dtype)
-    if x.op == "cast" and x.args[0].dtype == dtype and is_lossless(dtype, x.dtype):
+    if x.op == "cast" and x.args[0].dtype == dtype and (x.attr == EXACT or is_lossless(dtype, x.dtype)):
         return x.args[0]
     if x.op == "cast" and x.args[0].dtype == INDEX and x.dtype == torch.int64 and dtype == torch.int32:
         x = x.args[0]
     if x.dtype == INDEX and dtype not in (torch.int32, torch.int64, torch.float32):
         return cast(cast(x, torch.int64), dtype)
     if (x.dtype in HALVES or dtype in HALVES) and torch.float32 not in (x.dtype, dtype):
-        return cast(cast(x, torch.float32), dtype)  # as c10::Half and c10::BFloat16 do
+        single = cast(x, torch.float32)  # as c10::Half and c10::BFloat16 do
+        return (
+            exactly(single, dtype) if dtype in HALVES and is_lossless(x.dtype, dtype) else cast(single, dtype)
+        )
     if dtype == torch.bool:
         return x.ne(0)
     if x.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16):
@@ -199,6 +203,12 @@ def cast(x: Expr, dtype: torch.dtype) -> Expr:
         if None not in narrow:
             return apply(x.op, *filter(None, narrow))
     return Expr("cast", (x,), dtype)
+
+
+def exactly(x: Expr, dtype: torch.dtype) -> Expr:
+    """Narrows a float32 that is known to fit, so that to widen it again takes no instruction."""
+    narrow = cast(x, dtype)
+    return Expr("cast", (x,), dtype, EXACT) if narrow.op == "cast" and narrow.args[0] is x else narrow
 
 
 def _narrowed(x: Expr, dtype: torch.dtype) -> Expr | None:

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
-from fxfuse.ir.expr import INDEX, TRUE, Expr, apply, bitcast, cast, const, reduce, walk, where
+from fxfuse.ir.expr import INDEX, TRUE, Expr, apply, bitcast, cast, const, exactly, reduce, walk, where
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import Size, at_most, hint
 
@@ -147,7 +147,7 @@ def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:
         case "affine":
             return affine(x.attr[0], zip(args, x.attr[1]))
         case "cast":
-            return cast(args[0], x.dtype)
+            return (exactly if x.attr else cast)(args[0], x.dtype)
         case "bitcast":
             return bitcast(args[0], x.dtype)
         case "inside":

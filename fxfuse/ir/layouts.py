@@ -60,7 +60,7 @@ def coordinates(address: Expr, dims: Sequence[tuple[Size, Size]], computed: bool
     for size, stride in dims:
         whole, rest = _divided(address, stride)
         if not always_inside(rest, stride):
-            if split := _split_at(rest, stride):
+            if split := split_at(rest, stride):
                 raise Refine(split)
             if not computed:
                 return None
@@ -79,7 +79,8 @@ def _divided(address: Expr, stride: Size) -> tuple[Expr, Expr]:
     return quotient, affine(rest, zip(address.args, (share[1] for share in shares)))
 
 
-def _split_at(address: Expr, stride: Size) -> Indices | None:
+def split_at(address: Expr, stride: Size) -> Indices | None:
+    """Splits an axis in two, so that the outer one moves the address by `stride`."""
     for term, scale in strides_of(address).items():
         inner = exact_quotient(stride, scale if hint(scale) > 0 else -scale)
         if term.op == "axis" and inner is not None and inner != 1:

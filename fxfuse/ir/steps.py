@@ -47,7 +47,7 @@ class Store:
     @property
     def load(self) -> Expr:
         """Of what it stores."""
-        return Expr("load", (self.address,), self.buffer.dtype, self.buffer)
+        return Expr("load", (self.address,), self.buffer.held_as, self.buffer)
 
     @property
     def is_whole(self) -> bool:

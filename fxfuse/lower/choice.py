@@ -10,9 +10,9 @@ from torch import fx
 
 from fxfuse._compat import aten as schemas
 from fxfuse.ir.backend import WORTH_A_KERNEL, Backend
-from fxfuse.ir.dtypes import DTYPES
+from fxfuse.ir.dtypes import DTYPES, FLOAT8, STORABLE
 from fxfuse.ir.symbolic import is_zero, stride_hints
-from fxfuse.lower import barrier, gathers, pieces, positions, reductions, windows  # noqa: F401  for LOWERINGS
+from fxfuse.lower import barrier, gathers, interpolation, pieces, positions, reductions, windows  # noqa: F401  for LOWERINGS
 from fxfuse.lower.elementwise import ELEMENTWISE
 from fxfuse.lower.nodes import (
     base_of,
@@ -23,11 +23,22 @@ from fxfuse.lower.nodes import (
     tensors_of,
     users_of,
 )
+from fxfuse.lower.products import PRODUCTS, is_worth_a_kernel
 from fxfuse.lower.table import ALWAYS, LOWERINGS
 from fxfuse.lower.trial import TRIAL, rejection
 
 aten = torch.ops.aten
 GENERATED = "fxfuse_generated"  # in a node's meta: it is part of a larger op, so eager would be slower
+# fmt: off
+_MOVES = {
+    aten.copy_.default, aten.cat.default, aten.stack.default, aten.slice_scatter.default,
+    aten.select_scatter.default, aten.repeat.default,
+}
+_INDEXED = {
+    aten.embedding.default, aten.index_select.default, aten.index.Tensor, aten.index_put.default,
+    aten.index_copy.default,
+}
+# fmt: on
 _LIBRARY_WORDS = {
     "a matmul: cuBLAS is the right tool": ("mm", "mv", "dot", "addmm", "addmv", "bmm", "baddbmm", "addbmm"),
     "a convolution: cuDNN is the right tool": ("convolution",),
@@ -43,6 +54,8 @@ def refusal(node: fx.Node, backend: Backend) -> str | None:
     """Why no kernel can compute this node."""
     if not backend.generates_kernels:
         return "no kernels are generated"
+    if node.target in PRODUCTS and not is_worth_a_kernel(node, backend, lambda x: not refusal(x, backend)):
+        return _why_no_lowering(node)
     if node.target in ELEMENTWISE or node.target in LOWERINGS or node.target is aten.copy_.default:
         return tensor_refusal(node, backend) or rejection(node, backend)
     if TRIAL in node.meta and (reason := rejection(node, backend)):  # which kept it from being decomposed
@@ -65,7 +78,7 @@ def tensor_refusal(
     for tensor in results + operands:
         if not has_plain_layout(tensor):
             return "a sparse, quantized, nested or conjugated tensor"
-        if tensor.dtype not in DTYPES:
+        if tensor.dtype not in DTYPES and not (tensor.dtype in FLOAT8 and _takes_float8(node)):
             return f"a {str(tensor.dtype).removeprefix('torch.')} tensor"
     takes_host_scalars = host_operands or node.target in ELEMENTWISE or node.target is aten.copy_.default
     moved = [t for t in operands if not (takes_host_scalars and t.ndim == 0 and t.device.type == "cpu")]
@@ -79,6 +92,16 @@ def tensor_refusal(
     if not results or any(is_zero(size) for tensor in filled for size in tensor.shape):
         return "an empty tensor"
     return None
+
+
+def _takes_float8(node: fx.Node) -> bool:
+    """Casts do, and so do the ops that move elements without converting them."""
+    tensors = tensors_of(node) + operand_tensors(node)
+    if node.target in ELEMENTWISE:  # but not from a CPU scalar, which the host would read as a number
+        return ELEMENTWISE[node.target].dtypes == STORABLE and len({each.device for each in tensors}) == 1
+    if node.target in _INDEXED:
+        tensors = [each for each in tensors if each.dtype not in (torch.int32, torch.int64)]
+    return node.target in _MOVES | _INDEXED and len({each.dtype for each in tensors}) == 1
 
 
 def weight(node: fx.Node) -> float:

@@ -15,6 +15,7 @@ from fxfuse.ir.sizes import Poly, Size
 from fxfuse.ir.steps import Kernel, Origin, Python, Store
 from fxfuse.lower.elementwise import Element
 from fxfuse.lower.elementwise.table import checked, need
+from fxfuse.lower.float8 import as_bytes
 
 Index = Sequence[Expr]
 ALWAYS = math.inf  # the weight of an op that is worth a kernel by itself
@@ -37,8 +38,9 @@ class Builder:
     def emit(self, *stores: tuple[View, Index, Expr]) -> None:
         """One kernel that writes `view[index] = value` for each triple."""
         origins = frozenset([self.origin])
+        held = lambda view, value: bitcast(as_bytes(value.to(view.dtype)), view.buffer.held_as)
         made = (
-            Store(view.buffer, view.address(index), bitcast(value.to(view.dtype), view.buffer.dtype), origins)
+            Store(view.buffer, view.address(index), held(view, value), origins)
             for view, index, value in stores
         )
         self.kernels.append(Kernel(tuple(made)).coalesced())

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from fxfuse.errors import VerifyError
 from fxfuse.ir.buffers import Buffer
+from fxfuse.ir.dtypes import FLOAT8
 from fxfuse.ir.expr import walk
 from fxfuse.ir.launches import Launch
 from fxfuse.ir.primitives import PRIMITIVES
@@ -25,7 +26,7 @@ from fxfuse.numerics.reference import in_float64
 from fxfuse.schedule.plan import Plan
 
 aten = torch.ops.aten
-FLIPPED = 0.01  # of the integers and booleans that are computed from rounded values may differ
+FLIPPED = 0.01  # of the integers, booleans and float8s that are computed from rounded values may differ
 
 
 class KernelVerifier:
@@ -61,8 +62,10 @@ class KernelVerifier:
         others = [each for each in self.needed(node) if each not in own and not is_view(each)]
         rounded = _rounds_otherwise(launch) or any(map(tensors_of, others)) or any(map(_combines, own))
         numerics = "relaxed" if self.fast else "reorder" if rounded else "exact"
-        may_flip = numerics != "exact" and not want.is_floating_point()
-        if may_flip and (got != want).sum() <= FLIPPED * want.numel():
+        may_flip = numerics != "exact" and (want.dtype in FLOAT8 or not want.is_floating_point())
+        if want.dtype in FLOAT8:  # which few ops take
+            got, want = got.float(), want.float()
+        if may_flip and ((got != want) & ~(got.isnan() & want.isnan())).sum() <= FLIPPED * want.numel():
             return
         if numerics == "reorder" and want.dtype == torch.float64:  # nothing wider can judge between the two
             got, want = got.float(), want.float()

@@ -71,6 +71,14 @@ INTEGERS = """
     {a}.float() @ torch.eye({a}.size(-1), device={a}.device) | {a}.copy_(places({a}) % {w}) |
     {a}.copy_((ramp({a}, {d}) - {m}).fmod({w})) | ({a}.float() * 0 + 0.1).var({d}, correction=0) == 0
 """
+QUANTISED = """
+    {a}.clamp(-400, 400).to(torch.float8_e4m3fn).to({t}) | ({a} * 0.3).to(torch.float8_e5m2).float() |
+    torch.cat([{a}.to(torch.float8_e5m2), {b}.to(torch.float8_e5m2)], {d}).to({t}) |
+    times(({a}.long() % 3).float(), {n}) | times(({a}.long() % 5).to(torch.float8_e4m3fn).half().mT, {n}) |
+    times(torch.stack([{a}.long() & 3, {a}.long() >> 2 & 3], -1).flatten(-2).float(), {n}) |
+    times(torch.cat([{a}.long() & 3, {a}.long() >> 2 & 3], -1).bfloat16() - 1, {n}) |
+    times(({a}.long()[..., None] >> torch.arange(4, device={a}.device) & 1).flatten(-2).double(), {n})
+"""
 SMOOTH = """
     {a}.tanh() | {a}.sigmoid() * {b} | F.gelu({a}) | F.silu({a}) | {a}.softmax({d}) |
     {a}.log_softmax({d}) | {a}.logsumexp({d}) | {a}.mean({d}, keepdim=True) | {a}.var({d}, correction=0) |
@@ -78,6 +86,8 @@ SMOOTH = """
     F.layer_norm({a}, {b}.shape, {b}, {c}) | F.group_norm({a}, {n}) |
     F.batch_norm({a}, None, None, training=True) | F.avg_pool2d({a}, {n}, 2, {n} // 2) |
     {a} @ {b}.transpose(-1, -2) | F.interpolate({a}, scale_factor=2) |
+    F.interpolate({a}[None], scale_factor={n} + 0.5, mode="bilinear") |
+    F.interpolate({a}, {n} * 5, mode="linear", align_corners=True) |
     F.cross_entropy({a}, order({a}, 0) % {a}.size(1)) |
     {a} * ({a}.pow(2).mean(-1, keepdim=True) + 1).rsqrt() * {b} | F.mse_loss({a}, {a}.flip({d}) * 2) |
     F.rms_norm({a}, {a}.shape[-1:], {b}, 0.1) | F.glu({a}, {d}) | F.adaptive_avg_pool2d({a}, {n}) |
@@ -124,6 +134,12 @@ def places(x):
     return torch.arange(x.numel(), device=x.device).view(x.shape)
 
 
+def times(matrix, rows):
+    """A few rows of small whole numbers, times the matrix."""
+    vectors = torch.arange(rows * matrix.size(-1), device=matrix.device).view(rows, -1) % 3 - 1
+    return vectors.to(matrix.dtype) @ matrix.mT
+
+
 @dataclass
 class Program:
     smooth: bool
@@ -145,7 +161,7 @@ class Program:
         return any("rand(" in line or "dropout" in line for line in self.lines)
 
     def function(self):
-        scope = {"torch": torch, "F": F, "order": order, "ramp": ramp, "places": places}
+        scope = {"torch": torch, "F": F, "order": order, "ramp": ramp, "places": places, "times": times}
         exec(self.source, scope)
         return scope["fn"]
 
@@ -247,7 +263,7 @@ def generate(random):
     program = Program(random.random() < 0.4, shapes)
     for _ in range(random.randint(1, 4)):
         program.arguments.append(_argument(random, program))
-    own = [SMOOTH] * 2 if program.smooth else [EXACT, INTEGERS] * 2
+    own = [SMOOTH] * 2 if program.smooth else [EXACT, INTEGERS] * 2 + [QUANTISED]
     kinds = [VIEWS, VIEWS, MOVES, MOVES, ARITHMETIC, ARITHMETIC, SUMS, WRITES, *own]
     wanted, runs = random.randint(2, 12), [program.inputs(shape) for shape in shapes]
     for _ in range(wanted * 4):

@@ -110,7 +110,8 @@ def assert_same(got, want, exact=False, scaled=None, **tolerance):
                 a, b, equal_nan=True, msg=lambda text, at=where: f"{at}: {text}", **limits
             )
             if exact and b.is_floating_point():
-                assert torch.equal(a[b == 0].signbit(), b[b == 0].signbit()), f"{where}: sign of zero"
+                signs = [x.double()[b == 0].signbit() for x in (a, b)]  # a float8 has no signbit
+                assert torch.equal(*signs), f"{where}: sign of zero"
             if role != "gradient":
                 assert _layout(a) == _layout(b), f"{where}: strides {a.stride()}, not {b.stride()}"
                 assert a.requires_grad == b.requires_grad, f"{where}: requires_grad"

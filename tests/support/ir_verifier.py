@@ -26,7 +26,7 @@ def kernel_faults(kernel: Kernel) -> Iterator[str]:
         if _can_stray(buffer, address):
             yield f"an access to {buffer} is out of bounds"
     for store in kernel.stores:
-        if store.value.dtype != store.buffer.dtype:
+        if store.value.dtype != store.buffer.held_as:
             yield f"a {store.value.dtype} is stored in {store.buffer}"
         if is_strided(store.address):  # the user's indices may collide, as they do in eager
             if not store.value.axes <= store.address.axes:
@@ -54,7 +54,7 @@ def _is_well_typed(x: Expr) -> bool:
     types = [arg.dtype for arg in x.args]
     match x.op:
         case "load":
-            return x.args[0].op == "affine" and x.dtype == x.attr.dtype
+            return x.args[0].op == "affine" and x.dtype == x.attr.held_as
         case "affine":
             return all(term.op in ("axis", "within", "quot", "rem") for term in x.args)
         case "bitcast":

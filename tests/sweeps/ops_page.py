@@ -10,6 +10,7 @@ from fxfuse.lower.elementwise import ELEMENTWISE
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 START, END = "<!-- python -m tests.sweeps.ops_page writes from here -->", "<!-- to here -->"
 RESULTS = {
+    dtypes.STORABLE: "any, and [float8](#float8)",
     dtypes.DTYPES: "any",
     dtypes.NUMBERS: "any but bool",
     dtypes.FLOATS: "floating point",

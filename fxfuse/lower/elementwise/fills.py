@@ -2,13 +2,18 @@
 
 from typing import Any
 
+from fxfuse.ir.dtypes import STORABLE
 from fxfuse.ir.expr import Expr
-from fxfuse.lower.elementwise.table import Argument, Context, checked, convert, kind, lowers
+from fxfuse.lower import float8
+from fxfuse.lower.elementwise.table import Argument, Context, Element, checked, convert, kind, lowers
 
-lowers("clone _to_copy alias_copy prims::convert_element_type")(
-    lambda ctx, x, *_, **__: convert(x, ctx.dtype)
-)
-lowers("copy")(lambda ctx, _, source, non_blocking=False: convert(source, ctx.dtype))
+
+@lowers("clone _to_copy alias_copy prims::convert_element_type", STORABLE)
+def _cast(ctx: Context, x: Argument, *_: Any, **__: Any) -> Expr:
+    return float8.convert(x.value, ctx.dtype) if isinstance(x, Element) else convert(x, ctx.dtype)
+
+
+lowers("copy", STORABLE)(lambda ctx, _, source, non_blocking=False: _cast(ctx, source))
 lowers("zeros zeros_like new_zeros zero")(lambda ctx, *_, **__: convert(0, ctx.dtype))
 lowers("ones ones_like new_ones")(lambda ctx, *_, **__: convert(1, ctx.dtype))
 

@@ -5,6 +5,7 @@ import re
 
 import torch
 
+from fxfuse.ir.dtypes import FLOAT8
 from fxfuse.ir.expr import const
 
 TYPES = {
@@ -19,6 +20,7 @@ TYPES = {
     torch.float32: ("float32", "fp32"),
     torch.float64: ("float64", "fp64"),
 }
+TYPES |= dict.fromkeys(FLOAT8, TYPES[torch.uint8])  # for pointers
 
 
 def type_text(dtype: torch.dtype) -> str:
