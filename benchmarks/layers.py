@@ -146,6 +146,39 @@ def bert_layer(x: Tensor, w: dict[str, tuple[Tensor, Tensor]], p: float = 0.0) -
     return layernorm(x + F.dropout(h, p, p > 0), *w["norm2"])
 
 
+def quantised_linear(x: Tensor, norm: Tensor, weights: Tensor, scales: Tensor) -> Tensor:
+    """The weights are int8 or float8, with a scale for each output."""
+    return F.linear(rmsnorm(x, norm), weights.to(x.dtype)) * scales
+
+
+def int4_linear(x: Tensor, norm: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
+    """Two weights to a byte, with a scale for each group of inputs."""
+    codes = torch.stack([packed & 15, packed >> 4], -1).view(*scales.shape, -1)
+    weights = (codes.to(x.dtype) - 8) * scales[..., None]
+    return F.linear(rmsnorm(x, norm), weights.flatten(1))
+
+
+def _to_float8(x: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+    most = torch.finfo(torch.float8_e4m3fn).max
+    scale = largest.float().clamp(min=1e-12) / most
+    return (x.float() / scale).clamp(-most, most).to(torch.float8_e4m3fn), scale
+
+
+def norm_float8_rows(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    h = rmsnorm(x, w)
+    return _to_float8(h, h.abs().amax(-1, keepdim=True))
+
+
+def norm_float8_tensor(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    h = rmsnorm(x, w)
+    return _to_float8(h, h.abs().amax())
+
+
+def bilinear_add(coarse: Tensor, fine: Tensor) -> Tensor:
+    """One step down a feature pyramid."""
+    return fine + F.interpolate(coarse, fine.shape[2:], mode="bilinear")
+
+
 def cat_activations(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return torch.cat([F.silu(a), F.relu(b), c * 0.5], -1)
 

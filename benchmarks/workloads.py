@@ -42,6 +42,11 @@ def like(model: Tensor, device: str | torch.device, grad: bool) -> Tensor:
     return tensor.requires_grad_(grad and model.requires_grad)
 
 
+def _rounded(x: Tensor) -> None:
+    """A normal draw, for a dtype that has none of its own."""
+    x.copy_(torch.randn(x.shape, device=x.device))
+
+
 def nbytes(tree: Any) -> int:
     return sum(x.nbytes for x in tree_leaves(tree) if isinstance(x, Tensor))
 
@@ -204,6 +209,19 @@ def build(s: Sizes) -> dict[str, Workload]:
     )
     cache = (t(1, kv_heads, s.seq, s.head), t(1, kv_heads, s.seq, s.head), indices(1, below=s.seq))
     add("llama_decode", layers.llama_layer, [t(1, 1, model), llama, t(1, s.head), t(1, s.head), cache])
+
+    for name, dtype, fill in [
+        ("int8", torch.int8, Tensor.random_),
+        ("float8", torch.float8_e4m3fn, _rounded),
+    ]:
+        weights = t(s.ffn, model, dtype=dtype, fill=fill)
+        add(f"decode_{name}", layers.quantised_linear, [t(1, model), t(model), weights, t(s.ffn)])
+    packed = t(s.ffn, model // 2, dtype=torch.uint8, fill=Tensor.random_)
+    add("decode_int4", layers.int4_linear, [t(1, model), t(model), packed, t(s.ffn, s.heads)])
+    add("norm_float8_rows", layers.norm_float8_rows, [t(N, D), t(D)])
+    add("norm_float8_tensor", layers.norm_float8_tensor, [t(N, D), t(D)])
+    coarse = g(s.images, C, s.side // 2, s.side // 2, nhwc=s.nhwc)
+    both("bilinear_add", layers.bilinear_add, [coarse, image()], (), shared=(1,))
 
     model = max(model // 256, 2) * 64
     bert = {name: (matrix(model, model), g(model)) for name in "qkvo"}

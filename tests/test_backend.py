@@ -222,7 +222,7 @@ def test_outputs_can_be_written_to_and_saved_ones_are_checked(device):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "nearest-exact"])
+@pytest.mark.parametrize("mode", ["bicubic", "nearest-exact"])
 def test_upsampling_runs_as_eager_does(mode, dynamic):
     fn = lambda x: F.interpolate(x, scale_factor=1.5, mode=mode)
     x = torch.randn(2, 3, 6, 8, requires_grad=True)

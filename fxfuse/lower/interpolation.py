@@ -113,7 +113,7 @@ def interpolate(b: Builder, x: View, size: Any, align_corners: bool, *scales: An
     b.fill(b.out, lambda index: blend(index, _resizes(x, b.out, align_corners, scales)))
 
 
-@lowering(*(op.default for op in _BACKWARD), recomputable=False)
+@lowering(*(op.default for op in _BACKWARD), weight=2, recomputable=False)
 def interpolate_backward(
     b: Builder, grad: View, size: Any, input_size: Any, align_corners: bool, *scales: Any
 ) -> None:

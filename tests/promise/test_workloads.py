@@ -10,6 +10,7 @@ from benchmarks.cases import CASES, select
 from benchmarks.targets import TARGETS, is_library_call
 from benchmarks.workloads import TINY, WORKLOADS
 from fxfuse.backends.triton.build import build
+from fxfuse.ir.dtypes import HALVES
 from tests.support.agree import STRICT, assert_same, observe, watching
 from tests.support.gpus import SMALL, planning_for
 
@@ -55,7 +56,7 @@ def test_values_agree_with_eager(name, device):
 
     def run(fn):
         torch.manual_seed(0)
-        widen = lambda x: x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+        widen = lambda x: x.detach().float().requires_grad_(x.requires_grad) if x.dtype in HALVES else x
         return observe(fn, torch.utils._pytree.tree_map(widen, workload.real_inputs(device)))
 
     with planning_for(SMALL), watching() as built:

@@ -88,13 +88,22 @@ def _layout(t):
     return t.layout == torch.strided and [s for n, s in zip(t.shape, t.stride()) if n > 1 and t.numel()]
 
 
+def _widened(t):
+    """Few ops take a float8."""
+    return t.float() if t.is_floating_point() and t.itemsize == 1 else t
+
+
 def assert_same(got, want, exact=False, scaled=None, **tolerance):
     """`scaled` is for deep programs: errors go by the size of a tensor, or of its kind if it cancels."""
     for role in want:
-        sizes = [t.detach().abs().max().item() for t in want[role] if scaled and t.is_floating_point()]
+        sizes = [
+            _widened(t).detach().abs().max().item() for t in want[role] if scaled and t.is_floating_point()
+        ]
         assert len(got[role]) == len(want[role]), f"the number of {role}s differs"
         for position, (a, b) in enumerate(zip(got[role], want[role])):
             where = f"{role} {position}"
+            assert a.dtype == b.dtype, f"{where}: {a.dtype}, not {b.dtype}"
+            a, b = _widened(a), _widened(b)
             if sizes and b.is_floating_point():
                 tolerance = {
                     "rtol": 0,
@@ -110,8 +119,7 @@ def assert_same(got, want, exact=False, scaled=None, **tolerance):
                 a, b, equal_nan=True, msg=lambda text, at=where: f"{at}: {text}", **limits
             )
             if exact and b.is_floating_point():
-                signs = [x.double()[b == 0].signbit() for x in (a, b)]  # a float8 has no signbit
-                assert torch.equal(*signs), f"{where}: sign of zero"
+                assert torch.equal(a[b == 0].signbit(), b[b == 0].signbit()), f"{where}: sign of zero"
             if role != "gradient":
                 assert _layout(a) == _layout(b), f"{where}: strides {a.stride()}, not {b.stride()}"
                 assert a.requires_grad == b.requires_grad, f"{where}: requires_grad"
