@@ -74,9 +74,10 @@ class Compiler:
         return guarded(compiled)
 
     def rehearse(self, gm: fx.GraphModule, inputs: Sequence[Any], study: aot.Compiler) -> list[str]:
-        """Show `study` the ATen graphs that CUDA would get, and build nothing. Gives the rules that fired."""
+        """Show `study` the ATen graphs for the back end, and build nothing. Gives the rules that fired."""
         fired, unread = self.rewrite(gm, inputs)
-        capture(gm, inputs, self.backend, self.options, study, planning=True, unread=unread)
+        for_cuda = self.backend.like_cuda or not self.backend.generates_kernels
+        capture(gm, inputs, self.backend, self.options, study, planning=for_cuda, unread=unread)
         return fired
 
     def compile_aten(self, module: fx.GraphModule, name: str) -> Boxed:
@@ -114,7 +115,7 @@ class Compiler:
     @without_collection()
     def specialize(self, graph: Graph, key: Key | None = None) -> Plan:
         """To a program and its kernels' code, for calls with this key: by default, like the one traced."""
-        keys = SpecializationKeys.of(graph)
+        keys = SpecializationKeys.of(graph, self.backend.needs_alignment)
         key = key or keys.traced_key()
         specialization = keys.specialization(key)
         commands = order_steps(graph, self.backend, specialization)

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from fxfuse.backends.llvm.backend import LlvmBackend
+from fxfuse.backends.llvm.cpu import Cpu
+from fxfuse.backends.llvm.jit import require_toolchain
 from fxfuse.backends.triton.backend import CudaBackend, InterpreterBackend
 from fxfuse.backends.triton.build import toolchain
 from fxfuse.backends.triton.gpu import INTERPRETER, Gpu
@@ -24,6 +27,10 @@ def backend_for(devices: Sequence[torch.device], options: Options) -> Backend:
         if options.fuse and options.interpret:
             require_triton()
             return InterpreterBackend(fast=options.fast, gpu=INTERPRETER)
+        if options.fuse and any(device.type == "cpu" for device in devices[:1]):
+            cpu = Cpu.host()
+            require_toolchain(cpu.instructions)
+            return LlvmBackend(fast=options.fast, cpu=cpu)
     except ToolchainError as error:
         if options.on_error == "raise":
             raise

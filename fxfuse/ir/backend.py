@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 
-from fxfuse.ir.buffers import Value
+from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.hardware import DEFAULT_HARDWARE, Hardware
 from fxfuse.ir.launches import Launch, RenderedKernel
 from fxfuse.ir.specialization import Specialization
@@ -27,6 +27,7 @@ class Platform:
         f"_kernel{at}({', '.join([grid, *args])})"
     )
     table: Callable[[int, str], str] = lambda at, entries: f"_table(({entries}))"
+    allocator: Callable[[Buffer], str] = lambda buffer: "_empty"  # the name of the function to call
     by_address: bool = False  # kernels take addresses, not tensors
     enter: Sequence[str] = ()
     leave: Sequence[str] = ()
@@ -51,6 +52,8 @@ class Backend:
     """This one generates no kernels, so it is never asked about any. Its `repr` is in the cache's key."""
 
     generates_kernels: ClassVar[bool] = False
+    runs_triton: ClassVar[bool] = False  # a rule's replacement may launch a Triton kernel
+    needs_alignment: ClassVar[bool] = True  # its code depends on which addresses and strides are aligned
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     like_cuda: bool = False  # give CUDA eager's bits where they differ from CPU eager's
     fast: bool = False  # numerics="fast"

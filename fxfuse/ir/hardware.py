@@ -15,6 +15,8 @@ class Hardware:
     launch_seconds: float = 5e-6  # what one more launch or eager call adds
     sector_bytes: int = 64  # the least that the memory moves at a time
 
+    has_quick_roots: bool = True  # `rsqrt` costs less than a division
+
     # What arithmetic costs in a fused kernel. With no kernels it matters little, so these are an H100's.
     op_bytes: float = 0.02  # bytes that could be moved in the time of one op: most hides under the traffic
     free_terms: int = 8  # of a sum of products, two ops each: about 20 ops hide under a 16-bit store

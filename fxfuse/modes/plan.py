@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 Dtype = torch.dtype | None
 Settings = Mapping[str, Any] | Options | None
+FEWEST_COMPILED = 1 << 16  # elements, on the CPU: a smaller call can't repay the 50 ms of a build
 _ONE = 1  # the default factor, which `is` tells from any other at no cost
 
 
@@ -164,7 +166,7 @@ class Plan:
         return self._recipes.setdefault(form, make_recipe(self._operation, form, kernels=False))
 
     def _program(self, form: Form) -> CompiledOperation:
-        # The compiler takes seconds to import, and a CPU needs none.
+        # The compiler takes seconds to import, and small CPU tensors need none.
         from fxfuse.modes.compiled import CompiledOperation
 
         assert self._backend is not None
@@ -205,7 +207,8 @@ def _ready(request: Request, descriptors: Sequence[Descriptor], options: Setting
 def _backend(operation: Operation, options: Options) -> Backend | None:
     """None where there would be no kernel to generate."""
     kind = operation.device.type
-    if not (options.interpret if kind == "cpu" else kind == "cuda" and torch.cuda.is_available()):
+    is_worth_compiling = options.interpret or math.prod(operation.extents.values()) >= FEWEST_COMPILED
+    if not (is_worth_compiling if kind == "cpu" else kind == "cuda" and torch.cuda.is_available()):
         return None
     from fxfuse.backends.choice import backend_for
 

@@ -136,7 +136,7 @@ class _HostWriter(PythonPrinter):
         elif allocation.offset is not None:
             self.places[buffer] = self.in_arena(allocation, buffer.dtype)
         else:
-            tensor = f"_empty({self.layout(buffer)}, {self.text(buffer.dtype)})"
+            tensor = f"{self.platform.allocator(buffer)}({self.layout(buffer)}, {self.text(buffer.dtype)})"
             if allocation.reuses:
                 saved, nbytes = allocation.reuses.name, buffer.span * buffer.dtype.itemsize
                 spare = f"{self.constant(is_spare, 'is_spare')}({saved}, {nbytes})"

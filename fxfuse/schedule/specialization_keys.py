@@ -27,7 +27,7 @@ class SpecializationKeys:
     reaches: tuple[Poly, ...]
 
     @staticmethod
-    def of(graph: Graph) -> SpecializationKeys:
+    def of(graph: Graph, alignment: bool = True) -> SpecializationKeys:
         given = {*graph.inputs, *graph.constants}
         pointers: dict[Any, None] = {}
         strides: set[Size] = set()
@@ -55,7 +55,8 @@ class SpecializationKeys:
             if not any(at_most(size, other) for other in largest):
                 largest.append(size)
         uneven = [size for size in dynamic(strides) if known_factor(size) % MULTIPLE]
-        return SpecializationKeys(tuple(pointers), tuple(uneven), tuple(dynamic(rows)), tuple(largest))
+        aligned = (tuple(pointers), tuple(uneven)) if alignment else ((), ())
+        return SpecializationKeys(*aligned, tuple(dynamic(rows)), tuple(largest))
 
     def key_source(self, pointers: list[str]) -> str:
         """Python that computes the key, from the names of the arguments' addresses."""

@@ -46,9 +46,10 @@ def parser() -> argparse.ArgumentParser:
     add("-o", "--output", action="append", default=[], type=Path, metavar="FILE", help=suffixes)
     add("--baseline", type=Path, metavar="OLD.json", help="fail if anything is worse than in this report")
     add("--budget", type=float, default=1.0, metavar="SECONDS", help="of steady calls for each arm (1)")
-    checks = "on the CPU, also check the kernels in Triton's interpreter (on for built-in examples)"
-    add("--interpret", action=argparse.BooleanOptionalAction, help=checks)
-    add = command("explain", _explain, "show the kernels and eager calls that fxfuse plans for a GPU")
+    checks = "on the CPU, also check a GPU's kernels in Triton's interpreter"
+    add("--interpret", action=argparse.BooleanOptionalAction, default=False, help=checks)
+    add = command("explain", _explain, "show the kernels and eager calls that fxfuse plans")
+    add("--cpu", action="store_true", help="plan for this CPU, and not for a GPU")
     add("--option", action="append", default=[], metavar="KEY=VALUE", help="such as numerics=fast")
     add("--source", action="store_true", help="also print each kernel's source")
     add("--program", action="store_true", help="also print the commands and their buffers")
@@ -81,20 +82,15 @@ def _compare(given: argparse.Namespace) -> int:
     }
 
     from fxfuse.tools.compare import baseline, formats
-    from fxfuse.tools.examples import EXAMPLES
 
     for path in given.output:
         formats.writer_for(path)
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"can't write {path}: {'it is a folder' if path.is_dir() else 'no such folder'}")
     old = given.baseline and formats.load(given.baseline)
-    interpret = given.target in EXAMPLES if given.interpret is None else given.interpret
-    if interpret and not importlib.util.find_spec("triton"):
-        if given.interpret:
-            raise ValueError("--interpret needs Triton, which is not installed")
-        _complain("Triton is not installed, so the generated kernels are planned but not checked")
-        interpret = False
-    settings = {"backward": given.backward, "budget": given.budget, "interpret": interpret}
+    if given.interpret and not importlib.util.find_spec("triton"):
+        raise ValueError("--interpret needs Triton, which is not installed")
+    settings = {"backward": given.backward, "budget": given.budget, "interpret": given.interpret}
     with _running(given.target):
         result = fxfuse.compare(*_load(given), backends=backends, **settings)
     # Inductor needs a C++ compiler on the CPU. Unless it was asked for, going without it is no failure.
@@ -142,7 +138,9 @@ def _running(target: str) -> Iterator[None]:
 def _explain(given: argparse.Namespace) -> int:
     options = Options.parse(_options(given.option))
     with _running(given.target):
-        report = fxfuse.explain(*_load(given), backward=given.backward, options=options)
+        report = fxfuse.explain(
+            *_load(given), backward=given.backward, options=options, target="cpu" if given.cpu else "cuda"
+        )
     print(report)
     if given.program:
         print(f"\n{report.program}")

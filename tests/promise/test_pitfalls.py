@@ -36,5 +36,5 @@ def test_agrees_in_generated_kernels(name, threshold, device):
 
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_on_the_cpu_without_kernels(name):
-    built = check(name, "cpu", {"on_error": "raise"})
+    built = check(name, "cpu", {"on_error": "raise", "fuse": False})
     assert built.plans and not built.kernels

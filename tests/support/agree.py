@@ -143,5 +143,5 @@ def assert_agrees(fn, args, *, exact=False, options=None, eager=(), launches=Non
     assert built.kernels, f"no kernel was generated: {built.eager_calls}"
     unexpected = {op: reason for op, reason in built.eager_calls.items() if op not in eager}
     assert not unexpected, f"fell back to eager: {unexpected}"
-    assert launches in (None, len(built.kernels)), [kernel.source.name for kernel in built.kernels]
+    assert launches in (None, len(built.kernels)), [kernel.name for kernel in built.kernels]
     return built

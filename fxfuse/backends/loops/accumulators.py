@@ -1,4 +1,4 @@
-"""How each kind of reduction runs along a loop: plainly, by online softmax, or by Welford's update."""
+"""How each kind of reduction runs along a loop: plain, compensated, online softmax or Welford's update."""
 
 import math
 
@@ -11,8 +11,8 @@ from fxfuse.ir.reductions import COMBINE, centre_of, corrected_mean, identity
 
 def accumulator(x: Expr, name: str, counted: Expr) -> Accumulator:
     """For the reduction `x`, over the lanes that are `counted`. Its variables' names start with `name`."""
-    build = {"sumexp": _online_softmax, "mean": _welford, "m2": _welford}.get(x.attr[0], _plain)
-    return build(x, name, counted)
+    special = {"compensated": _compensated, "sumexp": _online_softmax, "mean": _welford, "m2": _welford}
+    return special.get(x.attr[0], _plain)(x, name, counted)
 
 
 def _plain(x: Expr, name: str, counted: Expr) -> Accumulator:
@@ -21,6 +21,17 @@ def _plain(x: Expr, name: str, counted: Expr) -> Accumulator:
     update = total, apply(COMBINE[kind], total, where(counted, x.args[0], neutral))
     finish = total, _lanes(kind, total, x)
     return Accumulator(x, ((total, neutral),), (update,), (finish,), {x: total})
+
+
+def _compensated(x: Expr, name: str, counted: Expr) -> Accumulator:
+    """A sum that also adds up what each of its roundings lost, which Knuth's two-sum finds."""
+    old, lost = _variable(name, x.dtype), _variable(f"{name}_lost", x.dtype)
+    term = where(counted, x.args[0], 0)
+    new = old + term
+    added = new - old
+    update = (lost, lost + ((old - (new - added)) + (term - added))), (old, new)
+    finish = ((old, _lanes("sum", old + where(lost.ne(lost), 0, lost), x)),)  # an infinity makes it NaN
+    return Accumulator(x, ((old, const(0, x.dtype)), (lost, const(0, x.dtype))), update, finish, {x: old})
 
 
 def _online_softmax(x: Expr, name: str, counted: Expr) -> Accumulator:

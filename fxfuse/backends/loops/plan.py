@@ -15,13 +15,18 @@ from fxfuse.ir.traffic import nbytes
 
 
 def plan_loops(
-    tiled: Tiled, overwriting: Collection[Value], ragged: Collection[Dim], crowded: bool = False
+    tiled: Tiled,
+    overwriting: Collection[Value],
+    ragged: Collection[Dim],
+    crowded: bool = False,
+    scratch: Collection[Value] = (),
 ) -> LoopNest:
     """`overwriting` are the buffers whose memory the kernel also reads, under another name.
 
     The last block of a `ragged` dimension may reach past its end. A `crowded` tile has no registers to spare.
+    What is stored in a `scratch` buffer is there to be read back.
     """
-    planner = _Planner(tiled, overwriting, ragged, crowded)
+    planner = _Planner(tiled, overwriting, ragged, crowded, scratch)
     passes = planner.passes(tiled.loop) if tiled.loop else []
     rest = planner.rest()
     # Windows overlap, but one pass fetches no more than the whole buffer.
@@ -31,8 +36,14 @@ def plan_loops(
 
 class _Planner:
     def __init__(
-        self, tiled: Tiled, overwriting: Collection[Value], ragged: Collection[Dim], crowded: bool
+        self,
+        tiled: Tiled,
+        overwriting: Collection[Value],
+        ragged: Collection[Dim],
+        crowded: bool,
+        scratch: Collection[Value],
     ) -> None:
+        self.scratch = scratch
         self.kernel, self.overwriting, self.ragged, self.crowded = tiled.kernel, overwriting, ragged, crowded
         self.loop_axes = frozenset(tiled.loop.axes if tiled.loop else ())
         self.finished: set[Expr] = set()  # the reductions that the passes so far have found
@@ -68,7 +79,7 @@ class _Planner:
     def is_worth_reading_back(self, store: Store) -> bool:
         """Whether that takes fewer loads than to compute its value again."""
         streams = [load for load in store.value.loads if load.axes == self.kernel.axes]
-        return len(streams) > 1 and is_strided(store.address)
+        return store.buffer in self.scratch or (len(streams) > 1 and is_strided(store.address))
 
     def one_pass(
         self, dim: Dim, number: int, reductions: list[Expr], stores: list[Store], stored: dict[Expr, Store]

@@ -23,7 +23,7 @@ from fxfuse.ir.steps import Kernel
 class TritonBackend(Backend):
     """It plans for a GPU, and can't run what it plans. `explain` needs no more."""
 
-    generates_kernels = True
+    generates_kernels = runs_triton = True
     gpu: Gpu = H100
 
     @property

@@ -40,9 +40,12 @@ def _sigmoid(ctx: Context, x: Expr) -> Expr:
     return _divide(ctx, 1, 1 + _exp(ctx, -x))
 
 
-def _rough_tanh(x: Expr) -> Expr:
+def _rough_tanh(ctx: Context, x: Expr) -> Expr:
     """Its error is absolute: near 0 the math library branches to a polynomial, and this doesn't."""
-    root = apply("rsqrt", 1 + apply("exp2", apply("abs", x) * (2 / math.log(2))))
+    growth = 1 + apply("exp2", apply("abs", x) * (2 / math.log(2)))
+    if not ctx.backend.hardware.has_quick_roots:
+        return apply("copysign", 1 - 2 / growth, x)
+    root = apply("rsqrt", growth)
     return apply("copysign", fma(root * -2, root, 1), x)  # a squared rsqrt is the cheapest reciprocal
 
 
@@ -74,7 +77,7 @@ def _gelu_curve(ctx: Context, x: Expr, approximate: str) -> Expr:
     """Runs from -1 to 1. As 1 is added to it, it needs no relative accuracy near 0."""
     if approximate == "tanh":
         inner = _GELU_SCALE * fma(_GELU_CUBIC, x * x * x, x)
-        return _rough_tanh(inner) if _is_rough(ctx) else apply("tanh", inner)
+        return _rough_tanh(ctx, inner) if _is_rough(ctx) else apply("tanh", inner)
     if not _is_rough(ctx):
         return apply("erf", x * math.sqrt(0.5))
     size, slope = apply("abs", x), const(_TAIL[0], x.dtype)

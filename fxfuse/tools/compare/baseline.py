@@ -40,7 +40,7 @@ def _worse(old: Arm, new: Arm, load: float) -> Iterator[str]:
         if before and median(now).low > median(before).high * allowance * DRIFT:
             was, became = (duration(median(samples).value) for samples in (before, now))
             yield f"takes {became} of {clock} time, up from {was}"
-    if old.plan and new.plan:
+    if old.plan and new.plan and old.plan.device == new.plan.device:
         for name in ("launches", "bytes_moved"):
             if (now := getattr(new.plan, name)) > (before := getattr(old.plan, name)):
                 yield f"plans {now:,} {name.replace('_', ' ')}, up from {before:,}"

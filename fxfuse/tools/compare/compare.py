@@ -82,7 +82,7 @@ def compare(
             arm = results[label]
             if plan and arm.agreement:
                 with _noted(arm.notes, "no plan"):
-                    arm.plan = facts.plan(subject, arms.fxfuse_options(settings[label]))
+                    arm.plan = facts.plan(subject, arms.fxfuse_options(settings[label]), run.meter)
             if interpret and arm.correct and not isinstance(run.meter, Cuda):
                 with blamed(arm):
                     run.interpret(arm, settings[label])

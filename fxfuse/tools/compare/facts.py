@@ -48,9 +48,11 @@ def setup(subject: Subject, eager: Observation, meter: Cpu, notes: list[str]) ->
     )
 
 
-def plan(subject: Subject, options: Options) -> PlanSummary:
+def plan(subject: Subject, options: Options, meter: Cpu) -> PlanSummary:
+    """The one that was timed. The interpreter runs a GPU's."""
+    target: Any = "cpu" if meter.device.type == "cpu" and not options.interpret else "cuda"
     call = subject.fn, subject.args, subject.kwargs
-    report = fxfuse.explain(*call, backward=subject.backward, options=options)
+    report = fxfuse.explain(*call, backward=subject.backward, options=options, target=target)
     steps = [
         PlannedStep(k.name, int(k.bytes_moved), list(k.lines), [*map(str, k.ops)], k.source, None)
         for k in report.kernels
@@ -62,7 +64,7 @@ def plan(subject: Subject, options: Options) -> PlanSummary:
     buffer = lambda a: PlannedBuffer(a.name, int(a.nbytes), a.first, a.last, a.offset)
     timelines = [Timeline(p.name, len(p.commands), [*map(buffer, p.allocations)]) for p in report.programs]
     totals = report.launches, int(report.bytes_moved), int(report.peak_bytes)
-    return PlanSummary(*totals, list(report.rewrites), steps, timelines)
+    return PlanSummary(*totals, list(report.rewrites), steps, timelines, target)
 
 
 def _describe(value: Any) -> str:

@@ -15,11 +15,12 @@ from typing import Any
 from tabulate import tabulate
 
 from fxfuse.tools.compare import page, tables
-from fxfuse.tools.compare.result import Comparison
+from fxfuse.tools.compare.result import Comparison, PlanSummary
 from fxfuse.tools.compare.tables import Table, printable
 from fxfuse.tools.files import write_whole
 
 FORMAT = 1  # of the JSON. It goes up when a field is removed or changes its meaning.
+ADDED_LATER = {(PlanSummary, "device")}  # an older report lacks these fields, and gets their defaults
 
 
 class ComparisonReport(Comparison):
@@ -128,7 +129,8 @@ def _decode(kind: Any, data: Any) -> Any:
         return None if data is None else _decode(parameters[0], data)
     if dataclasses.is_dataclass(kind):
         fields = typing.get_type_hints(kind)
-        return origin(**{name: _decode(hint, data[name]) for name, hint in fields.items()})
+        present = [name for name in fields if name in data or (kind, name) not in ADDED_LATER]
+        return origin(**{name: _decode(fields[name], data[name]) for name in present})
     if not issubclass(type(data), int | float if origin is float else origin):
         raise TypeError(f"expected {origin.__name__}, found {type(data).__name__}")
     return [_decode(parameters[0], item) for item in data] if origin is list else data

@@ -75,6 +75,7 @@ class PlanSummary:
     rewrites: list[str]
     steps: list[PlannedStep]
     timelines: list[Timeline]
+    device: str = "cuda"  # that it is for
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,8 @@ def summary(comparison: Comparison) -> list[Table]:
             "warm start": lambda a: duration(a.warm_seconds),
             "peak memory": lambda a: size(a.peak_bytes),
         }),
-        Table.of("fxfuse's GPU plan (counted, not measured)", [a for a in arms if a.plan], label | {
+        Table.of("fxfuse's plan (counted, not measured)", [a for a in arms if a.plan], label | {
+            "for": lambda a: "a GPU" if a.plan.device == "cuda" else "this CPU",
             "kernels": lambda a: sum(step.source is not None for step in a.plan.steps),
             "eager calls": lambda a: sum(step.source is None for step in a.plan.steps),
             "bytes moved": lambda a: size(a.plan.bytes_moved),
@@ -170,8 +171,6 @@ def notes(comparison: Comparison) -> list[str]:
     found += [clipped(note, NOTE_WIDTH) for note in setup.notes]
     if setup.device == "cpu":
         found.append("These are CPU times, and say nothing of speed on a GPU.")
-        if any(arm.plan for arm in comparison.arms):
-            found[-1] += " fxfuse generates no code for the CPU; Inductor generates C++."
     found.append(
         f"Intervals are {CONFIDENCE:.0%}, from {len(comparison[EAGER].samples)} interleaved rounds. "
         f"A speedup whose interval comes within {SMALLEST_DIFFERENCE - 1:.0%} of 1 is no difference."

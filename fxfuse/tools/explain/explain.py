@@ -1,16 +1,18 @@
-"""`explain`: the plan that fxfuse would run on a CUDA GPU."""
+"""`explain`: the plan that fxfuse would run on a CUDA GPU, or on this CPU."""
 
+import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import fx
 
 from fxfuse._compat.fakes import laid_out_as_by_cudnn
+from fxfuse.backends.llvm.cpu import Cpu
 from fxfuse.backends.triton.gpu import H100, Gpu
 from fxfuse.compiler import Compiler
-from fxfuse.options import Options
+from fxfuse.options import Options, check_choice
 from fxfuse.schedule.plan import Plan
 from fxfuse.tools.explain.rehearsal import rehearsal
 from fxfuse.tools.explain.report import Report
@@ -23,14 +25,19 @@ def explain(
     *,
     backward: bool = False,
     options: Mapping[str, Any] | Options | None = None,
+    target: Literal["cuda", "cpu"] = "cuda",
 ) -> Report:
-    """Plan `fn(*args, **kwargs)` for the GPU that is present, or else for an H100.
+    """Plan `fn(*args, **kwargs)` for the GPU that is present, or else for an H100; or for the CPU.
 
     It runs `fn` once in eager, to find every graph, and then undoes whatever that changed. Without
     `backward` the plan is for inference, as under `torch.no_grad()`.
     """
     chosen = Options.parse(options)
-    gpu = Gpu.of(torch.device("cuda")) if torch.cuda.is_available() else H100
+    check_choice("target", target, ("cuda", "cpu"))
+    if target == "cpu":
+        hardware: Gpu | Cpu = Cpu.host()
+    else:
+        hardware = Gpu.of(torch.device("cuda")) if torch.cuda.is_available() else H100
     plans: list[Plan] = []
     rewrites: list[str] = []
     seconds = 0.0
@@ -46,13 +53,13 @@ def explain(
         rewrites.extend(compiler.rehearse(gm, inputs, record))
 
     with (
-        rehearsal(fn, args, kwargs, study, gpu, chosen) as call,
+        rehearsal(fn, args, kwargs, study, hardware, chosen) as call,
         torch.set_grad_enabled(backward),
-        laid_out_as_by_cudnn(),
+        laid_out_as_by_cudnn() if target == "cuda" else contextlib.nullcontext(),
     ):
         call()
     if backward and plans and not any(each.program.name == "backward" for each in plans):
         raise ValueError(
             "backward=True, but no output needs a gradient: no argument or parameter requires one"
         )
-    return Report.of(plans, rewrites, gpu, seconds)
+    return Report.of(plans, rewrites, hardware, seconds)

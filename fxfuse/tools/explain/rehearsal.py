@@ -1,4 +1,4 @@
-"""Shows each of a function's graphs to a report, as the backend would get it for a GPU."""
+"""Shows each of a function's graphs to a report, as the backend would get it for a GPU or the CPU."""
 
 import contextlib
 import copy
@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfuse.backends.llvm.backend import LlvmBackend
+from fxfuse.backends.llvm.cpu import Cpu
 from fxfuse.backends.triton.backend import TritonBackend
 from fxfuse.backends.triton.gpu import Gpu
 from fxfuse.compiler import Compiler, devices_in
@@ -25,7 +27,7 @@ def rehearsal(
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
     study: Study,
-    gpu: Gpu,
+    hardware: Gpu | Cpu,
     options: Options,
 ) -> Iterator[Callable[[], int]]:
     """Yields a function that calls `fn` and counts its graphs. What the call changed is undone afterwards."""
@@ -33,7 +35,7 @@ def rehearsal(
     def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         run = fx.GraphModule(gm, copy.deepcopy(gm.graph))  # a rule may use an op that only CUDA has
         restore_ops(gm)
-        study(Compiler(_planning_backend(devices_in(gm, inputs), gpu, options), options), gm, inputs)
+        study(Compiler(_planning_backend(devices_in(gm, inputs), hardware, options), options), gm, inputs)
 
         def protected(*given: Any) -> Any:
             snapshot.add([each for each in given if isinstance(each, torch.Tensor)])
@@ -52,9 +54,15 @@ def rehearsal(
         yield call
 
 
-def _planning_backend(devices: Sequence[torch.device], gpu: Gpu, options: Options) -> Backend:
+def _planning_backend(devices: Sequence[torch.device], hardware: Gpu | Cpu, options: Options) -> Backend:
     """The tensors that stand for the GPU's are those off the CPU, if there are any."""
+    if not options.fuse:
+        return NO_KERNELS
+    if isinstance(hardware, Cpu):
+        if others := [each for each in devices if each.type != "cpu"]:
+            raise ValueError(f"a plan for the CPU needs CPU tensors, and one is on {others[0]}")
+        return LlvmBackend(fast=options.fast, cpu=hardware)
     rank = lambda each: (each.type != "cuda", each.type == "cpu")
     device = min(devices, key=rank, default=torch.device("cpu"))
-    gpu = Gpu.of(device) if device.type == "cuda" and torch.cuda.is_available() else gpu
-    return TritonBackend(device, like_cuda=True, fast=options.fast, gpu=gpu) if options.fuse else NO_KERNELS
+    gpu = Gpu.of(device) if device.type == "cuda" and torch.cuda.is_available() else hardware
+    return TritonBackend(device, like_cuda=True, fast=options.fast, gpu=gpu)

@@ -11,11 +11,15 @@ from dataclasses import dataclass, field
 
 from tabulate import tabulate
 
+from fxfuse.backends.llvm import jit
+from fxfuse.backends.llvm.codegen.kernel import LlvmKernel
+from fxfuse.backends.llvm.cpu import Cpu, InstructionSet
 from fxfuse.backends.triton.build import Binary, build
 from fxfuse.backends.triton.codegen.kernel import TritonKernel
 from fxfuse.backends.triton.gpu import Gpu
 from fxfuse.backends.triton.source import KernelSource
 from fxfuse.ir.buffers import Buffer, View
+from fxfuse.ir.hardware import Hardware
 from fxfuse.ir.launches import ArgumentTable, Launch
 from fxfuse.ir.sizes import hint
 from fxfuse.ir.steps import Call, Origin, values_in
@@ -37,12 +41,22 @@ class KernelLaunch:
     grid: int
     graph: str
     apart: tuple[str, ...]  # why it wasn't merged with the kernels whose results it reads
-    compiled_from: KernelSource = field(repr=False)
-    capability: int = field(repr=False)
+    source: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class CpuLaunch(KernelLaunch):
+    instructions: InstructionSet = field(repr=False)
 
     @property
-    def source(self) -> str:
-        return self.compiled_from.text
+    def assembly(self) -> str:
+        return jit.assembly(self.source, self.instructions)
+
+
+@dataclass(frozen=True)
+class GpuLaunch(KernelLaunch):
+    compiled_from: KernelSource = field(repr=False)
+    capability: int = field(repr=False)
 
     @property
     def warps(self) -> int:
@@ -83,16 +97,16 @@ class Report:
     steps: tuple[KernelLaunch | EagerCall, ...]
     rewrites: list[str]
     programs: Programs
-    gpu: str
+    hardware: str
     seconds: float  # from ATen graphs to kernel source
 
     @staticmethod
-    def of(plans: Sequence[Plan], rewrites: list[str], gpu: Gpu, seconds: float) -> Report:
+    def of(plans: Sequence[Plan], rewrites: list[str], hardware: Hardware, seconds: float) -> Report:
         # Backward graphs run after all the forward ones, the last first.
         ordered = [each for each in plans if each.program.name != "backward"]
         ordered += [each for each in plans[::-1] if each.program.name == "backward"]
-        steps = tuple(step for each in ordered for step in _steps(each, gpu))
-        return Report(steps, rewrites, Programs(each.program for each in ordered), gpu.name, seconds)
+        steps = tuple(step for each in ordered for step in _steps(each, hardware))
+        return Report(steps, rewrites, Programs(each.program for each in ordered), hardware.name, seconds)
 
     @property
     def kernels(self) -> list[KernelLaunch]:
@@ -128,7 +142,7 @@ class Report:
         table = tabulate(rows, COLUMNS, disable_numparse=True)
         notes = [f"{step.name} {note}" for step in self.kernels for note in step.apart]
         summary = (
-            f"Plan for {self.gpu}: launches {self.launches} ({len(self.kernels)} generated,"
+            f"Plan for {self.hardware}: launches {self.launches} ({len(self.kernels)} generated,"
             f" {len(self.eager_calls)} eager), {self.bytes_moved / 1e6:,.2f} MB moved,"
             f" {self.peak_bytes / 1e6:,.2f} MB at the peak."
         )
@@ -153,18 +167,22 @@ def first_few(lines: list[str], count: int) -> list[str]:
     return lines if len(lines) <= count else [*lines[:count], f"and {len(lines) - count} more"]
 
 
-def _steps(plan: Plan, gpu: Gpu) -> Iterator[KernelLaunch | EagerCall]:
+def _steps(plan: Plan, hardware: Hardware) -> Iterator[KernelLaunch | EagerCall]:
     program = plan.program
     apart = _why_apart(plan)
     for command in program.commands:
         if isinstance(command, Launch):
             made = plan.kernels[command]
-            assert isinstance(made, TritonKernel)
             for table in (each for each in made.arguments if isinstance(each, ArgumentTable)):
                 reason = "copies a table of addresses to the GPU, only when one has changed"
                 yield EagerCall("upload_table", reason, (), 8 * len(table.entries), program.name)
             details = made.bytes_moved, hint(made.grid), program.name, tuple(dict.fromkeys(apart[command]))
-            yield KernelLaunch(made.name, made.ops, made.lines, *details, made.source, gpu.capability)
+            common = made.name, made.ops, made.lines, *details
+            if isinstance(made, LlvmKernel) and isinstance(hardware, Cpu):
+                yield CpuLaunch(*common, made.text, hardware.instructions)
+            else:
+                assert isinstance(made, TritonKernel) and isinstance(hardware, Gpu)
+                yield GpuLaunch(*common, made.source.text, made.source, hardware.capability)
         elif command.reason is not None:
             lines = (command.origin.line,) * bool(command.origin.line)
             yield EagerCall(str(command.target), command.reason, lines, _bytes_moved(command), program.name)

@@ -1,7 +1,6 @@
 """The Triton module of one launch: a body alone, or several that divide the grid between them."""
 
 import itertools
-import keyword
 import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fxfuse.backends.naming import QUOTED_LINES, describe
 from fxfuse.backends.triton.codegen.body import Body, write_body
 from fxfuse.backends.triton.codegen.indexing import Argument
 from fxfuse.backends.triton.codegen.reductions import HELPERS
@@ -18,20 +18,13 @@ from fxfuse.backends.triton.source import KernelSource, Param
 from fxfuse.backends.triton.tiling.packing import TritonLaunch
 from fxfuse.backends.triton.tiling.tile import TritonTile
 from fxfuse.ir.buffers import Value
-from fxfuse.ir.chains import chain_name
 from fxfuse.ir.index import is_strided
 from fxfuse.ir.launches import ArgumentTable, Pointer, RenderedKernel, Scalar
 from fxfuse.ir.reductions import COMBINE
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.specialization import Specialization
-from fxfuse.ir.steps import Origin
 from fxfuse.ir.text import indented
 from fxfuse.ir.traffic import traffic
-
-NAMED_OPS, NAME_LENGTH = 4, 18  # a kernel's name takes no further op after either
-QUOTED_LINES = 12  # of the user's, at the top of a kernel
-_NOISE = re.compile("^native_|^fused_|_legit.*|_forward$|_data$|_with_indices")
-_UNREMARKABLE = {"to_copy", "convert_element_type", "clone", "copy", "empty", "empty_like"}
 
 
 @dataclass(frozen=True)
@@ -53,9 +46,7 @@ def write_kernel(
         module.inline(members[0][0])
     else:
         module.branch(list(families.values()))
-    ops = tuple("mul" if op == "scale" else op for op in ops_of(launch.origins))  # only names tell them apart
-    lines = tuple(dict.fromkeys(origin.line for origin in launch.origins if origin.line))
-    name = _name(launch)
+    name, ops, lines = describe(launch, _main(launch).kernel)
     text = module.text(name, lines[:QUOTED_LINES])
     asserts = "tl.device_assert(" in "".join(line for body, _ in members for line in body.lines)
     scatters = not all(is_strided(store.address) for each in launch.members for store in each.kernel.stores)
@@ -70,25 +61,8 @@ def write_kernel(
     return TritonKernel(name, arguments, grid, ops, lines, moved, source, tile)
 
 
-def ops_of(origins: Iterable[Origin]) -> tuple[str, ...]:
-    """The ops as the user called them: the parts of a decomposed one count once."""
-    return tuple(op for op, _ in dict.fromkeys((origin.op, origin.call) for origin in origins))
-
-
 def _main(launch: TritonLaunch) -> TritonTile:
     return max(launch.members, key=lambda member: traffic(member.kernel))
-
-
-def _name(launch: TritonLaunch) -> str:
-    """After the first ops of the member that moves the most."""
-    main = _main(launch).kernel
-    ops = ops_of(sorted(main.origins))
-    distinct = list(dict.fromkeys(_NOISE.sub("", op) for op in ops if op not in _UNREMARKABLE)) or ["copy"]
-    lengths = itertools.accumulate(map(len, distinct[:NAMED_OPS]), initial=0)
-    named = [op for op, before in zip(distinct[:NAMED_OPS], lengths) if before < NAME_LENGTH]
-    name = re.sub(r"\W", "_", chain_name(ops) or "_".join(named), flags=re.ASCII) + "_partial" * main.partial
-    # Alone, a name could be a keyword, a builtin that the body uses, or a function of CUDA's.
-    return name if "_" in name and not keyword.iskeyword(name) else f"{name}_kernel"
 
 
 class _Module:

@@ -1,0 +1,201 @@
+"""The loops of a kernel, printed from its strips."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+from fxfuse.backends.llvm.codegen.builder import Val, constant
+from fxfuse.backends.llvm.codegen.values import Values
+from fxfuse.backends.llvm.cpu import AVX512
+from fxfuse.backends.llvm.strips import Loops, Range, Statement, Strip, Transpose
+from fxfuse.backends.loops.nest import Accumulator, Assignment, Evaluate, Pass
+from fxfuse.backends.loops.nest import Statement as Work
+from fxfuse.ir.expr import Expr, where
+from fxfuse.ir.index import ZERO, extent, strides_of
+from fxfuse.ir.sizes import Size, known_factor, symbols_of
+from fxfuse.ir.steps import Store
+
+ONE_SHUFFLE = 16  # Fact: the bytes within which any CPU interleaves two registers in one instruction
+
+
+class Body:
+    def __init__(self, values: Values) -> None:
+        self.values, self.b = values, values.b
+
+    def steps(self, each: Range) -> Val:
+        if isinstance(each.size, int):
+            return self.values.size(each.steps)
+        size = self.values.size(each.size)
+        return (
+            size
+            if each.block == 1
+            else self.b.binary("udiv", self.b.binary("add", size, each.block - 1), each.block)
+        )
+
+    def enter(self, each: Range, index: Val) -> None:
+        b, positions = self.b, self.values.positions
+        positions |= dict.fromkeys(symbols_of(each.index), index)
+        if each.width:
+            left = b.binary("sub", self.values.size(each.size), b.binary("mul", index, each.block))
+            width = b.binary("udiv", b.intrinsic("smin", left, each.block), each.unit)
+            positions |= dict.fromkeys(symbols_of(each.width), width)
+
+    def share(self, grid: Loops, begin: Val, end: Val) -> None:
+        """One thread's steps of the flattened grid. Only the start of its innermost loop needs a division."""
+        b = self.b
+        if not grid.ranges:
+            return self.statements(grid.body)
+        *outer, inner = grid.ranges
+        counter = b.variable(begin)
+        with b.while_below(counter, end) as position:
+            rest, start = position, position
+            for each in grid.ranges[::-1]:
+                index = rest if each is grid.ranges[0] else b.binary("urem", rest, self.steps(each))
+                rest = b.binary("udiv", rest, self.steps(each))
+                if each is inner:
+                    start = index
+                else:
+                    self.enter(each, index)
+            count = b.binary("sub", end, position)
+            count = b.intrinsic("smin", count, b.binary("sub", self.steps(inner), start)) if outer else count
+            with b.loop(start, b.binary("add", start, count)) as index:
+                self.enter(inner, index)
+                self.statements(grid.body)
+            b.store(b.binary("add", position, count), counter)
+
+    def statements(self, statements: Iterable[Statement]) -> None:
+        for statement in statements:
+            with self.b.scope(), contextlib.ExitStack() as loops:
+                if isinstance(statement, Loops):
+                    for each in statement.ranges:
+                        self.enter(each, loops.enter_context(self.b.loop(constant(0), self.steps(each))))
+                    self.statements(statement.body)
+                elif isinstance(statement, Strip):
+                    self.strip(statement)
+                else:
+                    self.transpose(statement)
+
+    @contextlib.contextmanager
+    def along(self, axis: Expr, start: Val, stop: Val, step: int = 1) -> Iterator[None]:
+        with self.b.loop(start, stop, step) as index:
+            self.values.positions[axis] = index
+            yield
+
+    def whole(self, size: Size, step: int) -> Val:
+        """How far whole steps reach."""
+        return (
+            constant(size - size % step)
+            if isinstance(size, int)
+            else self.b.binary("and", self.values.size(size), -step)
+        )
+
+    # Passes over a row
+
+    def strip(self, strip: Strip) -> None:
+        values = self.values
+        values.vector_axis, values.lanes = strip.vector_axis, strip.lanes
+        for each in strip.nest.passes:
+            for x in each.hoisted:
+                values[x]
+            for variable, first in (pair for accumulator in each.accumulators for pair in accumulator.start):
+                values.variables[variable] = self.b.variable(self.b.splat(values[first], strip.lanes))
+            with contextlib.ExitStack() as loops:
+                for axis in each.dim.axes[:-1]:
+                    loops.enter_context(self.along(axis, constant(0), values.size(extent(axis))))
+                self.vectors(each, strip)
+            for accumulator in each.accumulators:
+                with self.b.scope():
+                    finished = {variable: values[x] for variable, x in accumulator.finish}
+                self.b.known.update({x: finished[variable] for x, variable in accumulator.results.items()})
+        self.work(strip.nest.rest)
+        values.vector_axis = ZERO
+
+    def vectors(self, each: Pass, strip: Strip) -> None:
+        """Whole ones, and then the same work once more, in the lanes that are left."""
+        b, values, length = self.b, self.values, extent(strip.vector_axis)
+        whole = self.whole(length, strip.lanes)
+        if whole.text != "0":
+            with self.along(strip.vector_axis, constant(0), whole, strip.lanes):
+                self.step(each)
+        if known_factor(length) % strip.lanes:
+            left = b.binary("sub", values.size(length), whole)
+            with b.scope() if isinstance(length, int) else b.when(b.binary("icmp ne", left, 0)):
+                values.positions[strip.vector_axis] = whole
+                values.count = length % strip.lanes if isinstance(length, int) else left
+                self.step(each)
+                values.count = None
+
+    def step(self, each: Pass) -> None:
+        for store in each.read_back:
+            self.b.known[store.value] = self.values[store.load]
+        self.work(each.body)
+
+    def work(self, statements: Iterable[Work]) -> None:
+        for statement in statements:
+            match statement:
+                case Evaluate(value):
+                    self.values[value]
+                case Accumulator():
+                    self.assign(statement.update)
+                case Store():
+                    self.values.store(statement.buffer, statement.address, statement.value)
+
+    def assign(self, assignments: Iterable[Assignment]) -> None:
+        for variable, x in assignments:
+            value = self.values[_running_extremum(x) if x.op in ("maximum", "minimum") else x]
+            self.b.store(self.b.splat(value, self.values.lanes), self.values.variables[variable])
+
+    # Transposes
+
+    def transpose(self, copy: Transpose) -> None:
+        """In squares that are turned over in registers. The edges go an element at a time."""
+        itemsize, length = copy.store.buffer.dtype.itemsize, lambda axis: self.values.size(extent(axis))
+        side = (
+            min(16, 64 // itemsize)
+            if self.values.instructions == AVX512 and itemsize > 1
+            else ONE_SHUFFLE // itemsize
+        )
+        # The tensor in memory is walked along its rows. The scratch buffer is in the cache either way.
+        is_loaded = copy.store.buffer in self.values.scratch
+        outer, inner = (copy.along, copy.across) if is_loaded else (copy.across, copy.along)
+        rows, columns, zero = self.whole(extent(outer), side), self.whole(extent(inner), side), constant(0)
+        with self.along(outer, zero, rows, side), self.along(inner, zero, columns, side):
+            self.square(copy, side)
+        edges = {outer: (rows, length(outer), zero), inner: (zero, rows, columns)}
+        for axis, (top, bottom, left) in edges.items():
+            if known_factor(extent(axis)) % side:
+                with self.along(outer, top, bottom), self.along(inner, left, length(inner)):
+                    self.square(copy, 1)
+
+    def square(self, copy: Transpose, side: int) -> None:
+        b, store, load = self.b, copy.store, copy.store.value
+        source, target = (
+            self.values.place(load.attr, load.args[0]),
+            self.values.place(store.buffer, store.address),
+        )
+
+        def lines(first: Val, address: Expr, axis: Expr) -> Sequence[Val]:
+            stride = self.values.size(strides_of(address)[axis])
+            return [b.offset(first, source.element, b.binary("mul", stride, line)) for line in range(side)]
+
+        rows = [b.load(at, source.element, side) for at in lines(source.pointer, load.args[0], copy.along)]
+        half = side // 2
+        for _ in range(
+            side.bit_length() - 1
+        ):  # each round interleaves the top half of the rows with the bottom
+            zipped = [
+                [lane + offset for lane in range(start, start + half) for offset in (0, side)]
+                for start in (0, half)
+            ]
+            rows = [
+                b.shuffle(top, bottom, lanes) for top, bottom in zip(rows, rows[half:]) for lanes in zipped
+            ]
+        for row, at in zip(rows, lines(target.pointer, store.address, copy.across)):
+            b.store(row, at)
+
+
+def _running_extremum(x: Expr) -> Expr:
+    """As in eager's reductions, zeros of either sign tie. That takes two instructions in place of six."""
+    if not x.dtype.is_floating_point:
+        return x
+    total, new = x.args
+    return where(total.ne(total), total, where(total > new if x.op == "maximum" else total < new, total, new))

@@ -1,0 +1,120 @@
+"""The LLVM module of one launch: a body that takes steps of the grid, and an entry that shares them out."""
+
+import functools
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from fxfuse.backends.llvm.codegen.body import Body
+from fxfuse.backends.llvm.codegen.builder import Builder, Val, constant
+from fxfuse.backends.llvm.codegen.parameters import Parameters
+from fxfuse.backends.llvm.codegen.values import Values
+from fxfuse.backends.llvm.cpu import CLOCK, Cpu
+from fxfuse.backends.llvm.strips import Loops, plan_strips
+from fxfuse.backends.llvm.tiling import CpuTile, choose_tile, scatters
+from fxfuse.backends.naming import QUOTED_LINES, describe
+from fxfuse.ir.buffers import Buffer, Value
+from fxfuse.ir.index import axis, extent
+from fxfuse.ir.launches import Launch, Pointer, RenderedKernel, Scalar
+from fxfuse.ir.sizes import power_of_two_above, product, symbol
+from fxfuse.ir.specialization import Specialization
+from fxfuse.ir.steps import volume
+from fxfuse.ir.traffic import nbytes
+
+WIDEST_VECTOR = 64  # lanes
+# A body gets the arguments and a status. Large scratch buffers must not jump over the stack's guard page.
+_UNPACK = ["%arguments = load ptr, ptr %context", "%status = getelementptr i64, ptr %context, i64 1"]
+_ATTRIBUTES = 'attributes #0 = { nounwind "probe-stack"="inline-asm" }'
+
+
+@dataclass(frozen=True)
+class LlvmKernel(RenderedKernel):
+    module: str  # equal ones share their machine code
+    messages: tuple[str, ...]  # of its asserts. `run` returns a position in this, counted from 1, or else 0
+    tile: str
+
+    @property
+    def text(self) -> str:
+        return "".join(f"; {line}\n" for line in (self.name, *self.lines[:QUOTED_LINES])) + self.module
+
+
+def write_kernel(
+    launch: Launch, overwriting: Collection[Value], specialization: Specialization, cpu: Cpu
+) -> LlvmKernel:
+    (given,) = launch.members
+    assert isinstance(given, CpuTile)
+    tile, narrow = _of_any_length(given, cpu), specialization.is_narrow(given.kernel)
+    grid, scratch = plan_strips(tile, overwriting, specialization, cpu)
+    declarations: dict[str, None] = {}
+    arguments: list[Pointer | Scalar] = []
+
+    def function(buffers: dict[Buffer, int]) -> Body:
+        b = Builder(declarations)
+        return Body(Values(b, Parameters(b, tile.kernel, arguments), cpu.instructions, buffers, narrow))
+
+    body, entry = function(scratch), function({})
+    body.b.entry[:0] = _UNPACK
+    body.share(grid, Val("%begin", "i64"), Val("%end", "i64"))
+    status = _share_out(entry, grid, tile, cpu)
+    functions = [
+        body.b.text("private void @body(i64 %begin, i64 %end, ptr %context) noinline"),
+        entry.b.text("i32 @run(ptr %arguments)", str(status)),
+    ]
+    module = "\n".join([*functions, *declarations, _ATTRIBUTES, ""])
+    name, ops, lines = describe(launch, given.kernel)
+    shape = "x".join(str(dim.block) for dim in given.dims if dim.block > 1)
+    label, messages = f"{given.schedule} {shape}".strip(), tuple(body.values.messages)
+    return LlvmKernel(name, tuple(arguments), 1, ops, lines, _bytes_moved(given), module, messages, label)
+
+
+def _of_any_length(tile: CpuTile, cpu: Cpu) -> CpuTile:
+    """A flat kernel gains nothing by knowing its length, and an optimizer's differ only in that."""
+    length = extent(tile.vector_axis)
+    if (
+        len(tile.kernel.axes) != 1
+        or tile.kernel.reduced
+        or not isinstance(length, int)
+        or length < WIDEST_VECTOR
+    ):
+        return tile
+    factor = WIDEST_VECTOR if length % WIDEST_VECTOR == 0 else 1
+    any_length = symbol(f"({length // factor})", length // factor) * factor
+    return choose_tile(tile.kernel.substituted({tile.vector_axis: axis(any_length)}), cpu)
+
+
+def _share_out(entry: Body, grid: Loops, tile: CpuTile, cpu: Cpu) -> Val:
+    """Call the body on torch's threads if each would have enough to do, and else on this one."""
+    b = entry.b
+    context = b.allocate("[2 x i64]")
+    b.store(Val("%arguments", "ptr"), context)
+    status = b.offset(context, "i64", 1)
+    b.store(constant(0, "i32"), status)
+    steps = functools.reduce(functools.partial(b.binary, "mul"), map(entry.steps, grid.ranges), constant(1))
+    alone = b.variable(constant(1, "i1"))
+    if grid.ranges and not scatters(tile.kernel):
+        cycles_each = (cpu.seconds(tile.kernel) - cpu.launch_seconds) * CLOCK / volume(tile.kernel.axes)
+        least = power_of_two_above(math.ceil(cpu.least_shared / cycles_each))
+        elements = entry.values.size(product(map(extent, tile.kernel.axes)))
+        b.declarations["@parallel_for = external global ptr"] = None  # null in a forked process
+        with b.when(b.binary("icmp sge", elements, 2 * least)):
+            parallel_for = b.load(Val("@parallel_for", "ptr"), "ptr")
+            with b.when(b.binary("icmp ne", parallel_for, Val("null", "ptr"))):
+                grain = b.binary("udiv", b.binary("mul", steps, least), elements)
+                error = b.effect(
+                    f"call i32 {parallel_for.text}(i64 0, {steps}, {grain}, ptr @body, {context})", "i32"
+                )
+                b.store(constant(0, "i1"), alone)
+                with b.when(b.binary("icmp ne", error, 0), rarely=True):
+                    b.store(constant(-1, "i32"), status)
+    with b.when(b.load(alone, "i1")):
+        b.lines.append(f"call void @body(i64 0, {steps}, {context})")
+    return b.load(status, "i32")
+
+
+def _bytes_moved(tile: CpuTile) -> int:
+    """A second pass over a row, and the overlap of windows, come from the cache."""
+    touched: dict[tuple[bool, Value], int] = {}
+    for position, (buffer, address) in enumerate(tile.kernel.accesses):
+        key = position < len(tile.kernel.stores), buffer
+        touched[key] = min(touched.get(key, 0) + nbytes(buffer, address), buffer.nbytes)
+    return sum(touched.values())

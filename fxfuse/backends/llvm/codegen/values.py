@@ -1,0 +1,194 @@
+"""Expressions as LLVM values. One that varies along the vector axis is a vector, and any other a scalar."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+
+from fxfuse.backends.llvm import functions
+from fxfuse.backends.llvm.codegen.accesses import Accesses, Place
+from fxfuse.backends.llvm.codegen.builder import SCALAR, Builder, Val, constant, integers
+from fxfuse.backends.llvm.codegen.parameters import Parameters
+from fxfuse.backends.llvm.codegen.primitives import Arithmetic, literal, memory_type, register_type
+from fxfuse.backends.llvm.cpu import AVX512, InstructionSet, lane_stride
+from fxfuse.ir.buffers import Buffer
+from fxfuse.ir.expr import INDEX, TRUE, Expr, walk
+from fxfuse.ir.index import ZERO, guards, strides_of
+from fxfuse.ir.sizes import Size, Symbol
+
+
+class Values:
+    def __init__(
+        self,
+        b: Builder,
+        parameters: Parameters,
+        instructions: InstructionSet,
+        scratch: Mapping[Buffer, int],
+        narrow: bool,
+    ) -> None:
+        self.b, self.parameters, self.instructions = b, parameters, instructions
+        self.arithmetic, self.accesses = Arithmetic(b, instructions), Accesses(b, instructions)
+        self.scratch = {each: b.allocate(f"[{n} x {memory_type(each.dtype)}]") for each, n in scratch.items()}
+        self.vector_index = "i32" if narrow else "i64"  # a scalar index is always an i64
+        self.messages: list[str] = []  # of the asserts. The status is a position in this, counted from 1
+        self.positions: dict[Expr | Symbol, Val] = {}  # of each open loop: for a vector, of its first lane
+        self.variables: dict[Expr, Val] = {}  # their slots
+        self.vector_axis, self.lanes = ZERO, 1
+        self.count: int | Val | None = None  # the lanes in use, unless all are
+
+    def size(self, size: Size) -> Val:
+        if isinstance(size, int):
+            return constant(size)
+        total = constant(0)
+        for symbols, scale in size.terms:
+            factors = [self.positions.get(each) or self.parameters.size(each) for each in symbols]
+            term = functools.reduce(functools.partial(self.b.binary, "mul"), factors, constant(scale))
+            total = self.b.binary("add", total, term)
+        return total
+
+    def __getitem__(self, root: Expr) -> Val:
+        known = self.b.known
+        for x in walk([root], known.__contains__):
+            # Few addresses are needed for every lane, so an index waits until it is asked for.
+            if x not in known and (x.dtype != INDEX or x is root):
+                known[x] = self.compute(x)
+        return known[root]
+
+    def compute(self, x: Expr) -> Val:
+        b, arithmetic = self.b, self.arithmetic
+        if x.dtype == INDEX and x.op in ("axis", "affine", "within", "quot", "rem"):
+            return self.index(x)
+        match x.op:
+            case "const":
+                return constant(x.attr) if x.dtype == INDEX else literal(x.attr, x.dtype)
+            case "host":
+                passed = torch.float64 if x.dtype.is_floating_point else torch.int64
+                return arithmetic.cast(self.parameters.number(x.attr, passed), passed, x.dtype)
+            case "load":
+                return arithmetic.from_memory(self.accesses.load(self.place(x.attr, x.args[0])), x.dtype)
+            case "variable":
+                return b.load(self.variables[x], register_type(x.dtype), self.lanes)
+            case "assert":
+                return self.check(x)
+            case "fallback":
+                return self.fallback(x)
+            case "ldexp" if not (self.instructions == AVX512 and self[x.args[0]].lanes):
+                return self[functions.ldexp(*x.args)]
+            case op if x.args and (op, x.dtype) in functions.INLINE:
+                return self[functions.INLINE[op, x.dtype](*x.args)]
+        operands = self.same_width([self[arg] for arg in x.args], x.args)
+        source = torch.int64 if x.args[-1].dtype == INDEX else x.args[-1].dtype
+        match x.op:
+            case "cast":
+                return arithmetic.cast(operands[0], source, x.dtype)
+            case "bitcast":
+                return arithmetic.reinterpret(operands[0], source, x.dtype)
+            case "after":
+                return operands[0]
+            case "inside":
+                return b.binary("icmp ult", operands[0], b.resize(self.size(x.attr), operands[0].element))
+            case "counted":
+                return arithmetic.all([*self.conditions(x.args), *self.tail()]) or operands[0]
+            case "lanes":
+                return arithmetic.across_lanes(x.attr[0], x.dtype, b.splat(operands[0], self.lanes))
+            case "ldexp":
+                return arithmetic.scaled(*operands)
+        return arithmetic.apply(x.op, source, operands)
+
+    def same_width(self, values: list[Val], exprs: Iterable[Expr]) -> list[Val]:
+        """A scalar index beside a vector takes its type."""
+        if not any(value.lanes for value in values):
+            return values
+        return [self.b.resize(v, self.vector_index) if x.dtype == INDEX else v for v, x in zip(values, exprs)]
+
+    # Indices
+
+    def first_lane(self, x: Expr) -> Val:
+        """Of an index that steps evenly from lane to lane, or not at all."""
+        if x.op == "axis":
+            return self.positions[x]
+        if x.op == "affine":
+            return self.sum(x, self.first_lane)
+        return self.first_lane(x.args[0]) if self.vector_axis in x.axes else self[x]
+
+    def index(self, x: Expr) -> Val:
+        b, varies = self.b, self.vector_axis in x.axes
+        element = self.vector_index if varies else "i64"
+        if x.op in ("axis", "affine") and (stride := lane_stride(x, self.vector_axis)) is not None:
+            first = b.resize(self.first_lane(x), element)
+            steps = integers((lane * stride for lane in range(self.lanes)), element)
+            return b.binary("add", first, steps) if varies else first
+        if x.op == "affine":
+            return self.sum(x, lambda term: b.resize(self[term], element), element)
+        operand = b.resize(self[x.args[0]], element)
+        if x.op == "within":
+            return operand
+        divisor = x.attr[-1]
+        safe = constant(divisor) if isinstance(divisor, int) else b.intrinsic("smax", self.size(divisor), 1)
+        return b.binary("udiv" if x.op == "quot" else "urem", operand, b.resize(safe, element))
+
+    def sum(self, x: Expr, term_value: Callable[[Expr], Val], element: str = "i64") -> Val:
+        """An affine index. What changes least is added first, so that LLVM can hoist it."""
+        b = self.b
+        total = b.resize(self.size(x.attr[0]), element)
+        for term, stride in sorted(strides_of(x).items(), key=lambda pair: self.vector_axis in pair[0].axes):
+            total = b.binary(
+                "add", total, b.binary("mul", term_value(term), b.resize(self.size(stride), element))
+            )
+        return total
+
+    # Memory
+
+    def tail(self) -> list[Val]:
+        """The mask of the lanes in use, unless all are."""
+        if self.count is None:
+            return []
+        if isinstance(self.count, int):
+            return [integers((int(lane < self.count) for lane in range(self.lanes)), "i1")]
+        return [self.b.binary("icmp ult", integers(range(self.lanes)), self.b.resize(self.count, "i32"))]
+
+    def conditions(self, exprs: Iterable[Expr]) -> list[Val]:
+        return [self[each] for each in dict.fromkeys(exprs) if each is not TRUE]
+
+    def pointer(self, buffer: Buffer, index: Val) -> Val:
+        element = memory_type(buffer.dtype)
+        if buffer in self.scratch:
+            return self.b.offset(self.scratch[buffer], element, index)
+        return self.b.offset(self.parameters.pointer(buffer), element, index)
+
+    def place(self, buffer: Buffer, address: Expr, is_vector: bool = False) -> Place:
+        address = self.parameters.relative(buffer, address)
+        stride, conditions = lane_stride(address, self.vector_axis), self.conditions(guards(address))
+        pointer = self.pointer(buffer, self[address] if stride is None else self.first_lane(address))
+        lanes = self.lanes if is_vector or self.vector_axis in address.axes else SCALAR
+        masks = [each for each in conditions if each.lanes]
+        count = self.count if isinstance(self.count, int) and not masks else None
+        condition = self.arithmetic.all([each for each in conditions if not each.lanes])
+        mask = self.arithmetic.all(masks + self.tail()) if lanes else None
+        return Place(pointer, memory_type(buffer.dtype), lanes, stride, condition, mask, count)
+
+    def store(self, buffer: Buffer, address: Expr, x: Expr) -> None:
+        value = self.arithmetic.to_memory(self[x], buffer.dtype)
+        self.accesses.store(value, self.place(buffer, address, is_vector=bool(value.lanes)))
+
+    # Branches
+
+    def check(self, x: Expr) -> Val:
+        """A failure is noted and the kernel goes on, as all that needs the condition is guarded by it."""
+        b, holds = self.b, self[x.args[0]]
+        # Lanes behind a padding or another piece hold no real index.
+        real = self.conditions(each.args[1] for each in walk(x.args) if each.op == "within")
+        fails = self.arithmetic.all([b.binary("xor", holds, 1), *real, *(self.tail() if holds.lanes else [])])
+        if x.attr not in self.messages:
+            self.messages.append(x.attr)
+        assert fails
+        with b.when(b.any(fails), rarely=True):
+            b.effect(f"atomicrmw max ptr %status, i32 {self.messages.index(x.attr) + 1} monotonic", "i32")
+        return holds
+
+    def fallback(self, x: Expr) -> Val:
+        b, (is_rare, usual, operand) = self.b, (self[arg] for arg in x.args)
+        result = b.variable(usual)
+        with b.when(b.any(is_rare), rarely=True):
+            b.store(b.select(is_rare, self.arithmetic.on_floats(x.attr, [operand]), usual), result)
+        return b.load(result, usual.element, usual.lanes)

@@ -1,0 +1,273 @@
+"""From a tile to loops of vectors.
+
+The index of a loop becomes a symbolic size. What is left of the kernel inside the loop is then a kernel with
+fewer axes, which is tiled in its turn. Values that outlive a pass are stores to scratch buffers on the stack.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from fxfuse.backends.llvm.cpu import Cpu, lane_stride
+from fxfuse.backends.llvm.reductions import (
+    with_long_sums,
+    with_plain_reductions,
+    with_reductions_in_two_steps,
+)
+from fxfuse.backends.llvm.tiling import CpuTile, choose_tile, is_transposed
+from fxfuse.backends.loops.nest import Assignment, LoopNest, Pass
+from fxfuse.backends.loops.plan import plan_loops
+from fxfuse.fusion.materialize import replaced
+from fxfuse.ir.buffers import Buffer, Value, packed
+from fxfuse.ir.expr import INDEX, Expr, in_order, walk
+from fxfuse.ir.index import ZERO, affine, axis, extent, flatten, shifted, substitute, transform
+from fxfuse.ir.launches import Dim, Tiled
+from fxfuse.ir.sizes import (
+    Poly,
+    Size,
+    Symbol,
+    ceil_div,
+    evaluate,
+    hint,
+    known_factor,
+    power_of_two_above,
+    product,
+    symbol,
+    symbols_of,
+)
+from fxfuse.ir.specialization import Specialization
+from fxfuse.ir.steps import Kernel, Store
+
+MOST_UNROLLED = 4  # Judged: registers that hold one value, whose instructions then overlap
+UNROLLED_CYCLES = 100  # Judged: the work of a loop's body up to which it is unrolled
+STEP_OVERHEAD = 0.5  # Judged: of one register's work, for each step of a loop
+WORTH_KEEPING = 4.0  # Judged: cycles that a value must cost, to be kept from one pass over a row to the next
+
+
+@dataclass(frozen=True)
+class Range:
+    """The steps of one loop. With blocks, `width` times `unit` is the length of the current one."""
+
+    index: Poly
+    size: Size
+    block: int = 1
+    width: Poly | None = None
+    unit: int = 1
+
+    @property
+    def steps(self) -> Size:
+        return ceil_div(self.size, self.block)
+
+
+@dataclass(frozen=True)
+class Loops:
+    ranges: tuple[Range, ...]  # the outermost first
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Passes along some axes, with vectors along the last."""
+
+    nest: LoopNest
+    vector_axis: Expr
+    lanes: int
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """A store of a load. The store is contiguous along `along`, and the load along `across`."""
+
+    store: Store
+    along: Expr
+    across: Expr
+
+
+Statement = Loops | Strip | Transpose
+
+
+def plan_strips(
+    tile: CpuTile, overwriting: Collection[Value], specialization: Specialization, cpu: Cpu
+) -> tuple[Loops, dict[Buffer, int]]:
+    """The loops over the tile's grid, and the elements of each scratch buffer."""
+    planner = _Planner(overwriting, specialization, cpu)
+    return planner.grid(replace(tile, kernel=with_plain_reductions(tile.kernel))), planner.scratch
+
+
+class _Planner:
+    def __init__(self, overwriting: Collection[Value], specialization: Specialization, cpu: Cpu) -> None:
+        self.overwriting, self.specialization, self.cpu = overwriting, specialization, cpu
+        self.scratch: dict[Buffer, int] = {}
+        self.widths: dict[Symbol, int] = {}  # the greatest of each loop's blocks
+        self.numbers = itertools.count()
+
+    def limit(self, *axes: Expr) -> int | None:
+        """The most positions that they can have, if that is known."""
+        size = product(map(extent, axes))
+        is_blocked = symbols_of(size) <= self.widths.keys()
+        return evaluate(size, self.widths) if is_blocked else self.specialization.bound(size)
+
+    def stored(self, value: Expr, axes: Sequence[Expr]) -> Store:
+        """To a new scratch buffer. Each axis must have a limit."""
+        sizes = [self.limit(each) or 0 for each in axes]
+        buffer = packed(f"scratch{len(self.scratch)}", sizes, value.dtype, torch.device("cpu"))
+        self.scratch[buffer] = math.prod(sizes)
+        return Store(buffer, flatten(axes, sizes), value, frozenset())
+
+    def kernel(self, stores: Iterable[Store]) -> list[Statement]:
+        kernel = Kernel(tuple(stores))
+        return [self.grid(choose_tile(kernel, self.cpu))] if kernel.stores else []
+
+    def grid(self, tile: CpuTile) -> Loops:
+        ranges, indices = [], {}
+        inner: list[Expr] = []  # the axes within blocks
+        for dim in tile.dims:
+            if dim.role == "grid":
+                each, indices[dim.axes[0]], within_block = self.blocks(dim)
+                ranges.append(each)
+                inner += within_block.axes
+        kernel = tile.kernel.substituted(indices)
+        looped, columns = tile.axes("looped"), [*inner, *tile.axes("persistent")]
+        if tile.schedule == "transposed":
+            body = self.transposed(kernel, *inner)
+        elif tile.schedule == "columns":
+            body = self.columns(kernel, looped or (columns.pop(0),), columns)
+        else:
+            body = [self.strip(kernel, looped or tuple(inner))]
+        return Loops(tuple(each for each in ranges if each.steps != 1), tuple(body))
+
+    def blocks(self, dim: Dim) -> tuple[Range, Expr, Expr]:
+        """The loop over them, the index along the dimension, and the axis within one block."""
+        number, size, block = next(self.numbers), dim.size, dim.block
+        index = symbol(f"%i{number}", 0)
+        if block == 1:
+            return Range(index, size), affine(index), ZERO
+        if (self.limit(*dim.axes) or math.inf) <= block:
+            return Range(index, 1), dim.axes[0], dim.axes[0]
+        unit = math.gcd(known_factor(size), block)
+        width = (
+            None if unit == block else symbol(f"%width{number}", max(min(hint(size), block) // unit, 1), 1)
+        )
+        within_block = axis(block if width is None else width * unit)
+        self.widths |= dict.fromkeys(symbols_of(width or 0), block // unit)
+        return Range(index, size, block, width, unit), shifted(within_block, index * block), within_block
+
+    def transposed(self, kernel: Kernel, across: Expr, vector: Expr) -> list[Statement]:
+        turned = lambda address: is_transposed(address, across, vector)
+        loaded = {load: self.stored(load, (across, vector)) for load in kernel.loads if turned(load.args[0])}
+        kernel = kernel.with_roots(replaced(kernel.roots, {x: store.load for x, store in loaded.items()}))
+        staged = {s: self.stored(s.value, (across, vector)) for s in kernel.stores if turned(s.address)}
+        rows, row, _ = self.blocks(Dim((across,), 1))
+        body = Kernel(tuple(staged.get(store, store) for store in kernel.stores)).substituted({across: row})
+        return [
+            *(Transpose(store, vector, across) for store in loaded.values()),
+            Loops((rows,), (self.strip(body, (vector,)),)),
+            *(Transpose(replace(store, value=stage.load), across, vector) for store, stage in staged.items()),
+        ]
+
+    def columns(self, kernel: Kernel, looped: tuple[Expr, ...], columns: list[Expr]) -> list[Statement]:
+        """The passes over the rows. All that they hoist or accumulate is in arrays over the columns."""
+        rows = frozenset(looped)
+        kernel = with_long_sums(with_reductions_in_two_steps(kernel, rows), rows, self.limit(*looped))
+        nest = plan_loops(Tiled(kernel, (Dim(looped, 1, "looped"),)), self.overwriting, ())
+        kept: dict[Expr, Expr] = {}  # for each value, its load from an array over all the columns
+
+        def outside_passes(stores: Sequence[Store]) -> list[Store]:
+            own_axes = lambda x: substitute([kept[x]], dict.fromkeys(set(columns) - x.axes, ZERO))[0]
+            return _reading(stores, {x: own_axes(x) for x in kept})
+
+        statements: list[Statement] = []
+        for each in nest.passes:
+            hoisted = {x: self.stored(x, columns if x.axes else ()) for x in each.hoisted}
+            pairs = [pair for accumulator in each.accumulators for pair in accumulator.start]
+            variables = {variable: self.stored(first, columns) for variable, first in pairs}
+            first = outside_passes([*hoisted.values(), *variables.values()])
+            statements += self.kernel(store for store in first if not store.address.axes)
+            statements += self.kernel(store for store in first if store.address.axes)
+            kept |= {x: store.load for x, store in (hoisted | variables).items()}
+            statements.append(self.one_pass(each, variables, kept))
+            for accumulator in each.accumulators:
+                final = _assigned(accumulator.finish, kept)
+                kept |= {x: final[variable] for x, variable in accumulator.results.items()}
+        return statements + self.kernel(outside_passes([s for s in nest.rest if isinstance(s, Store)]))
+
+    def one_pass(self, each: Pass, variables: Mapping[Expr, Store], kept: Mapping[Expr, Expr]) -> Loops:
+        known = {**kept, **{store.value: store.load for store in each.read_back}}
+        stores = _reading([statement for statement in each.body if isinstance(statement, Store)], known)
+        updated = _assigned([pair for accumulator in each.accumulators for pair in accumulator.update], known)
+        stores += [replace(store, value=updated[variable]) for variable, store in variables.items()]
+        loops = {row: self.blocks(Dim((row,), 1)) for row in each.dim.axes}
+        body = Kernel(tuple(stores)).substituted({row: index for row, (_, index, _) in loops.items()})
+        return Loops(tuple(steps for steps, _, _ in loops.values()), tuple(self.kernel(body.stores)))
+
+    def strip(self, kernel: Kernel, axes: tuple[Expr, ...]) -> Strip:
+        if not axes:
+            return Strip(plan_loops(Tiled(kernel, ()), self.overwriting, ()), ZERO, 1)
+        vector, lanes = axes[-1], self.lanes(kernel, axes[-1])
+        length = self.limit(*axes)
+        steps = length and -(-length // min(lanes, self.limit(vector) or 1))
+        kernel = with_long_sums(kernel, frozenset(axes), steps)
+        kept = [self.stored(x, axes) for x in self.worth_keeping(kernel, axes)]
+        dim = Dim(axes, lanes, "looped")
+        ragged = [dim] * (known_factor(extent(vector)) % lanes != 0)
+        tiled = Tiled(Kernel((*kernel.stores, *kept)), (dim,))
+        return Strip(plan_loops(tiled, self.overwriting, ragged, scratch=self.scratch), vector, lanes)
+
+    def lanes(self, kernel: Kernel, vector: Expr) -> int:
+        """Whole registers, as many as the work is light, and as leave the least unused at a row's end."""
+        native, length = self.cpu.instructions.lanes, extent(vector)
+        if isinstance(length, int) and length <= native:
+            return power_of_two_above(length)
+        work = sum(self.cycles(x, vector) for x in walk(kernel.roots) if vector in x.axes)
+        totals = sum(max(x.dtype.itemsize // 4, 1) for x in kernel.reductions)
+        most = min(UNROLLED_CYCLES / (work or 1), self.cpu.instructions.registers / 2 / (totals or 1))
+        choices = [native * count for count in (MOST_UNROLLED, 2) if count <= most] + [native]
+        expected = max(hint(length), 1)
+        return min(choices, key=lambda lanes: -(-expected // lanes) * (lanes + STEP_OVERHEAD * native))
+
+    def cycles(self, x: Expr, vector: Expr) -> float:
+        is_gathered = x.op == "load" and lane_stride(x.args[0], vector) not in (0, 1)
+        return self.cpu.instructions.lanes if is_gathered else self.cpu.op_cycles(x)
+
+    def worth_keeping(self, kernel: Kernel, axes: tuple[Expr, ...]) -> list[Expr]:
+        """The costly values that one pass computes and a later one needs, such as a softmax's powers."""
+        limits = [self.limit(each) for each in axes]
+        if not kernel.reductions or None in limits:
+            return []
+        early = set(walk([x.args[0] for x in kernel.reductions]))
+        users = [x for x in walk(kernel.roots) if x.op != "reduce" and x.reductions]
+        carried = {
+            arg for user in users for arg in user.args if arg in early and arg.reductions < user.reductions
+        }
+        chosen: list[Expr] = []
+        room = self.cpu.row_bytes / math.prod(filter(None, limits))
+        for x in in_order(each for each in carried if axes[-1] in each.axes and each.dtype != INDEX):
+            recomputed = walk([x], lambda each: each in chosen or axes[-1] not in each.axes)
+            if (
+                sum(self.cycles(each, axes[-1]) for each in recomputed) >= WORTH_KEEPING
+                and x.dtype.itemsize <= room
+            ):
+                chosen.append(x)
+                room -= x.dtype.itemsize
+        return chosen
+
+
+def _reading(stores: Sequence[Store], kept: Mapping[Expr, Expr]) -> list[Store]:
+    kernel = Kernel(tuple(stores))
+    return list(kernel.with_roots(replaced(kernel.roots, kept)).stores)
+
+
+def _assigned(assignments: Iterable[Assignment], kept: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
+    """Each variable's value after them. A lane is a column here, so lanes are never combined or cut off."""
+    values = dict(kept)
+    for variable, value in assignments:
+        (own,) = transform(
+            [value], lambda x: x.args[0] if x.op in ("lanes", "counted") else x, kept.__contains__
+        )
+        (values[variable],) = replaced([own], values)
+    return values

@@ -1,0 +1,171 @@
+"""Which schedule a kernel gets: the first that applies.
+
+A tile's "grid" dimensions are independent, and each has one axis. With a block of 1 that is an ordinary loop.
+With a larger one, each step takes a block of the axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+from fxfuse.backends.llvm.cpu import SHUFFLED, Cpu, lane_stride
+from fxfuse.fusion.forms import frontier, reduced_axes
+from fxfuse.ir.expr import INDEX, Expr, walk
+from fxfuse.ir.index import ZERO, extent, is_strided, strides_of
+from fxfuse.ir.launches import Dim, Launch, Tiled
+from fxfuse.ir.layouts import memory_order
+from fxfuse.ir.sizes import ceil_div, hint, power_of_two_below
+from fxfuse.ir.steps import Kernel, volume
+from fxfuse.ir.traffic import fast_axes, major_accesses
+
+LONGEST_STRIP = 4096  # Judged: elements of a row that one step takes, so that threads can share a long one
+SQUARE = 64  # Judged: the side of a transposed block. Of float32, it takes half of the L1 cache
+SHORT_ROW = 64  # Judged: elements so few that starting a loop along them, or combining its lanes, shows
+FEWEST_ROWS = 8  # Judged: with fewer, what is computed once for each column isn't worth storing
+BLOCK_ROWS = 64  # Judged: rows of an elementwise kernel that share such values
+WORTH_SHARING = 2.0  # Judged: cycles that a value must cost, to be stored for each column
+COLUMN_BYTES = 8  # Fact: a column's total is a float64
+PARTS_EACH = 2  # Judged: for each core, so that uneven shares matter less
+SHORTEST_PART = 32  # Judged: elements that are reduced to each partial result
+
+
+@dataclass(frozen=True)
+class CpuTile(Tiled):
+    schedule: Literal["rows", "columns", "transposed"]
+    vector_axis: Expr
+
+    def axes(self, role: str) -> tuple[Expr, ...]:
+        return tuple(each for dim in self.dims if dim.role == role for each in dim.axes)
+
+
+@dataclass(frozen=True)
+class CpuPacker:
+    """A launch costs too little to be worth sharing."""
+
+    cpu: Cpu
+
+    def pack(
+        self, due: list[Kernel], optional: list[Kernel], worth_a_launch: Callable[[list[Kernel]], bool]
+    ) -> list[tuple[Launch, list[Kernel]]]:
+        chosen = due + [kernel for kernel in optional if worth_a_launch([kernel])]
+        return [(Launch((choose_tile(kernel, self.cpu),)), [kernel]) for kernel in chosen]
+
+
+def scatters(kernel: Kernel) -> bool:
+    """Then indices may repeat, and as in eager the last must win."""
+    return any(store.address.loads for store in kernel.stores)
+
+
+def choose_tile(kernel: Kernel, cpu: Cpu) -> CpuTile:
+    kernel = kernel.coalesced()
+    vector = cpu.vector_axis(kernel)
+    order = [each for each in memory_order(kernel, kernel.axes) if each is not vector] + list(vector.axes)
+    if kernel.reduced:
+        return _column_totals(kernel, order, cpu) or _rows(kernel, order)
+    if scatters(kernel) or len(order) < 2:
+        return _rows(kernel, order)
+    return _transposed(kernel, order, cpu) or _shared_columns(kernel, order, cpu) or _rows(kernel, order)
+
+
+def _loops(axes: Sequence[Expr]) -> list[Dim]:
+    return [Dim((each,), 1) for each in axes]
+
+
+def _rows(kernel: Kernel, order: list[Expr]) -> CpuTile:
+    """One row at a time, in as many passes as its reductions need."""
+    if not kernel.reduced:
+        strips = [Dim((each,), LONGEST_STRIP) for each in order[-1:]]
+        return CpuTile(kernel, (*_loops(order[:-1]), *strips), "rows", order[-1] if order else ZERO)
+    (over,) = kernel.reduced
+    row = Dim(tuple(each for each in order if each in over), 1, "looped")
+    return CpuTile(kernel, (*_loops([each for each in order if each not in over]), row), "rows", row.axes[-1])
+
+
+def _column_totals(kernel: Kernel, order: list[Expr], cpu: Cpu) -> CpuTile | None:
+    """Rows are read as they lie in memory, and each column has a total in the L1 cache."""
+    over, whole_row = reduced_axes(kernel)
+    if whole_row:
+        looped, row = (tuple(each for each in order if each in axes) for axes in (over, whole_row))
+        parts = _loops([each for each in order if each not in over | whole_row])
+        dims = *parts, Dim(looped, 1, "looped"), Dim(row, volume(row), "persistent")
+        return CpuTile(kernel, dims, "columns", row[-1])
+    kept = [each for each in order if each not in over]
+    if not kept:
+        return None
+    last = order.index(kept[-1])
+    looped, group = tuple(each for each in order[:last] if each in over), tuple(order[last + 1 :])
+    # A group is a short run of reduced elements, such as a group norm's channels or a small image.
+    if group and not (_is_short(group) and volume(looped) >= FEWEST_ROWS and _is_dense(kernel, order[last:])):
+        return None
+    columns = _columns(kept[-1], group, len(kernel.reductions), cpu)
+    return CpuTile(kernel, (*_loops(kept[:-1]), Dim(looped, 1, "looped"), *columns), "columns", order[-1])
+
+
+def _columns(first: Expr, group: tuple[Expr, ...], arrays: int, cpu: Cpu) -> list[Dim]:
+    """As many as leave room in the L1 cache for these `arrays`."""
+    block = power_of_two_below(2 * cpu.block_bytes / (arrays * COLUMN_BYTES * volume(group)))
+    return [Dim((first,), max(block, 2)), *([Dim(group, volume(group), "persistent")] if group else [])]
+
+
+def _is_short(axes: Sequence[Expr]) -> bool:
+    return all(isinstance(extent(each), int) for each in axes) and volume(axes) <= SHORT_ROW
+
+
+def _is_dense(kernel: Kernel, axes: Sequence[Expr]) -> bool:
+    """Whether the kernel's full-sized accesses walk these axes as one."""
+    layouts = [strides_of(at) for _, at in major_accesses(kernel) if at.axes == kernel.axes]
+    pairs = [(layout, outer, inner) for layout in layouts for outer, inner in pairwise(axes)]
+    return all(layout.get(outer) == layout.get(inner, 0) * extent(inner) for layout, outer, inner in pairs)
+
+
+def _shared_columns(kernel: Kernel, order: list[Expr], cpu: Cpu) -> CpuTile | None:
+    """Elementwise. What is the same in every row is computed once for a block of rows."""
+    is_grouped = len(order) > 2 and _is_short(order[-1:]) and _is_dense(kernel, order[-2:])
+    *outer, rows, first = order[:-1] if is_grouped else order
+    shared = frontier(kernel.roots, lambda x: rows not in x.axes and x.dtype != INDEX)
+    shared = [x for x in shared if first in x.axes or order[-1] in x.axes]
+    if is_grouped:  # once they are stored, the two short axes must be one long one
+        pays = bool(shared) and all(at.axes == kernel.axes for _, at in kernel.accesses if rows in at.axes)
+    else:
+        strided = any(lane_stride(load.args[0], first) != 1 for x in shared for load in x.loads)
+        pays = strided or sum(cpu.op_cycles(x) for x in walk(shared) if x.op != "load") >= WORTH_SHARING
+    if not pays or hint(extent(rows)) < FEWEST_ROWS:
+        return None
+    columns = _columns(first, tuple(order[-1:]) if is_grouped else (), len(shared), cpu)
+    return CpuTile(kernel, (*_loops(outer), Dim((rows,), BLOCK_ROWS), *columns), "columns", order[-1])
+
+
+def is_transposed(address: Expr, across: Expr, vector: Expr) -> bool:
+    """Whether it is contiguous along one of a block's axes, while vectors run along the other."""
+    stride = strides_of(address).get(vector, 0)
+    return is_strided(address) and strides_of(address).get(across) == 1 and abs(hint(stride)) > SHUFFLED
+
+
+def _transposed(kernel: Kernel, order: list[Expr], cpu: Cpu) -> CpuTile | None:
+    """Elementwise, in square blocks. Those that lie the other way are turned over in the L1 cache."""
+    vector = order[-1]
+    for across in fast_axes(kernel):
+        turned = [buffer for buffer, at in kernel.accesses if is_transposed(at, across, vector)]
+        if turned and across is not vector and hint(extent(across)) > SHUFFLED:
+            room = cpu.row_bytes / sum(buffer.dtype.itemsize for buffer in turned)
+            side = min(SQUARE, power_of_two_below(room**0.5))
+            outer = _loops([each for each in order[:-1] if each is not across])
+            return CpuTile(kernel, (*outer, Dim((across,), side), Dim((vector,), side)), "transposed", vector)
+    return None
+
+
+def count_parts(kernel: Kernel, launches: int, cpu: Cpu) -> int:
+    """Into how many parts a reduction is split, so that every core has one."""
+    tile = choose_tile(kernel, cpu)
+    grid = [dim for dim in tile.dims if dim.role == "grid"]
+    if tile.schedule == "columns":  # parts of whole rows are read faster than blocks of columns
+        grid = [dim for dim in grid if dim.block == 1]
+    steps = max(hint(Tiled(kernel, tuple(grid)).programs), 1)
+    if steps >= cpu.cores:
+        return 1
+    worthwhile = cpu.cycles(tile.kernel, tile.vector_axis) / steps / cpu.least_shared / launches
+    longest = volume(tile.axes("looped")) // SHORTEST_PART
+    return int(min(hint(ceil_div(cpu.cores * PARTS_EACH, steps)), worthwhile, longest))
