@@ -44,6 +44,13 @@ def test_it_has_at_most_twice_eagers_error(dtype, device):
         assert (a - c).norm() <= 2 * (b - c).norm()
 
 
+def test_an_image_with_few_channels_keeps_them_last(device):
+    modes = "nearest", "nearest-exact", "bilinear", "bicubic"
+    fn = lambda x: [F.interpolate(x, scale_factor=2, mode=mode) + 1 for mode in modes]
+    x = torch.randn(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
+    assert_agrees(fn, (x,), eager={"upsample_nearest_exact2d", "upsample_bicubic2d"})
+
+
 def test_values_that_are_not_finite_spread_as_in_eager(device):
     fn = lambda x, y: F.interpolate(x, scale_factor=2, mode="bilinear") * y
     x, y = torch.randn(1, 4, 5, 6, device=device), torch.randn(1, 4, 10, 12, device=device)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxfuse._compat.aot import memory_format_of
 from fxfuse._compat.aten import is_aten, is_mutable, is_random, name_of
 from fxfuse._compat.rewriting import is_plain
 from fxfuse._compat.storage import real_tensors, tree_map_only
@@ -22,6 +23,11 @@ from fxfuse.ir.symbolic import traced_value
 
 aten = torch.ops.aten
 _RESHAPES = aten.view.default, aten._unsafe_view.default
+# For an image with few channels on CUDA, their fake kernels give the layout of a temporary in the real ones.
+_KEEP_FORMAT = {
+    aten.upsample_nearest2d.default, aten._upsample_nearest_exact2d.default, aten.upsample_bilinear2d.default,
+    aten.upsample_trilinear3d.default,
+}  # fmt: skip
 # Besides elementwise ops, these lay out their results by their operands' strides, alike on every device.
 _FOLLOW_OPERANDS = {
     "empty_like", "zeros_like", "ones_like", "full_like", "floor_divide", "masked_fill", "flip", "sort",
@@ -40,6 +46,8 @@ class _Layout:
 def with_eager_strides(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
     if op in _RESHAPES:
         return _reshaped(args[0], result)
+    if op in _KEEP_FORMAT:
+        return result.contiguous(memory_format=memory_format_of(args[0]))
     if not _follows_operands(op):
         return result
     if not name_of(op).startswith("_foreach_"):
