@@ -21,8 +21,8 @@ from fxfuse._compat.autograd_nodes import gating_gradients
 from fxfuse._compat.joint import Halves, Joint, draws_inside
 from fxfuse._compat.patching import configured, shadowing, wrapping
 from fxfuse._compat.rewriting import is_dense
-from fxfuse._compat.storage import real_tensors
-from fxfuse._compat.tensors import without_aliasing_check
+from fxfuse._compat.storage import real_tensors, storage_of
+from fxfuse._compat.tensors import parts, without_aliasing_check
 
 # The graph; "inference", "forward" or "backward"; and which arguments are parameters or buffers.
 Compiler = Callable[[fx.GraphModule, str, Sequence[int]], Callable[..., Any]]
@@ -77,6 +77,7 @@ def trace(
         gating_gradients(),
         adapting_functions(),
         without_aliasing_check(inputs),
+        _remaking_written_views(gm),
     ):
         return backend(gm, inputs)
 
@@ -86,6 +87,20 @@ def _tangents_fit_outputs(gm: fx.GraphModule) -> bool:
     results = (node.meta.get("example_value") for node in gm.graph.output_node().all_input_nodes)
     graded = (x for x in results if isinstance(x, torch.Tensor) and x.requires_grad and not x.is_nested)
     return config.guess_tangent_strides_as_outputs and all(map(is_dense, graded))
+
+
+def _remaking_written_views(gm: fx.GraphModule) -> contextlib.AbstractContextManager[None]:
+    """AOTAutograd remakes a returned view of an argument after the call, unless `split` or its like made it.
+
+    If the argument is written to, that would leave a view of a copy.
+    """
+    traced = lambda nodes: (part for node in nodes for part in parts(node.meta.get("example_value")))
+    arguments = set(map(storage_of, traced(gm.graph.find_nodes(op="placeholder"))))
+    if arguments.isdisjoint(map(storage_of, traced(gm.graph.output_node().all_input_nodes))):
+        return contextlib.nullcontext()
+    is_written = torch._functionalize_has_data_mutation  # type: ignore[attr-defined]
+    unless_written = lambda original, view: original(view) and not is_written(view)
+    return wrapping(torch, "_functionalize_is_multi_output_view", unless_written)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,8 @@ import torch
 from torch import fx
 from torch._dynamo import callback_handler, exc, symbolic_convert
 from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable, VariableTracker
+from torch._dynamo.variables import torch as torch_variables
+from torch.utils._device import _device_constructors
 
 from fxfuse._compat.patching import wrapping
 
@@ -40,13 +42,28 @@ def _tracer() -> Any:
     return getattr(symbolic_convert.tls, "current_tx", None)
 
 
+def ignored_default_device(node: fx.Node) -> bool:
+    """torch 2.11 traces most factories, such as `arange`, as if `with torch.device(...)` weren't there."""
+    if node.target not in _device_constructors() or node.kwargs.get("device") is not None:
+        return False
+    under_a_mode = _tracer() is not None and bool(_tracer().output.torch_function_mode_stack)
+    return under_a_mode and node.target not in torch_variables.get_overridable_functions()
+
+
 def retrace_with(forms: Forms) -> None:
-    """Raises, to restart Dynamo. It returns if this is the second trace, or if Dynamo isn't tracing."""
+    """Raises, to restart Dynamo. It returns if this is the second trace, or if Dynamo isn't tracing.
+
+    The second trace also shows every factory to the caller's modes.
+    """
     if _tracer() is None or _is_retracing():
         return
     patches = contextlib.ExitStack()
     handlers = dict(TorchInGraphFunctionVariable._get_handlers())
     patches.enter_context(_when_retracing(TorchInGraphFunctionVariable, "_get_handlers", lambda: handlers))
+    seen_by_modes = torch_variables.get_overridable_functions() | _device_constructors()
+    patches.enter_context(
+        _when_retracing(torch_variables, "get_overridable_functions", lambda: seen_by_modes)
+    )
     for op, (parameter, form) in forms.items():
         handler = _handler(parameter, form, is_method=isinstance(op, str))
         if not isinstance(op, str):

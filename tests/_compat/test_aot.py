@@ -10,7 +10,7 @@ from fxfuse._compat.custom_ops import called_op
 from fxfuse._compat.joint import draws_inside
 from fxfuse._compat.patching import configured
 from fxfuse.frontend.capture.dispatch import AS_IN_EAGER
-from tests._compat.support import expect_parameters, fake_tensors, no_effect, not_needed, targets
+from tests._compat.support import expect_parameters, fake_tensors, no_effect, not_needed, targets, unpatched
 
 aten = torch.ops.aten
 
@@ -125,3 +125,13 @@ def test_the_backward_may_run_twice(traced_under_autocast):
         traced_under_autocast[1].backward(retain_graph=True)
     except RuntimeError as error:
         pytest.fail(f"{no_effect('the emptied list of donated buffers')} ({error})")
+
+
+def test_a_part_of_a_written_argument_is_made_again(monkeypatch):
+    def is_a_view():
+        first_half, x = lambda x: x.mul_(2).chunk(2)[0], torch.ones(4, requires_grad=True) * 1
+        return torch.compile(first_half, backend="fxfuse")(x).data_ptr() == x.data_ptr()
+
+    assert is_a_view(), no_effect("`_remaking_written_views`")
+    with unpatched(monkeypatch, "_functionalize_is_multi_output_view"):
+        assert not is_a_view(), not_needed("`_remaking_written_views`")

@@ -54,3 +54,15 @@ def test_the_next_frame_is_traced_as_usual_while_another_compile_holds_back_the_
         assert traces(retrace=False) == [first]
     assert len(ended) == 1 and callback_handler.end_callbacks == [ended.append]
     callback_handler.remove_end_callback(ended.append)
+
+
+def test_factories_use_the_default_device():
+    def devices(backend):
+        torch.compiler.reset()
+        make = lambda x: [x + 1, torch.arange(3), torch.eye(2), torch.rand(2)]
+        with torch.device("meta"):
+            return {each.device.type for each in torch.compile(make, backend=backend)(torch.ones(2))}
+
+    assert devices("fxfuse") == {"meta"}, no_effect("`ignored_default_device`")
+    if torch.__version__ < "2.12":  # 2.14 does this itself
+        assert devices("aot_eager") != {"meta"}, not_needed("`ignored_default_device`")

@@ -29,12 +29,13 @@ aten = torch.ops.aten
 CONFIGS = config, torch._dynamo.config, torch._inductor.config
 # Each attribute that a compile patches, and the file that tests it against torch.
 TESTED_IN = {
-    "test_aot": {"py_kernels", "_dispatch_cache", "is_impure"},
+    "test_aot": {"py_kernels", "_dispatch_cache", "is_impure", "_functionalize_is_multi_output_view"},
     "test_aot_cache": {"autograd_cache_key", "_lookup", "save", "SerializableCompiledFunction"},
     "test_autograd": {"post_compile", "setup_stacktrace_preservation_hooks"},
     "test_dynamo": {"get_code_state"},
     "test_fakes": {"dispatch"},
-    "test_frames": {"_get_handlers", "handler", "method_add_", "method_addcmul_", "method_addcdiv_"},
+    "test_frames": {"_get_handlers", "handler", "get_overridable_functions"}
+    | {"method_add_", "method_addcmul_", "method_addcdiv_"},
     "test_joint": {"choose_saved_values_set", "reordering_to_mimic_autograd_engine"},
     "test_patching": {"user_override"},
     "test_rewriting": {"__getitem__"},

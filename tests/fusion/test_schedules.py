@@ -155,11 +155,11 @@ def test_verify_allows_for_statistics_from_an_earlier_kernel(device):
 
 def test_verify_passes_right_kernels_and_names_a_wrong_one(device, monkeypatch):
     def fn(x, w):
-        return (F.layer_norm(x.mul_(2), [8]) @ w).relu() - 1
+        return (F.layer_norm(x.mul_(2), [8]) @ w).sin() - 1
 
     args = torch.randn(5, 8, device=device), torch.randn(8, 8, device=device, requires_grad=True)
     assert_agrees(fn, [args, args], options={"verify": True}, eager={"mm"})
-    monkeypatch.setitem(TRITON_PRIMITIVES, "lt", TRITON_PRIMITIVES["ne"])
+    monkeypatch.setitem(TRITON_PRIMITIVES, "sin", TRITON_PRIMITIVES["cos"])
     torch.compiler.reset()
-    with pytest.raises(VerifyError, match="kernel relu_sub differs from eager"):
+    with pytest.raises(VerifyError, match="kernel sin_sub differs from eager"):
         torch.compile(fn, backend="fxfuse", options=STRICT | {"verify": True})(*args)

@@ -78,6 +78,9 @@ AS_IN_EAGER: dict[Any, Any] = {
 }
 _SCATTERS = aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default
 LAYOUTS: dict[Any, Any] = dict.fromkeys(_SCATTERS, _scatter_layout)
+LAYOUTS[aten.zero.default] = (
+    torch.empty_like
+)  # torch 2.11's is row-major, and `zero_` would make its tensor so
 for _name in _UPSAMPLERS:
     _packet = getattr(aten, _name)
     LAYOUTS[getattr(aten, f"{_name}_backward").default] = _upsample_backward_layout

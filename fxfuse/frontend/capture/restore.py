@@ -1,7 +1,8 @@
 """Puts back the ops that Dynamo takes apart. Eager rounds them once; the parts round each time.
 
 Dynamo leaves no mark on the parts, and a user may have written the same calls. So where a graph has calls
-that could be such parts, the frame is traced again with those ops kept whole.
+that could be such parts, the frame is traced again with those ops kept whole. So is one in which
+Dynamo made a tensor on the wrong device.
 """
 
 import operator
@@ -11,7 +12,7 @@ import torch
 from torch import fx
 
 from fxfuse._compat.aten import is_fma
-from fxfuse._compat.frames import ENDS_PARTS_WITH_FMA, retrace_with
+from fxfuse._compat.frames import ENDS_PARTS_WITH_FMA, ignored_default_device, retrace_with
 from fxfuse.frontend.capture.tensor_scalars import FORMS
 from fxfuse.frontend.nodes import graph_modules, is_tensor, value_of
 
@@ -21,7 +22,7 @@ _COMBINED = {torch.mul: "addcmul_", torch.div: "addcdiv_"}
 def restore_ops(gm: fx.GraphModule) -> None:
     for module in graph_modules(gm):
         _restore_from_fma(module)
-        if any(map(_may_end_parts, module.graph.nodes)):
+        if any(_may_end_parts(node) or ignored_default_device(node) for node in module.graph.nodes):
             retrace_with(FORMS)
 
 

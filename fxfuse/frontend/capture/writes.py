@@ -22,9 +22,9 @@ def keep_layouts(gm: fx.GraphModule) -> None:
     """`x.index_copy_(...)` would take the layout of `x.index_copy(...)`. A copy into `x` keeps its own."""
     graph = gm.graph
     given = {storage_of(x) for node in graph.find_nodes(op="placeholder") for x in _plain_results(node)}
-    # An argument is copied back at the end.
-    writes = filter(_may_lose_layout, graph.nodes)
-    risky = [node for node in writes if storage_of(value_of(node)) not in given]
+    # A row-major argument, such as a cache, stays so. A copy would keep it from being updated in place.
+    is_safe = lambda x: storage_of(x) in given and is_row_major(x)
+    risky = [node for node in graph.nodes if _may_lose_layout(node) and not is_safe(value_of(node))]
     for node in risky:
         target, traced, users = node.args[0], value_of(node), list(node.users)
         with graph.inserting_before(node):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.agree import watching
-from tests.support.scenarios import PATHS
+from tests.support.scenarios import PATHS, like_eager
 
 
 def results(x, y, i):
@@ -45,3 +45,15 @@ def test_dimensions_of_size_1_have_eagers_strides(seed, path, device):
         at: (a.stride(), b.stride()) for at, (a, b) in enumerate(zip(got, want)) if a.stride() != b.stride()
     } == {}
     torch.testing.assert_close(got, want)
+
+
+@like_eager
+def test_a_written_argument_keeps_its_layout_for_later_ops(compile, device):
+    def fn(xs, y, i):
+        a, b, c, d, e, f = xs
+        written = a.zero_(), b.index_copy_(0, i, y), c.masked_fill_(y > 0, 1), d.tril_(), e.cumsum_(0), f
+        f.mT.zero_()
+        return [(x + 1, x.as_strided((6,), (2,)) * 2) for x in written]
+
+    xs = [torch.randn(4, 3, 2).to(device).permute(2, 1, 0) for _ in range(6)]
+    return xs, compile(fn)(xs, torch.randn(2, 3, 4).to(device), torch.tensor([1, 0], device=device))
