@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import plan, timed, workers
+from benchmarks import cpu, plan, timed, workers
 from benchmarks.cases import SETS, select
 from fxfuse.options import MODES
 from fxfuse.tools.compare import formats
@@ -28,6 +28,7 @@ DEFAULT = [
     "adamw_loop",
     "adamw_foreach",
 ]
+USUAL = {"cuda": [*DEFAULT, "other", "models"], "cpu": list(cpu.SETS)}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -36,7 +37,7 @@ def main(argv: Sequence[str]) -> int:
         prog="python -m benchmarks" + " plan" * planning,
         description="Count fxfuse's launches and bytes for an H100, beside Inductor's. This needs no GPU."
         if planning
-        else "Time fxfuse against eager and Inductor. `python -m benchmarks plan` needs no GPU.",
+        else "Time fxfuse against eager and Inductor, on the GPU if there is one.",
     )
     parser.add_argument(
         "cases", nargs="*", help=f"names, patterns such as 'layernorm*', or sets: {', '.join(SETS)}"
@@ -53,7 +54,10 @@ def main(argv: Sequence[str]) -> int:
         )
     else:
         parser.add_argument("--mode", choices=[mode for mode in MODES if mode != "lite"], default="default")
-        parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+        parser.add_argument(
+            "--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
+        )
+        parser.add_argument("--threads", type=int, help="on the CPU; by default, as many as torch takes")
         parser.add_argument("--warm", action="store_true", help="also time a start from a filled cache")
         parser.add_argument(
             "--minutes", type=float, default=MINUTES, help="stop then, and print what is done"
@@ -63,7 +67,7 @@ def main(argv: Sequence[str]) -> int:
         )
     given = parser.parse_intermixed_args(argv[planning:])
     try:
-        names = select(given.cases or (["workloads"] if planning else [*DEFAULT, "other", "models"]))
+        names = select(given.cases or (["workloads"] if planning else USUAL[given.device]))
         if planning and not given.update:
             plan.read_baseline(given.baseline)
     except (ValueError, OSError) as error:
@@ -71,7 +75,7 @@ def main(argv: Sequence[str]) -> int:
     if planning:
         return _plan(names, given)
     if given.device == "cuda" and not torch.cuda.is_available():
-        parser.exit(2, f"{parser.prog}: there is no GPU. Try `plan`, or `small --device cpu`\n")
+        parser.exit(2, f"{parser.prog}: there is no GPU. Try `plan`, or `--device cpu`\n")
     with tempfile.TemporaryDirectory() as scratch:
         return _time(names, given, given.output or Path(scratch), scratch)
 
@@ -94,12 +98,14 @@ def _plan(names: list[str], given: argparse.Namespace) -> int:
 
 
 def _time(names: list[str], given: argparse.Namespace, folder: Path, scratch: str) -> int:
-    files = {name: folder / f"{name}.{given.device}.{given.mode}.json" for name in names}
+    device = f"{given.device}{given.threads or ''}"
+    files = {name: folder / f"{name}.{device}.{given.mode}.json" for name in names}
+    threads = {"OMP_NUM_THREADS": str(given.threads)} if given.threads else {}
     results = workers.run(
         "benchmarks.timed",
         files,
         settings={"device": given.device, "mode": given.mode, "warm": given.warm},
-        environment={"TMPDIR": scratch},  # a child that is stopped can't remove its private caches
+        environment={"TMPDIR": scratch, **threads},  # a child that is stopped can't remove its private caches
         deadline=time.monotonic() + 60 * given.minutes,
         most_seconds=max(MOST_SECONDS, 60 * given.minutes / 3),
     )

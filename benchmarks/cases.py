@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
+from benchmarks import cpu
 from benchmarks.models import MODELS, Model
 from benchmarks.workloads import LARGE, SIZES, WORKLOADS, Sizes, Workload, build
 from fxfuse.options import check_choice
@@ -56,11 +57,15 @@ for _variation, (_sizes, _names) in VARIATIONS.items():
     _built = build(_sizes)
     CASES |= {f"{name}@{_variation}": _built[name] for name in _names}
     SETS[_variation] = [f"{name}@{_variation}" for name in _names]
+_FOR_A_GPU = list(CASES)
+for _group, _cases in cpu.SETS.items():
+    CASES |= _cases
+    SETS[_group] = list(_cases)
 SET_OF = {name: group for group, names in SETS.items() for name in names}
 SETS |= {
     "workloads": list(WORKLOADS),
-    "variations": [name for name in CASES if "@" in name],
-    "all": list(CASES),
+    "variations": [name for name in _FOR_A_GPU if "@" in name],
+    "all": _FOR_A_GPU,
 }
 
 

@@ -1,64 +1,82 @@
-"""fxfuse against eager on the CPU, where it generates no kernels and only reuses memory.
-
-python -m benchmarks.cpu [CASE ...]
-"""
+"""The cases that are timed on a CPU: the same workloads and models, at sizes that suit it."""
 
 from __future__ import annotations
 
-import argparse
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
-from tabulate import tabulate
-from torch import Tensor
 
-import fxfuse
-from benchmarks.models import MODELS, TINY_MODELS
-from fxfuse.options import check_choice
+from benchmarks.models import MODELS, Built, Model
+from benchmarks.workloads import Sizes, Workload, build
 
-
-def chain(x: Tensor) -> Tensor:
-    return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
-
-
-CHAINS = {f"chain_{rows}": rows for rows in (512, 4096)}  # rows of 4,096 floats
-# Most CPUs have no bfloat16 matmul.
-NETWORKS = {
-    **{name: replace(model, dtype=torch.float32) for name, model in MODELS.items() if model.batch == 1},
-    **{f"tiny_{name}": model for name, model in TINY_MODELS.items()},
+DTYPES = {32: torch.float32, 16: torch.bfloat16}
+# Their largest operands take 1 to 8 MB, which a last-level cache holds, and 64 MB or more, which it doesn't.
+IN_CACHE = Sizes(1024, 1024, 896, 2048, 1, 1024, 8, 64, 4, 128, 32, repeats=1)
+IN_MEMORY = {
+    32: Sizes(16384, 1024, 1024, 2048, 16, 1024, 16, 64, 32, 128, 64, repeats=16),
+    16: Sizes(32768, 1024, 1024, 2048, 32, 1024, 16, 64, 64, 128, 64, repeats=32),
 }
-EVERY = [*CHAINS, *NETWORKS]  # Llama's take some 15 GB, with the float64 reference
+MEMORY_BOUND = [
+    *(
+        name + suffix
+        for name in (
+            *(
+                "bias_gelu",
+                "swiglu",
+                "swiglu_packed",
+                "residual_rmsnorm",
+                "layernorm",
+                "cross_entropy",
+                "rope",
+            ),
+            *("lstm_cell", "groupnorm_silu", "batchnorm_relu", "maxpool_batchnorm", "window_softmax"),
+        )
+        for suffix in ("", "_train")
+    ),
+    *("softmax_4k", "softmax_32k", "box_iou", "transposed_add", "column_sum", "adamw_loop", "adamw_foreach"),
+    *("dynamic_cat", "dynamic_softmax", "dynamic_groupnorm"),
+]
+# One of each kind, as a large case takes ten times as long to check and time.
+FEW = [
+    *(
+        "bias_gelu",
+        "swiglu_train",
+        "residual_rmsnorm",
+        "layernorm_train",
+        "softmax_4k",
+        "cross_entropy_train",
+    ),
+    *("rope", "batchnorm_relu", "transposed_add", "column_sum"),
+]
+TOKENS, LARGER_BATCH = 128, 4  # of the language models' sequences; and of every model
 
 
-def row(name: str) -> dict[str, Any]:
-    torch.manual_seed(0)
-    train = name in NETWORKS and NETWORKS[name].train
-    fn, args = NETWORKS[name].make("cpu") if name in NETWORKS else (chain, [torch.randn(CHAINS[name], 4096)])
-    found = fxfuse.compare(fn, args, backward=train, backends=["fxfuse"], budget=2, warm=False, plan=False)
-    if (speedup := found.speedup("fxfuse")) is None:
-        return {"case": name, "verdict": found["fxfuse"].error}
-    short = speedup.high < (2 if name in CHAINS else 1)
+def _shortened(build_model: Callable[[int, bool], Built]) -> Callable[[int, bool], Built]:
+    def shortened(batch: int, tiny: bool) -> Built:
+        network, inputs = build_model(batch, tiny)
+        return network, [x[:, :TOKENS].contiguous() if x.ndim == 2 else x for x in inputs]
+
+    return shortened
+
+
+def _sets() -> dict[str, dict[str, Workload | Model]]:
+    found: dict[str, dict[str, Workload | Model]] = {}
+    for bits, dtype in DTYPES.items():
+        for kind, sizes, names in ("cache", IN_CACHE, MEMORY_BOUND), ("memory", IN_MEMORY[bits], FEW):
+            built = build(replace(sizes, dtype=dtype))
+            found[f"{kind}{bits}"] = {name: built[name] for name in names}
+        found[f"models{bits}"] = {
+            name.replace("_b1", f"_b{batch}"): replace(
+                model, build=_shortened(model.build), batch=batch, dtype=dtype
+            )
+            for name, model in MODELS.items()
+            for batch in (1, LARGER_BATCH)
+            if model.batch == 1
+        }
     return {
-        "case": name,
-        **{f"{label} ms": found[label].seconds * 1e3 for label in ("eager", "fxfuse")},
-        "speedup": f"{speedup.value:.2f} ({speedup.low:.2f}-{speedup.high:.2f})",
-        "verdict": "MISSED" if short else "met",
+        group: {f"{name}@{group}": case for name, case in cases.items()} for group, cases in found.items()
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.cpu", description=__doc__.partition("\n")[0])
-    parser.add_argument("cases", nargs="*", help=f"default: all but Llama's, of {', '.join(EVERY)}")
-    names = parser.parse_args().cases or [name for name in EVERY if not name.startswith("llama")]
-    try:
-        for name in names:
-            check_choice("case", name, EVERY)
-    except ValueError as error:
-        parser.error(str(error))
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, float32")
-    print(tabulate(map(row, names), "keys", "github", floatfmt=".2f"))
-
-
-if __name__ == "__main__":
-    main()
+SETS = _sets()

@@ -101,7 +101,7 @@ def tables(comparisons: dict[str, Comparison]) -> Iterator[Table]:
     groups: dict[str, list[Row]] = {}
     for name, comparison in comparisons.items():
         group = SET_OF[name]
-        if group == "models":
+        if group.startswith("models"):
             group += " at batch 1" if CASES[name].batch == 1 else " at a large batch"
         groups.setdefault(group, []).extend(
             Row(name, arm, comparison) for arm in ("fxfuse", FAST) if arm in comparison
