@@ -14,7 +14,7 @@ import torch
 from fxfuse.backends.llvm.functions import INLINE
 from fxfuse.errors import ToolchainError
 from fxfuse.ir.dtypes import HALVES
-from fxfuse.ir.expr import Expr, walk
+from fxfuse.ir.expr import EXACT, Expr, walk
 from fxfuse.ir.hardware import Hardware
 from fxfuse.ir.index import ZERO, extent, strides_of
 from fxfuse.ir.layouts import fastest, memory_order
@@ -132,7 +132,9 @@ class Cpu(Hardware):
         return work + across_lanes * lanes * SIMPLE * volume(kernel.axes.difference(*kernel.reduced))
 
     def op_cycles(self, x: Expr) -> float:
-        if x.op in ("const", "host", "axis", "affine", "after", "bitcast"):
+        if x.op in ("const", "host", "axis", "affine", "after", "bitcast") or (
+            x.op == "cast" and x.attr == EXACT
+        ):
             return 0
         if x.dtype in HALVES and x.op in ("cast", "add", "sub", "mul"):
             return SIMPLE * (5 if x.dtype == torch.bfloat16 else 2)  # a rounding

@@ -63,7 +63,7 @@ def with_long_sums(kernel: Kernel, looped: frozenset[Expr], terms: int | None) -
         if kind != "sum" or not over & looped or not x.dtype.is_floating_point:
             return x
         if x.dtype == torch.float32:
-            return reduce("sum", value.to(torch.float64), over, counted).to(x.dtype)
+            return reduce("widened", value, over, counted)
         return x if _has_spare_digits(value) else reduce("compensated", value, over, counted)
 
     return kernel if terms is not None and terms <= SHORT_CHAIN else _rewritten(kernel, visit)

@@ -20,6 +20,7 @@ from fxfuse.backends.llvm.reductions import (
     with_reductions_in_two_steps,
 )
 from fxfuse.backends.llvm.tiling import CpuTile, choose_tile, is_transposed
+from fxfuse.backends.llvm.whole_numbers import without_needless_roundings
 from fxfuse.backends.loops.nest import Assignment, LoopNest, Pass
 from fxfuse.backends.loops.plan import plan_loops
 from fxfuse.fusion.materialize import replaced
@@ -96,7 +97,8 @@ def plan_strips(
 ) -> tuple[Loops, dict[Buffer, int]]:
     """The loops over the tile's grid, and the elements of each scratch buffer."""
     planner = _Planner(overwriting, specialization, cpu)
-    return planner.grid(replace(tile, kernel=with_plain_reductions(tile.kernel))), planner.scratch
+    kernel = with_plain_reductions(without_needless_roundings(tile.kernel))
+    return planner.grid(replace(tile, kernel=kernel)), planner.scratch
 
 
 class _Planner:
@@ -267,7 +269,7 @@ def _assigned(assignments: Iterable[Assignment], kept: Mapping[Expr, Expr]) -> d
     values = dict(kept)
     for variable, value in assignments:
         (own,) = transform(
-            [value], lambda x: x.args[0] if x.op in ("lanes", "counted") else x, kept.__contains__
+            [value], lambda x: x.args[0] if x.op in ("lanes", "counted", "folded") else x, kept.__contains__
         )
         (values[variable],) = replaced([own], values)
     return values

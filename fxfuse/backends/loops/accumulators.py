@@ -1,4 +1,4 @@
-"""How each kind of reduction runs along a loop: plain, compensated, online softmax or Welford's update."""
+"""How each kind of reduction runs along a loop: plain, with more digits, by online softmax or Welford."""
 
 import math
 
@@ -11,7 +11,13 @@ from fxfuse.ir.reductions import COMBINE, centre_of, corrected_mean, identity
 
 def accumulator(x: Expr, name: str, counted: Expr) -> Accumulator:
     """For the reduction `x`, over the lanes that are `counted`. Its variables' names start with `name`."""
-    special = {"compensated": _compensated, "sumexp": _online_softmax, "mean": _welford, "m2": _welford}
+    special = {
+        "widened": _widened,
+        "compensated": _compensated,
+        "sumexp": _online_softmax,
+        "mean": _welford,
+        "m2": _welford,
+    }
     return special.get(x.attr[0], _plain)(x, name, counted)
 
 
@@ -21,6 +27,14 @@ def _plain(x: Expr, name: str, counted: Expr) -> Accumulator:
     update = total, apply(COMBINE[kind], total, where(counted, x.args[0], neutral))
     finish = total, _lanes(kind, total, x)
     return Accumulator(x, ((total, neutral),), (update,), (finish,), {x: total})
+
+
+def _widened(x: Expr, name: str, counted: Expr) -> Accumulator:
+    """A sum in float64. To convert costs more than to add, so each step's registers are added first."""
+    total, result = _variable(f"{name}_wide", torch.float64), _variable(name, x.dtype)
+    step = Expr("folded", (where(counted, x.args[0], 0),), x.dtype)
+    update, finish = (total, total + step.to(total.dtype)), (result, _lanes("sum", total, x).to(x.dtype))
+    return Accumulator(x, ((total, const(0, total.dtype)),), (update,), (finish,), {x: result})
 
 
 def _compensated(x: Expr, name: str, counted: Expr) -> Accumulator:

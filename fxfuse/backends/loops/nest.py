@@ -8,6 +8,7 @@ if that is outside any. Accumulators add these ops to those of ir/expr.py:
 | variable  |           | name         | what was last assigned to it, in each lane of the tile      |
 | counted   | condition | axes         | the condition, but false in lanes past the end of the axes  |
 | lanes     | x         | (kind, axes) | x combined over all the tile's lanes along the axes         |
+| folded    | x         |              | x in fewer lanes, each the sum of several of its own        |
 | broadcast | x, like   |              | x, in as many lanes as `like` has                           |
 """
 

@@ -96,8 +96,11 @@ class Body:
         for each in strip.nest.passes:
             for x in each.hoisted:
                 values[x]
-            for variable, first in (pair for accumulator in each.accumulators for pair in accumulator.start):
-                values.variables[variable] = self.b.variable(self.b.splat(values[first], strip.lanes))
+            for accumulator in each.accumulators:
+                folds = accumulator.reduction.attr[0] == "widened"
+                lanes = min(strip.lanes, values.instructions.lanes) if folds else strip.lanes
+                for variable, first in accumulator.start:
+                    values.variables[variable] = self.b.variable(self.b.splat(values[first], lanes)), lanes
             with contextlib.ExitStack() as loops:
                 for axis in each.dim.axes[:-1]:
                     loops.enter_context(self.along(axis, constant(0), values.size(extent(axis))))
@@ -142,7 +145,8 @@ class Body:
     def assign(self, assignments: Iterable[Assignment]) -> None:
         for variable, x in assignments:
             value = self.values[_running_extremum(x) if x.op in ("maximum", "minimum") else x]
-            self.b.store(self.b.splat(value, self.values.lanes), self.values.variables[variable])
+            slot, lanes = self.values.variables[variable]
+            self.b.store(self.b.splat(value, lanes), slot)
 
     # Transposes
 

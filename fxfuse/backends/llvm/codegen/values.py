@@ -12,7 +12,7 @@ from fxfuse.backends.llvm.codegen.parameters import Parameters
 from fxfuse.backends.llvm.codegen.primitives import Arithmetic, literal, memory_type, register_type
 from fxfuse.backends.llvm.cpu import AVX512, InstructionSet, lane_stride
 from fxfuse.ir.buffers import Buffer
-from fxfuse.ir.expr import INDEX, TRUE, Expr, walk
+from fxfuse.ir.expr import EXACT, INDEX, TRUE, Expr, walk
 from fxfuse.ir.index import ZERO, guards, strides_of
 from fxfuse.ir.sizes import Size, Symbol
 
@@ -32,7 +32,7 @@ class Values:
         self.vector_index = "i32" if narrow else "i64"  # a scalar index is always an i64
         self.messages: list[str] = []  # of the asserts. The status is a position in this, counted from 1
         self.positions: dict[Expr | Symbol, Val] = {}  # of each open loop: for a vector, of its first lane
-        self.variables: dict[Expr, Val] = {}  # their slots
+        self.variables: dict[Expr, tuple[Val, int]] = {}  # their slots and lanes
         self.vector_axis, self.lanes = ZERO, 1
         self.count: int | Val | None = None  # the lanes in use, unless all are
 
@@ -67,7 +67,8 @@ class Values:
             case "load":
                 return arithmetic.from_memory(self.accesses.load(self.place(x.attr, x.args[0])), x.dtype)
             case "variable":
-                return b.load(self.variables[x], register_type(x.dtype), self.lanes)
+                slot, lanes = self.variables[x]
+                return b.load(slot, register_type(x.dtype), lanes)
             case "assert":
                 return self.check(x)
             case "fallback":
@@ -79,6 +80,8 @@ class Values:
         operands = self.same_width([self[arg] for arg in x.args], x.args)
         source = torch.int64 if x.args[-1].dtype == INDEX else x.args[-1].dtype
         match x.op:
+            case "cast" if x.attr == EXACT and x.dtype == torch.bfloat16:  # which is held as a float32
+                return operands[0]
             case "cast":
                 return arithmetic.cast(operands[0], source, x.dtype)
             case "bitcast":
@@ -91,9 +94,18 @@ class Values:
                 return arithmetic.all([*self.conditions(x.args), *self.tail()]) or operands[0]
             case "lanes":
                 return arithmetic.across_lanes(x.attr[0], x.dtype, b.splat(operands[0], self.lanes))
+            case "folded":
+                return self.folded(b.splat(operands[0], self.lanes))
             case "ldexp":
                 return arithmetic.scaled(*operands)
         return arithmetic.apply(x.op, source, operands)
+
+    def folded(self, x: Val) -> Val:
+        """Its registers, added pairwise."""
+        while x.lanes > self.instructions.lanes:
+            half = x.lanes // 2
+            x = self.b.binary("fadd", self.b.take(x, 0, half), self.b.take(x, half, half))
+        return x
 
     def same_width(self, values: list[Val], exprs: Iterable[Expr]) -> list[Val]:
         """A scalar index beside a vector takes its type."""
@@ -115,9 +127,9 @@ class Values:
         b, varies = self.b, self.vector_axis in x.axes
         element = self.vector_index if varies else "i64"
         if x.op in ("axis", "affine") and (stride := lane_stride(x, self.vector_axis)) is not None:
-            first = self.first_lane(x)
+            first = b.resize(self.first_lane(x), element)
             steps = integers((lane * stride for lane in range(self.lanes)), element)
-            return b.binary("add", b.resize(b.opaque(first), element), steps) if varies else first
+            return b.binary("add", first, steps) if varies else first
         if x.op == "affine":
             return self.sum(x, lambda term: b.resize(self[term], element), element)
         operand = b.resize(self[x.args[0]], element)
@@ -143,8 +155,9 @@ class Values:
         """The mask of the lanes in use, unless all are."""
         if self.count is None:
             return []
-        count = self.b.opaque(constant(self.count)) if isinstance(self.count, int) else self.count
-        return [self.b.binary("icmp ult", integers(range(self.lanes)), self.b.resize(count, "i32"))]
+        if isinstance(self.count, int):
+            return [integers((int(lane < self.count) for lane in range(self.lanes)), "i1")]
+        return [self.b.binary("icmp ult", integers(range(self.lanes)), self.b.resize(self.count, "i32"))]
 
     def conditions(self, exprs: Iterable[Expr]) -> list[Val]:
         return [self[each] for each in dict.fromkeys(exprs) if each is not TRUE]

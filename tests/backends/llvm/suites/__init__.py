@@ -1,1 +1,0 @@
-"""Other suites once more, with machine code in place of the interpreter."""

@@ -1,5 +1,0 @@
-import pytest
-
-from tests.lower.test_elementwise import *  # noqa: F403
-
-pytestmark = pytest.mark.sweep

@@ -1,1 +1,0 @@
-from tests.promise.test_pitfalls import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tests.lower.test_statistics import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tests.lower.test_structured import *  # noqa: F403

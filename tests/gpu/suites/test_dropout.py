@@ -1,1 +1,0 @@
-from tests.promise.test_dropout import *  # noqa: F403

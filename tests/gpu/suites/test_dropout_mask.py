@@ -1,1 +1,0 @@
-from tests.lower.test_dropout import *  # noqa: F403
