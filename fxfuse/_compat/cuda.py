@@ -27,7 +27,7 @@ is_capturing = _binding("_cuda_isCurrentStreamCapturing")
 
 # It allocates on the current device, and takes tuples, not torch.Size.
 empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-_one_at_a_time = threading.Lock()  # torch's rule for captures in a process
+one_capture_at_a_time = threading.Lock()  # torch's rule for captures in a process
 copy_all = torch._foreach_copy_  # one launch, if the tensors are dense and of one dtype
 
 
@@ -41,10 +41,14 @@ def unobserved() -> Iterator[None]:
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor on the same memory that does not keep it allocated."""
     owner = tensor.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
     with torch.inference_mode(False):
-        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        alias = tensor_at(owner.data_ptr(), owner.nbytes(), tensor.dtype, tensor.device)
+        return alias.set_(alias.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def tensor_at(address: int, nbytes: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    storage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage)
 
 
 @contextlib.contextmanager
@@ -53,7 +57,7 @@ def capture(pool: Any, side: torch.cuda.Stream) -> Iterator[torch.cuda.CUDAGraph
     current = torch.cuda.current_stream(side.device)
     side.wait_stream(current)  # beginning a capture writes the generator's state on the device
     try:
-        with _one_at_a_time, torch.cuda.stream(side), _own_workspace():
+        with one_capture_at_a_time, torch.cuda.stream(side), _own_workspace():
             graph = _begin(pool)
             try:
                 yield graph

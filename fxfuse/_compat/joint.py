@@ -10,6 +10,7 @@ from torch import fx
 from torch._functorch import config, partitioners
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput, SubclassGetAttrAOTOutput
 from torch._ops import HigherOrderOperator
+from torch._prims.rng_prims import run_with_rng_state
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from fxfuse._compat.aten import is_random
@@ -52,8 +53,17 @@ class Joint:
             partition = partitioners.min_cut_rematerialization_partition
             forward, backward = partition(self.module, self.example, **self.settings)
         backward.graph.eliminate_dead_code(_acts_in_backward)
+        _describe_replayed_draws(backward.graph)
         backward.recompile()
         return forward, backward
+
+
+def _describe_replayed_draws(backward: fx.Graph) -> None:
+    """A checkpoint's second draw has no traced value, so no kernel could read it."""
+    for node in backward.find_nodes(op="call_function", target=run_with_rng_state):
+        _, op, *args = node.args
+        if op is torch.ops.aten.bernoulli.p:
+            node.meta["val"] = op(*fx.map_arg(args, lambda each: each.meta["val"]))
 
 
 def _acts_in_backward(node: fx.Node) -> bool:
@@ -126,3 +136,7 @@ def meta_for_saved_copy(node: fx.Node) -> dict[str, Any]:
 
 def must_save(node: fx.Node) -> bool:
     return node.meta.get("recompute") == torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+
+
+def never_recompute(node: fx.Node) -> None:
+    node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE

@@ -71,6 +71,10 @@ class Backend:
         """Into how many parts a reduction should be split, if that costs `launches` more launches."""
         raise NotImplementedError
 
+    def dropout_threads(self, dtype: torch.dtype, width: int) -> int:
+        """How many threads eager's CUDA dropout has, if a kernel can draw just what they do. Else 0."""
+        return 0
+
     # From kernels to code
 
     def packer(self, specialization: Specialization) -> Packer:

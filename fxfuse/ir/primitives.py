@@ -45,6 +45,7 @@ PRIMITIVES: dict[str, Primitive] = {
     # Good to about 20 bits of a float32, which is plenty for a 16-bit result.
     "rough_div": Primitive(2, (torch.float32,), basic=False),
     "rough_exp": Primitive(1, (torch.float32,), basic=False),
+    "philox": Primitive(6, (torch.int64,)),  # dropout's random bits: see philox.py
     # The rest mean what they do in C's math library, or else in torch.special.
     **_each("floor ceil trunc rint", Primitive(1)),
     "copysign": Primitive(2),

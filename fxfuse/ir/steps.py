@@ -216,6 +216,7 @@ class Call:
     fence: bool = False  # everything later waits for it
     trusted: bool = True  # an ATen op: its results have the traced sizes, and it keeps no argument
     custom: bool = False  # it may touch any memory that the caller or such a call has seen
+    ours: bool = False  # a function of fxfuse's, whose results need no check
     exact_layout: bool = False  # it stands for a part of another op, whose layout it must give
 
     @cached_property

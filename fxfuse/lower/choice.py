@@ -12,7 +12,7 @@ from fxfuse._compat import aten as schemas
 from fxfuse.ir.backend import WORTH_A_KERNEL, Backend
 from fxfuse.ir.dtypes import DTYPES, FLOAT8, STORABLE
 from fxfuse.ir.symbolic import is_zero, stride_hints
-from fxfuse.lower import barrier, gathers, interpolation, pieces, positions, reductions, windows  # noqa: F401  for LOWERINGS
+from fxfuse.lower import barrier, dropout, gathers, interpolation, pieces, positions, reductions, windows  # noqa: F401  for LOWERINGS
 from fxfuse.lower.elementwise import ELEMENTWISE
 from fxfuse.lower.nodes import (
     base_of,
@@ -106,8 +106,8 @@ def _takes_float8(node: fx.Node) -> bool:
 
 def weight(node: fx.Node) -> float:
     """How many primitive ops a node counts as."""
-    marked = node.meta.get("custom", {}).get(WORTH_A_KERNEL) and not schemas.only_allocates(node.target)
-    if marked or node.meta.get(GENERATED):
+    marked = node.meta.get("custom", {}).get(WORTH_A_KERNEL)
+    if (marked or node.meta.get(GENERATED)) and not schemas.only_allocates(node.target):
         return ALWAYS
     if node.target in ELEMENTWISE and _changes_layout(node):
         return ALWAYS  # a tiled transpose beats eager's, which reads or writes uncoalesced

@@ -12,7 +12,7 @@ from fxfuse.ir.buffers import Buffer, View
 from fxfuse.ir.expr import Expr, bitcast, const, host
 from fxfuse.ir.index import axis, number
 from fxfuse.ir.sizes import Poly, Size
-from fxfuse.ir.steps import Kernel, Origin, Python, Store
+from fxfuse.ir.steps import Kernel, Origin, Python, Step, Store
 from fxfuse.lower.elementwise import Element
 from fxfuse.lower.elementwise.table import checked, need
 from fxfuse.lower.float8 import as_bytes
@@ -28,7 +28,7 @@ class Builder:
     results: list[View]
     backend: Backend
     origin: Origin
-    kernels: list[Kernel] = field(default_factory=list)
+    kernels: list[Step] = field(default_factory=list)
     base: View | None = None  # the operand that the result is an updated copy of
 
     @property

@@ -175,7 +175,7 @@ class _HostWriter(PythonPrinter):
         self.lines += [f"{name} = {source}" for name, source in call.symbol_bindings]
         for value in values_in(call.result):
             checked = op is call.target and (value in self.relied_on or call.exact_layout)
-            if checked and isinstance(value, Buffer):
+            if checked and isinstance(value, Buffer) and not call.ours:
                 # Of what an unknown op gives, even the sizes may not be as traced. A scatter keeps its
                 # operand's offset, which may be another on each call.
                 condition = self.differs(value)

@@ -19,6 +19,7 @@ from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import span
 from fxfuse.ir.steps import Call, leaves, reachable
 from fxfuse.lower.choice import GENERATED
+from fxfuse.lower.dropout import PHILOX_KEY, key_from
 from fxfuse.lower.nodes import is_view, tensors_of
 from fxfuse.lower.table import LOWERINGS
 from fxfuse.numerics.accuracy import Fault, value_fault
@@ -44,7 +45,8 @@ class KernelVerifier:
         if isinstance(command, Call):
             results = map(_copy, written)
             nested = command.result and fx.node.map_aggregate(command.result, lambda _: next(results))
-            self.known[self.nodes[command.origin.position]] = nested
+            node = self.nodes[command.origin.position]
+            self.known[node] = key_from(*nested) if node.target is PHILOX_KEY else nested
             return
         checked = []
         for buffer, got in zip(command.writes, written):

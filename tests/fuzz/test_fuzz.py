@@ -1,6 +1,8 @@
 """Differential fuzzing: random programs, options and GPUs against eager."""
 
+import contextlib
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,12 +13,13 @@ from fxfuse.backends.triton.build import build
 from fxfuse.backends.triton.gpu import INTERPRETER
 from tests.fuzz.programs import EAGERS_ERRORS, generate
 from tests.support.agree import assert_same, watching
+from tests.support.cpus import HOST, RUNNABLE, allocating_with_fences, compiling_for, fence
 from tests.support.gpus import SMALL, planning_for
 
 BUILT = 16  # one program in this many is compiled all the way, which takes longer than the rest of the check
 LEAST_FUSED = 0.6  # of the programs that may have kernels; the rest are views, lone ops or eager calls
 OPTIONS = {
-    "interpret": [True] * 7 + [False],
+    "interpret": [True],
     "fusion_threshold": [1, 1, 2, 4],
     "memory": ["reuse", "reuse", "naive", "arena"],
     "on_error": ["raise"],
@@ -25,9 +28,11 @@ OPTIONS = {
 }
 
 
-def observe(fn, program, shape, device, refill=False):
+def observe(fn, program, shape, device, refill=False, at_end=None):
     """With `refill`, the arguments' memory is overwritten before the backward, unknown to autograd."""
     args = program.inputs(shape, device)
+    if at_end is not None and "dlpack" not in str(program):  # whose storages overlap without being one
+        fence(args, at_end)
     torch.manual_seed(0)
     outputs = fn(*args)
     seen = {"output": outputs, "argument": args, "next draw": [torch.rand(1, device=device)], "gradient": []}
@@ -43,7 +48,7 @@ def observe(fn, program, shape, device, refill=False):
     return seen
 
 
-def compare(program, device, **keywords):
+def compare(program, device, at_end=None, **keywords):
     torch.compiler.reset()
     eager = program.function()
     compiled = torch.compile(program.function(), fullgraph=True, dynamic=len(program.shapes) > 1, **keywords)
@@ -57,7 +62,7 @@ def compare(program, device, **keywords):
             with pytest.raises(EAGERS_ERRORS):
                 observe(compiled, program, shape, device)
             continue
-        assert_same(observe(compiled, program, shape, device), want, **tolerance)
+        assert_same(observe(compiled, program, shape, device, at_end=at_end), want, **tolerance)
         if want["gradient"] and keywords.get("options", {}).get("numerics") != "fast":
             refilled = observe(eager, program, shape, device, refill=True)
             if all(map(torch.equal, refilled["gradient"], want["gradient"])):  # it reads no argument
@@ -88,11 +93,23 @@ def draw_settings(program, random):
     return options, random.choice([SMALL, INTERPRETER]), random.randrange(BUILT) == BUILT - 1
 
 
-def check(program, options, gpu, fully, device="cpu"):
+def draw_cpu(random):
+    """The CPU to generate code for, and at which end of each buffer a page is out of bounds, if any."""
+    instructions = random.choice([*RUNNABLE, HOST.instructions])
+    return replace(HOST, instructions=instructions), random.choice([None, None, True, False])
+
+
+def check_natively(program, options, gpu, _, cpu, at_end):
+    fences = contextlib.nullcontext() if at_end is None else allocating_with_fences(at_end)
+    with compiling_for(cpu), fences:
+        return check(program, options, gpu, None, at_end=at_end)
+
+
+def check(program, options, gpu, fully, device="cpu", at_end=None):
     """What was built, or None if Dynamo or AOTAutograd can't take the program, so that it says nothing."""
     try:
         with planning_for(gpu), watching() as built:
-            compare(program, device, backend="fxfuse", options=options)
+            compare(program, device, at_end, backend="fxfuse", options=options)
     except (AssertionError, pytest.fail.Exception) as error:  # a wrong result is ours, whoever shares it
         error.add_note(f"# {options} on {gpu.name}\n{program}")
         raise
@@ -105,12 +122,12 @@ def check(program, options, gpu, fully, device="cpu"):
             pass
         error.add_note(f"# {options} on {gpu.name}\n{program}")
         raise
-    if device == "cpu":
+    if device == "cpu" and fully is not None:
         assert_builds(built, fully)
     return built
 
 
-def fuzz(examples, first_seed, device, independent=False):
+def fuzz(examples, first_seed, device, independent=False, native=False):
     """Runs until this many different programs have passed.
 
     Hypothesis can shrink the programs that it steers, but most are variations of one another.
@@ -119,12 +136,12 @@ def fuzz(examples, first_seed, device, independent=False):
 
     def attempt(random):
         program = generate(random)
-        chosen = draw_settings(program, random)
+        chosen = draw_settings(program, random) + (draw_cpu(random) if native else ())
         if program.lines and (case := f"{chosen}{program}") not in tried:
             note(case)
-            if built := check(program, *chosen, device):
+            if built := check_natively(program, *chosen) if native else check(program, *chosen, device):
                 passed.add(str(program))
-                if chosen[0]["fuse"] and chosen[0]["interpret"] and not program.refused:
+                if chosen[0]["fuse"] and not program.refused:
                     fused.append(bool(built.kernels))
             tried.add(case)
 
@@ -148,3 +165,13 @@ def test_random_programs_agree_with_eager(device):
 @pytest.mark.parametrize("batch", range(int(os.environ.get("FUZZ_PROGRAMS", 10_000)) // 250))
 def test_many_random_programs_agree_with_eager(batch, device):
     fuzz(250, 1 + batch, device, independent=True)
+
+
+def test_random_programs_agree_as_machine_code():
+    fuzz(60, 0, "cpu", independent=True, native=True)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("batch", range(int(os.environ.get("FUZZ_PROGRAMS", 10_000)) // 250))
+def test_many_random_programs_agree_as_machine_code(batch):
+    fuzz(250, 1 + batch, "cpu", independent=True, native=True)

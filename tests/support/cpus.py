@@ -56,9 +56,12 @@ def fence(tensors, at_end):
     return tensors
 
 
-def allocating_with_fences(at_end):
-    def empty(sizes, strides, dtype):
-        storage = fenced_storage(span(sizes, strides) * dtype.itemsize, at_end)
-        return torch.empty(0, dtype=dtype).set_(storage, 0, sizes, strides)
+def _fenced_empty(sizes, strides, dtype):
+    storage = fenced_storage(span(sizes, strides) * dtype.itemsize, _fenced_empty.at_end)
+    return torch.empty(0, dtype=dtype).set_(storage, 0, sizes, strides)
 
-    return mock.patch.object(launch, "empty_strided", empty)
+
+def allocating_with_fences(at_end):
+    """For what is compiled inside. Its later calls take the latest `at_end`."""
+    _fenced_empty.at_end = at_end
+    return mock.patch.object(launch, "empty_strided", _fenced_empty)

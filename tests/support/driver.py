@@ -131,7 +131,7 @@ _FUNCTIONS = {
 }
 
 
-def _headers():
+def headers():
     """CUDA's headers come with torch's wheels, and the ones that they include come with Triton's."""
     found = [importlib.util.find_spec(name) for name in ("nvidia", "triton")]
     roots = [Path(root) for spec in found if spec for root in spec.submodule_search_locations]
@@ -140,7 +140,7 @@ def _headers():
 
 
 def available():
-    return len(_headers()) > 1 and shutil.which("cc") is not None
+    return len(headers()) > 1 and shutil.which("cc") is not None
 
 
 @functools.cache
@@ -159,7 +159,7 @@ def install():
         "-shared",
         "-fPIC",
         "-Wl,-soname,libcuda.so.1,-Bsymbolic",
-        *(f"-I{p}" for p in _headers()),
+        *(f"-I{p}" for p in headers()),
     ]
     subprocess.run(["cc", *flags, "-xc", "-", "-o", path], input=text, text=True, check=True)
     os.environ["TRITON_LIBCUDA_PATH"] = folder.name

@@ -31,7 +31,7 @@ from triton.compiler import CompiledKernel  # noqa: E402
 from fxfuse.backends.triton.build import Binary  # noqa: E402
 from fxfuse.backends.triton.interpreter.memory import raw  # noqa: E402
 from fxfuse.backends.triton.source import KernelSource  # noqa: E402
-from tests.support import cuda_eager, ptx  # noqa: E402
+from tests.support import cuda_eager, curand, ptx  # noqa: E402
 from tests.support.cuda_libraries import TWINS, named  # noqa: E402
 
 FORMATS = {"i1": "?", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "fp64": "d"}
@@ -214,6 +214,10 @@ def run_on_host(op, *args, **kwargs):
     def call(stand_ins, template=tree_map_only(torch.Tensor, lambda x: torch.empty(0), (args, kwargs))):  # noqa: B008
         remaining = iter(stand_ins)
         args, kwargs = tree_map_only(torch.Tensor, lambda _: next(remaining), template)
+        if op is torch.ops.aten.native_dropout.default and stand_ins is aliases and not deferred:
+            x, p, train = args
+            if train is not False and p < 1 and x.numel() and x.is_floating_point():
+                return curand.native_dropout(x, p, generator)
         with random_stream(generator) if is_random and not capturing(stream) else contextlib.nullcontext():
             if stand_ins is not aliases:  # only the results' layouts are wanted
                 return op(*args, **kwargs)

@@ -7,6 +7,7 @@ program of its own because importing the database changes torch's global setting
 """
 
 import argparse
+import contextlib
 import copy
 import faulthandler
 import json
@@ -30,6 +31,7 @@ from torch.utils import _pytree as pytree
 import fxfuse
 from fxfuse.backends.triton import interpreter
 from tests.support.agree import STRICT, watching
+from tests.support.cpus import compiling_for
 
 UFUNCS = (UnaryUfuncInfo, BinaryUfuncInfo)
 SPECIAL = re.compile(r"special\.|i0$|.*gamma")
@@ -211,7 +213,7 @@ def undefined_in_eager(op, call):
     return op.name.endswith("flash_attention_for_cpu") and any(t.stride(-1) != 1 for t in tensors_in(call))
 
 
-def check(op, dtype, count, seed):
+def check(op, dtype, count, seed, native):
     torch.manual_seed(seed)
     calls = choose_samples(op, dtype, count, random.Random(f"{seed} {op.full_name} {dtype}"))
     calls = [call for call in calls if not undefined_in_eager(op, call) and runs_in_eager(op, call)]
@@ -235,10 +237,10 @@ def check(op, dtype, count, seed):
                     )
             if not (record["failed"] or record["excluded"] or failure(op, calls, backend="aot_eager")):
                 record["failed"].append(f"only when compiled together: {together}")
-    record["launches"] = len(launches)
+    record["launches"] = len(built.kernels if native else launches)
     if not built.plans:
         record["plan"] = "no graph"  # Dynamo gave the backend nothing, so nothing was tested
-    elif not (record["failed"] or record["excluded"]):
+    elif not (record["failed"] or record["excluded"] or native):
         largest = max(calls[:count], key=lambda call: min((t.numel() for t in tensors_in(call)), default=0))
         try:
             record["plan"] = plan(op, [largest])
@@ -287,6 +289,7 @@ def main():
     parser.add_argument("--match", default="", help="only entries whose names match")
     parser.add_argument("--ufuncs", action="store_true", help="only unary and binary entries")
     parser.add_argument("--in-place", action="store_true", help="the entries' in-place forms")
+    parser.add_argument("--native", action="store_true", help="as machine code, and not in the interpreter")
     parser.add_argument("--slice", type=int, help="only this many, chosen by the seed")
     parser.add_argument("--samples", type=int, default=3, help="of each kind, for each entry")
     parser.add_argument("--seed", type=int, default=0)
@@ -316,7 +319,8 @@ def main():
     for key, op in sorted(pending, key=lambda job: job[0] in records):  # new ones before old failures
         if time.monotonic() > deadline:
             break
-        found = check(op, getattr(torch, key[1]), options.samples, options.seed)
+        with compiling_for() if options.native else contextlib.nullcontext():
+            found = check(op, getattr(torch, key[1]), options.samples, options.seed, options.native)
         records[key] = {"op": key[0], "dtype": key[1], "family": family(op), **found}
         with options.journal.open("a") as journal:
             print(json.dumps(records[key]), file=journal)

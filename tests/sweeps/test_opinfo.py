@@ -38,3 +38,9 @@ def test_every_entry_agrees_with_eager(dtype, request):
     journal.unlink()
     plans = [record.get("plan") for record in records.values() if record["family"] == "unary, binary"]
     assert plans.count("fused") >= 0.9 * (len(plans) - plans.count("no launch")) or dtype != "float32"
+
+
+@pytest.mark.sweep
+def test_every_entry_agrees_as_machine_code(tmp_path):
+    records = sweep(tmp_path / "journal.jsonl", "--native")
+    assert sum(bool(record.get("launches")) for record in records) > len(records) / 3

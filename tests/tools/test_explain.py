@@ -51,12 +51,13 @@ def test_registers_and_spills_compile_on_demand():
 def test_attention_and_dropout_appear_as_on_cuda(device, dtype, dropout):
     q = torch.ones(2, 4, 16, 32, device=device, dtype=dtype, requires_grad=True)
     fn = lambda q: F.dropout(F.scaled_dot_product_attention(q, q * 2 + 1, q, dropout_p=dropout), dropout)
-    ops = [call.op for call in fxfuse.explain(fn, (q,), backward=True).eager_calls]
+    report = fxfuse.explain(fn, (q,), backward=True)
+    ops = [call.op for call in report.eager_calls]
     attention = "flash" if dtype == torch.bfloat16 else "efficient"
     assert [op for op in ops if "attention" in op] == [
         f"aten._scaled_dot_product_{attention}_attention{suffix}.default" for suffix in ("", "_backward")
     ]
-    assert len(ops) == 2 + bool(dropout) and ("aten.native_dropout.default" in ops) == bool(dropout)
+    assert len(ops) == 2 and any("philox(" in each.source for each in report.kernels) == bool(dropout)
 
 
 def test_a_convolution_keeps_channels_last_as_on_cuda():

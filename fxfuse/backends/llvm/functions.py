@@ -11,11 +11,13 @@ float32 function on every input. Two more ops appear here, which only this back 
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from fxfuse.ir.dtypes import WIDE_FLOATS
 from fxfuse.ir.expr import Expr, Operand, apply, bitcast, const, where
+from fxfuse.ir.philox import philox
 
 INLINE: dict[tuple[str, torch.dtype], Callable[..., Expr]] = {}
 
@@ -189,6 +191,9 @@ _inline("rsqrt", dtypes=WIDE_FLOATS)(lambda x: 1 / apply("sqrt", x))
 _inline("rough_div")(lambda a, b: a / b)
 for _name in ("sinh", "cosh", "asinh", "acosh"):  # Sleef's float32 forms overflow before eager's do
     _inline(_name)(lambda x, name=_name: apply(name, x.to(torch.float64)).to(x.dtype))
+
+
+_inline("philox", dtypes=[torch.int64])(lambda *operands: philox(*operands, partial(apply, "quotient")))
 
 
 # No library has the last two. They are computed in float64.

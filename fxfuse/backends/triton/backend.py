@@ -4,10 +4,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from fxfuse.backends.triton import platforms
 from fxfuse.backends.triton.autotune import Autotuner
 from fxfuse.backends.triton.codegen.kernel import TritonKernel, write_kernel
 from fxfuse.backends.triton.cudagraphs import replay
+from fxfuse.backends.triton.dropout_check import checked_threads
 from fxfuse.backends.triton.gpu import H100, Gpu
 from fxfuse.backends.triton.interpreter import user_kernels
 from fxfuse.backends.triton.tiling import splitting
@@ -33,6 +36,9 @@ class TritonBackend(Backend):
     def count_parts(self, kernel: Kernel, launches: int) -> int:
         return splitting.count_parts(kernel, launches, self.gpu)
 
+    def dropout_threads(self, dtype: torch.dtype, width: int) -> int:
+        return self.gpu.processors * 2048  # an H100's. A plan's figures don't depend on it
+
     def packer(self, specialization: Specialization) -> TritonPacker:
         return TritonPacker(self.gpu, specialization)
 
@@ -47,11 +53,17 @@ class TritonBackend(Backend):
 
 
 class InterpreterBackend(TritonBackend):
+    def dropout_threads(self, dtype: torch.dtype, width: int) -> int:
+        return 0  # its tensors are the CPU's, whose generator is of another kind
+
     def load(self, kernels: Mapping[int, Any]) -> Platform:
         return platforms.in_interpreter({at: kernel.source for at, kernel in kernels.items()})
 
 
 class CudaBackend(TritonBackend):
+    def dropout_threads(self, dtype: torch.dtype, width: int) -> int:
+        return checked_threads(self.device, dtype, width)
+
     def load(self, kernels: Mapping[int, Any]) -> Platform:
         sources = {at: kernel.source for at, kernel in kernels.items()}
         return platforms.on_cuda(sources, self.device, self.gpu.capability) if sources else Platform()

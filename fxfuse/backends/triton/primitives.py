@@ -73,6 +73,7 @@ TRITON_PRIMITIVES: dict[str, TritonPrimitive] = {
     "fmin": TritonPrimitive("tl.minimum({0}, {1})"),
     "rough_div": TritonPrimitive("{0} / {1}", cost=8),
     "rough_exp": TritonPrimitive("tl.exp({0})", cost=5),
+    "philox": TritonPrimitive("philox({0}, {1}, {2}, {3}, {4}, {5})", cost=6),  # a group of four shares it
     "exp": TritonPrimitive("libdevice.exp({0})", cost=10, fast="tl.exp({0})"),
     "log": TritonPrimitive("libdevice.log({0})", cost=20, fast="libdevice.fast_logf({0})"),
     "log2": TritonPrimitive("libdevice.log2({0})", cost=25, fast="libdevice.fast_log2f({0})"),

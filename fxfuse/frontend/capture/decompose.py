@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from fxfuse._compat import aot
 from fxfuse._compat.aten import is_random
+from fxfuse.frontend.capture.draws import draw_decomposition, keep_keys, skip_allocations_before_draws
 from fxfuse.frontend.capture.foreach import unroll_foreach
 from fxfuse.frontend.capture.parts import copy_template, meta_for_parts, replace_results
 from fxfuse.frontend.decompositions.table import RANDOM_DECOMPOSITIONS, decompositions_for
@@ -24,6 +25,7 @@ aten = torch.ops.aten
 
 def decompose(graph: fx.Graph, backend: Backend) -> None:
     unroll_foreach(graph, backend)
+    skip_allocations_before_draws(graph)
     templates: dict[Hashable, fx.Graph | None] = {}
     decompositions, seeds = decompositions_for(backend), _Seeds(graph)
     pending = list(graph.nodes)[::-1]
@@ -31,7 +33,7 @@ def decompose(graph: fx.Graph, backend: Backend) -> None:
         node = pending.pop()
         random = backend.fast and is_random(node.target)
         table = RANDOM_DECOMPOSITIONS if random else decompositions
-        if (decomposition := table.get(node.target)) is None:
+        if (decomposition := table.get(node.target) or draw_decomposition(node, backend)) is None:
             continue
         if tensor_refusal(node, backend, decomposing=True) or rejection(node, backend):
             continue
@@ -44,6 +46,7 @@ def decompose(graph: fx.Graph, backend: Backend) -> None:
             parts = _splice(graph, node, template, operands)
             pending += [part for part in parts[::-1] if part.target is not node.target]
     seeds.draw()
+    keep_keys(graph)
 
 
 def _form(traced: Any) -> Any:

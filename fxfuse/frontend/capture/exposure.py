@@ -21,6 +21,7 @@ from fxfuse.frontend.nodes import value_of
 from fxfuse.ir import symbolic
 from fxfuse.ir.steps import leaves
 from fxfuse.lower.choice import GENERATED
+from fxfuse.lower.dropout import PHILOX_KEY
 from fxfuse.lower.graph import PRIVATE
 from fxfuse.lower.nodes import has_plain_layout, is_view, nodes_in, tensors_of
 from fxfuse.lower.table import LOWERINGS
@@ -193,7 +194,8 @@ def hand_over(forward: fx.Graph, backward: fx.Graph, returned: int, copied: Coll
     memory, outputs = _Blocks(forward), leaves(forward.output_node().args)
     exposed = memory.of(_exposed(forward, returned))
     saved = nodes_in(outputs[returned:])
-    copies = {node: _copy(node) for node in saved if node.name in copied}
+    # A dropout's key that was saved itself would have to be stored before any kernel could use it.
+    copies = {node: _copy(node) for node in saved if node.name in copied or node.target is PHILOX_KEY}
     forward.output_node().args = ((*outputs[:returned], *(copies.get(x, x) for x in outputs[returned:])),)
     private = {node.name for node in saved if node in copies or exposed.isdisjoint(memory.of([node]))}
     for node in backward.find_nodes(op="placeholder"):

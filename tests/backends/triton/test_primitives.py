@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fxfuse.backends.triton.build import build
+from fxfuse.backends.triton.codegen.philox import PHILOX
 from fxfuse.backends.triton.primitives import TRITON_PRIMITIVES
 from fxfuse.backends.triton.source import KernelSource, Param
 from fxfuse.ir.dtypes import DTYPES
@@ -19,11 +20,12 @@ TYPES = {
     torch.int64: "i64", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32",
     torch.float64: "fp64",
 }  # fmt: skip
-HEADER = """\
+HEADER = f"""\
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+{PHILOX}
 @triton.jit
 def primitives(source, out):
     i = tl.arange(0, 32)
@@ -32,7 +34,7 @@ def primitives(source, out):
 """
 
 
-def built(names, dtype, fast=False, operands=(("x", "y", "z"),)):
+def built(names, dtype, fast=False, operands=(("x", "y", "z") * 2,)):
     lines = []
     for name in names:
         template = TRITON_PRIMITIVES[name].template(dtype, fast)
@@ -55,7 +57,7 @@ def test_every_primitive_has_a_text_that_uses_all_its_operands():
     for name, primitive in PRIMITIVES.items():
         for dtype, fast in itertools.product(primitive.takes, (False, True)):
             used = set(re.findall(r"\{(\d)\}", TRITON_PRIMITIVES[name].template(dtype, fast)))
-            assert used == set("012"[: primitive.arity]), name
+            assert used == set("012345"[: primitive.arity]), name
 
 
 @pytest.mark.parametrize("dtype", sorted(DTYPES, key=str), ids=str)

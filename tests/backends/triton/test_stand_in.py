@@ -21,6 +21,7 @@ SLICES = {
     ],
     "compiled code": [
         "tests/gpu/test_compiled_code.py",
+        "tests/gpu/test_dropout_stream.py",
         "tests/gpu/suites/test_fuzz.py",
         "tests/gpu/suites/test_models.py::test_small_models[gpt2_train]",
         "tests/gpu/test_full_size.py::test_a_workload_is_right_in_its_full_size_schedule[layernorm_train]",

@@ -147,6 +147,15 @@ class Builder:
     def lane(self, x: Val, position: int) -> Val:
         return self.emit(f"extractelement {x}, i32 {position}", x.element)
 
+    def opaque(self, x: Val) -> Val:
+        """The same i64, of which LLVM knows nothing.
+
+        A mask must never be a constant: LLVM 22 turns some such loads into plain ones, which can fault.
+        """
+        if (line := '%zero = call i64 asm "", "=r,0"(i64 0)') not in self.entry:
+            self.entry.append(line)
+        return self.binary("add", x, Val("%zero", "i64"))
+
     def bits(self, mask: Val) -> Val:
         """As one integer, with the first lane lowest."""
         return self.emit(f"bitcast {mask} to i{mask.lanes}", f"i{mask.lanes}")

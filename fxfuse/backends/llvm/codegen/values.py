@@ -127,9 +127,9 @@ class Values:
         b, varies = self.b, self.vector_axis in x.axes
         element = self.vector_index if varies else "i64"
         if x.op in ("axis", "affine") and (stride := lane_stride(x, self.vector_axis)) is not None:
-            first = b.resize(self.first_lane(x), element)
+            first = self.first_lane(x)
             steps = integers((lane * stride for lane in range(self.lanes)), element)
-            return b.binary("add", first, steps) if varies else first
+            return b.binary("add", b.resize(b.opaque(first), element), steps) if varies else first
         if x.op == "affine":
             return self.sum(x, lambda term: b.resize(self[term], element), element)
         operand = b.resize(self[x.args[0]], element)
@@ -155,9 +155,8 @@ class Values:
         """The mask of the lanes in use, unless all are."""
         if self.count is None:
             return []
-        if isinstance(self.count, int):
-            return [integers((int(lane < self.count) for lane in range(self.lanes)), "i1")]
-        return [self.b.binary("icmp ult", integers(range(self.lanes)), self.b.resize(self.count, "i32"))]
+        count = self.b.opaque(constant(self.count)) if isinstance(self.count, int) else self.count
+        return [self.b.binary("icmp ult", integers(range(self.lanes)), self.b.resize(count, "i32"))]
 
     def conditions(self, exprs: Iterable[Expr]) -> list[Val]:
         return [self[each] for each in dict.fromkeys(exprs) if each is not TRUE]

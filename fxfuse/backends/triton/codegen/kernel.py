@@ -12,6 +12,7 @@ import torch
 from fxfuse.backends.naming import QUOTED_LINES, describe
 from fxfuse.backends.triton.codegen.body import Body, write_body
 from fxfuse.backends.triton.codegen.indexing import Argument
+from fxfuse.backends.triton.codegen.philox import PHILOX
 from fxfuse.backends.triton.codegen.reductions import HELPERS
 from fxfuse.backends.triton.codegen.values import TYPES, type_text
 from fxfuse.backends.triton.source import KernelSource, Param
@@ -180,6 +181,8 @@ class _Module:
             imports += "from triton.language.extra import libdevice\n"
         if "opaque(" in code:
             helpers.append(_OPAQUE)
+        if "philox(" in code:
+            helpers.append(PHILOX)
         if self.table:
             helpers.append(_FIND_ENTRY)
         return "\n\n".join([imports, *helpers, *functions, f"@triton.jit\ndef {name}{main}"])

@@ -1,0 +1,1 @@
+"""Other suites once more, with machine code in place of the interpreter."""

@@ -1,0 +1,29 @@
+from pathlib import Path
+
+import pytest
+
+from tests.lower import test_statistics
+from tests.support.cpus import compiling_for
+
+HERE = Path(__file__).parent
+# These assert that kernels share a launch, or what Triton's source says.
+ABOUT_A_GPUS_PLAN = {
+    "test_a_cache_is_updated_in_place",
+    "test_a_variance_by_hand_measures_from_its_own_mean_in_one_pass",
+    "test_an_optimizer_step_is_a_few_launches",
+}
+
+
+@pytest.fixture
+def device(monkeypatch):
+    def has_reductions(built, schedule):
+        assert any(tile.kernel.reduced for tile in built.tiles) or schedule == "unrolled"
+
+    monkeypatch.setattr(test_statistics, "assert_scheduled", has_reductions)  # the CPU's have their own test
+    with compiling_for():
+        yield "cpu"
+
+
+def pytest_collection_modifyitems(items):
+    wanted = lambda item: "device" in item.fixturenames and item.originalname not in ABOUT_A_GPUS_PLAN
+    items[:] = [item for item in items if not item.path.is_relative_to(HERE) or wanted(item)]

@@ -1,0 +1,1 @@
+from tests.promise.test_pitfalls import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.lower.test_statistics import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.lower.test_structured import *  # noqa: F403

@@ -1,0 +1,106 @@
+"""Every schedule and kind of access, on every instruction set, with nothing to spare around a buffer."""
+
+import copy
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fxfuse.backends.llvm import jit
+from fxfuse.backends.llvm.cpu import AVX512, NEON
+from tests.support.agree import STRICT, assert_same, fusing, observe, watching
+from tests.support.cpus import HOST, RUNNABLE, allocating_with_fences, compiling_for, fence, small
+
+R = torch.randn
+nhwc = lambda *sizes: R(sizes).to(memory_format=torch.channels_last)
+# The schedule that must turn up, a function, and its arguments.
+CASES = {
+    "flat": ("rows", lambda x: x * 2 + 1, lambda: [R(4099 + 70)]),
+    "thinned": ("rows", lambda x: x[:, ::2] * x[:, 1::2].flip(1) + x[:, :100:3][:, :1], lambda: [R(5, 134)]),
+    "padded": ("rows", lambda x: F.pad(x, (3, 2, 1, 0)) * 2, lambda: [R(7, 75)]),
+    "gathered": (
+        "rows",
+        lambda x, at: x[at] + x[:, at][:1, :1],
+        lambda: [R(9, 37), torch.randint(-9, 9, (41,))],
+    ),
+    "pooled": ("rows", lambda x: F.max_pool2d(x, 3, 2, 1), lambda: [R(2, 3, 9, 71).requires_grad_()]),
+    "softmax": ("rows", lambda x: x.softmax(-1), lambda: [R(9, 203).requires_grad_()]),
+    "long rows": ("rows", lambda x: (x.logsumexp(1), *torch.var_mean(x, 1)), lambda: [R(2, 2051)]),
+    "shared columns": ("columns", lambda x, w: x * w.exp(), lambda: [R(70, 37), R(37)]),
+    "column totals": ("columns", lambda x: (x.softmax(0), x.argmax(0)), lambda: [R(131, 37)]),
+    "rows and columns": (
+        "columns",
+        lambda x, w, b: F.layer_norm(x, w.shape, w, b),
+        lambda: [each.requires_grad_() for each in (R(133, 19), R(19), R(19))],
+    ),
+    "groups": (
+        "columns",
+        lambda x, w: F.group_norm(x, 6, w).relu(),
+        lambda: [nhwc(5, 18, 9, 7).requires_grad_(), R(18).requires_grad_()],
+    ),
+    "transposed": (
+        "transposed",
+        lambda x, y: (x + y.t(), (y.t() * 2).t().contiguous()),
+        lambda: [R(70, 83), R(83, 70)],
+    ),
+}
+
+
+def run(name, cpu, dtype=torch.float32, dynamic=False):
+    schedule, fn, make = CASES[name]
+    args = [
+        x.detach().to(dtype).requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in make()
+    ]
+    want = observe(fn, copy.deepcopy(args))
+    with watching() as built, compiling_for(cpu):
+        compiled = torch.compile(fn, backend="fxfuse", options=STRICT, dynamic=dynamic)
+        for at_end in (True, False):
+            with allocating_with_fences(at_end):
+                got = observe(compiled, fence(copy.deepcopy(args), at_end))
+            assert_same(got, want, scaled=1e-5 if dtype == torch.float32 else 2e-2)
+    assert not built.eager_calls and (dynamic or schedule in {tile.schedule for tile in built.tiles})
+    return built
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("instructions", RUNNABLE, ids=lambda each: each.name)
+def test_a_schedule_agrees_with_eager(name, instructions):
+    run(name, small(replace(HOST, instructions=instructions)))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_schedule_agrees_in_16_bits_with_dynamic_sizes(name):
+    """On AVX2, which has no masks for them."""
+    run(name, replace(HOST, instructions=RUNNABLE[min(1, len(RUNNABLE) - 1)]), torch.bfloat16, dynamic=True)
+
+
+@pytest.mark.parametrize("name", ["padded", "softmax", "gathered", "transposed"])
+@pytest.mark.parametrize(
+    ("instructions", "register"), [(AVX512, "zmm"), (NEON, ".4s")], ids=["AVX-512", "AArch64"]
+)
+def test_kernels_build_for_other_cpus(name, instructions, register, monkeypatch):
+    monkeypatch.setattr(jit, "load", lambda module, _: lambda arguments: 0)
+    _, fn, make = CASES[name]
+    with watching() as built, compiling_for(replace(HOST, instructions=instructions)), torch.no_grad():
+        torch.compile(fn, backend="fxfuse", options=STRICT)(*make())
+    assert register in "".join(jit.assembly(kernel.module, instructions) for kernel in built.kernels)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_long_sum_is_as_accurate_as_eagers(dim, dtype):
+    x = torch.full((100_003, 5), 0.1, dtype=dtype).movedim(0, dim).contiguous()
+    exact = math.fsum([x[0, 0].item()] * 100_003)
+    with fusing():
+        found = torch.compile(lambda x: x.sum(dim), backend="fxfuse")(x)
+    error = lambda totals: (totals.double() - exact).abs().max()
+    assert error(found) <= max(error(x.sum(dim)), exact * torch.finfo(dtype).eps)
+
+
+def test_the_last_of_repeated_indices_wins():
+    x, at, values = torch.zeros(3, 7), torch.randint(7, (3, 50_000)), R(3, 50_000)
+    fn = lambda x, at, values: x.scatter(1, at, values * 2)
+    with fusing():
+        assert torch.equal(torch.compile(fn, backend="fxfuse")(x, at, values), fn(x, at, values))

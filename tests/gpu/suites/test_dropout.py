@@ -1,0 +1,1 @@
+from tests.promise.test_dropout import *  # noqa: F403

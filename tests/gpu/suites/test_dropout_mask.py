@@ -1,0 +1,1 @@
+from tests.lower.test_dropout import *  # noqa: F403
