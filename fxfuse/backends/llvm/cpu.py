@@ -30,7 +30,10 @@ EACH_LANE = 1.5  # Judged: for one element of a gather or scatter
 INTEGER_DIVISION = 10  # Judged: for one element, as there is no vector instruction
 SHUFFLED = 4  # Judged: the greatest stride that is loaded whole, and then thinned out
 ROWS_EACH = 32  # Judged: rows that share a value which is computed for each column
+FEWEST_ROWS = 8  # Judged: with fewer, such a value isn't worth storing
+SHORT_ROW = 64  # Judged: elements so few that starting a loop along them, or combining its lanes, shows
 UNHIDDEN = 0.25  # Judged: of the lesser of the times for memory and arithmetic doesn't overlap with the other
+MOST_LANES = 128  # Fact: of the widest vector that strips.py makes. Only AVX-512's have over 64
 FEWEST_CORES = 4  # Judged: so that most small machines plan alike
 
 
@@ -104,9 +107,12 @@ class Cpu(Hardware):
 
     def cycles(self, kernel: Kernel, along: Expr) -> float:
         """Of the whole kernel on one core, with vectors along that axis."""
-        lanes, length = self.instructions.lanes, max(hint(extent(along)), 1)
+        run = vector_run(kernel, along)
+        lanes, length = self.instructions.lanes, volume(run)
         rows = volume(kernel.axes) / length
         vectors = rows * -(-length // lanes)
+        row_axis = next((each for each in memory_order(kernel, kernel.axes)[::-1] if each not in run), ZERO)
+        sharing = min(volume(row_axis.axes), ROWS_EACH)
         transposable = [] if kernel.reduced else fast_axes(kernel)[:2]
 
         def access(address: Expr, is_load: bool) -> float:
@@ -120,21 +126,27 @@ class Cpu(Hardware):
             return (SIMPLE if is_blocked and is_long else EACH_LANE) * min(lanes, length)
 
         def evaluations(x: Expr) -> float:
-            if along not in x.axes and x.op != "reduce":
+            if x.op == "reduce":
+                return vectors
+            if x.axes.isdisjoint(run):
                 return volume(x.axes) if x.reductions else rows * bool(x.axes)
-            is_shared = x.op != "reduce" and x.axes == {along} and rows > ROWS_EACH
-            return vectors / ROWS_EACH if is_shared else vectors
+            return vectors if row_axis in x.axes or sharing < FEWEST_ROWS else vectors / sharing
 
-        work = sum(access(store.address, False) for store in kernel.stores if along in store.axes) * vectors
+        work = (
+            sum(
+                access(store.address, False)
+                for store in kernel.stores
+                if along in store.axes and row_axis.axes <= store.axes
+            )
+            * vectors
+        )
         for x in walk(kernel.roots):
             work += (access(x.args[0], True) if x.op == "load" else self.op_cycles(x)) * evaluations(x)
-        across_lanes = sum(along in x.attr[1] for x in kernel.reductions)
+        across_lanes = sum(run[:1] == (along,) and along in x.attr[1] for x in kernel.reductions)
         return work + across_lanes * lanes * SIMPLE * volume(kernel.axes.difference(*kernel.reduced))
 
     def op_cycles(self, x: Expr) -> float:
-        if x.op in ("const", "host", "axis", "affine", "after", "bitcast") or (
-            x.op == "cast" and x.attr == EXACT
-        ):
+        if x.op in ("const", "host", "axis", "affine", "after", "bitcast") or x.attr == EXACT:
             return 0
         if x.dtype in HALVES and x.op in ("cast", "add", "sub", "mul"):
             return SIMPLE * (5 if x.dtype == torch.bfloat16 else 2)  # a rounding
@@ -147,6 +159,30 @@ class Cpu(Hardware):
         if x.op in PRIMITIVES and not PRIMITIVES[x.op].basic:
             return INLINE_FUNCTION if (x.op, x.dtype) in INLINE else LIBRARY_FUNCTION * width
         return SIMPLE * width
+
+
+def vector_run(kernel: Kernel, along: Expr) -> tuple[Expr, ...]:
+    """The axes that a loop of vectors can cover, the slowest first.
+
+    A short one is a group, such as a group norm's channels or a small image. It joins the axis outside it,
+    if only values that are shared by many rows tell the two apart, as those can be stored for each column.
+    """
+    order = memory_order(kernel, kernel.axes)
+    if (
+        len(order) < 3
+        or order[-1] is not along
+        or not isinstance(extent(along), int)
+        or volume([along]) > SHORT_ROW
+    ):
+        return tuple(along.axes)
+    rows, outer = order[-3:-1]
+    layouts = [strides_of(address) for _, address in kernel.accesses if rows in address.axes]
+    is_dense = all(each.get(outer, 0) == each.get(along, 0) * extent(along) for each in layouts)
+    computed = [term for _, address in kernel.accesses for term in address.args if term.op != "axis"]
+    is_plain = all(term.axes.isdisjoint((outer, along)) for term in computed)
+    is_kept = not any(outer in over for over in kernel.reduced)
+    is_looped = all(rows in over for over in kernel.reduced) and volume([rows]) >= FEWEST_ROWS
+    return (outer, along) if is_dense and is_plain and is_kept and is_looped else (along,)
 
 
 def lane_stride(index: Expr, along: Expr) -> int | None:

@@ -1,11 +1,12 @@
 """Transcendental functions as plain arithmetic, which vectorises and needs no call.
 
 Polynomials are minimax fits, with the highest power first. tests/backends/llvm/test_functions.py tries each
-float32 function on every input. Two more ops appear here, which only this back end prints:
+float32 function on every input. Three more ops appear here, which only this back end prints:
 
 | op       | args              | value                                                            |
 |----------|-------------------|------------------------------------------------------------------|
 | ldexp    | x, n              | x * 2**n, for a whole float n from -160 to 160                   |
+| bounded  | x                 | x within the bounds `attr`, unless `ldexp` takes any n, and NaN   |
 | fallback | is_rare, usual, x | `usual`, but in the rare lanes the library's function `attr` of x |
 """
 
@@ -60,10 +61,14 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
-def _clamped(x: Expr, low: float | None = None, high: float | None = None) -> Expr:
+def clamped(x: Expr, low: float | None = None, high: float | None = None) -> Expr:
     """NaN stays. In this form, each bound is one instruction on x86."""
     x = x if low is None else where(x < low, low, x)
     return x if high is None else where(x > high, high, x)
+
+
+def _bounded(x: Expr, low: float, high: float) -> Expr:
+    return Expr("bounded", (x,), x.dtype, (low, high))
 
 
 def _power_of_two(rounded: Expr) -> Expr:
@@ -91,13 +96,13 @@ def _reduced(x: Expr) -> tuple[Expr, Expr]:
 
 @_inline("exp", "rough_exp")
 def _exp(x: Expr) -> Expr:
-    rounded, r = _reduced(_clamped(x, -104, 89))  # beyond these it is 0 or infinite
+    rounded, r = _reduced(_bounded(x, -104, 89))  # beyond these it is 0 or infinite
     return _scaled(_polynomial(r, (*_EXPM1, 1, 1)), rounded - ROUNDER, x < -104)
 
 
 @_inline("exp2")
 def _exp2(x: Expr) -> Expr:
-    near = _clamped(x, -151, 129)
+    near = _bounded(x, -151, 129)
     n = near + ROUNDER - ROUNDER
     return _scaled(_polynomial(near - n, _EXP2), n, x < -151)
 
@@ -111,13 +116,13 @@ def _moderate_expm1(x: Expr) -> Expr:
 
 @_inline("expm1")
 def _expm1(x: Expr) -> Expr:
-    usual = where(x.eq(0), x, _moderate_expm1(_clamped(x, low=-20)))  # by -20 it is -1
+    usual = where(x.eq(0), x, _moderate_expm1(clamped(x, low=-20)))  # by -20 it is -1
     return Expr("fallback", (x > 88, usual, x), x.dtype, "expm1")
 
 
 @_inline("tanh")
 def _tanh(x: Expr) -> Expr:
-    size = _clamped(apply("abs", x), high=10)  # by 10 it is 1
+    size = clamped(apply("abs", x), high=10)  # by 10 it is 1
     growth = _moderate_expm1(size + size)
     # Near 1 the distance from 1 is computed, as gradients and GELU go on to subtract it.
     is_small = growth < 2
@@ -127,7 +132,7 @@ def _tanh(x: Expr) -> Expr:
 
 @_inline("erf")
 def _erf(x: Expr) -> Expr:
-    negative = -_clamped(apply("abs", x), high=4)  # by 4 it is 1
+    negative = -clamped(apply("abs", x), high=4)  # by 4 it is 1
     log_erfc = _fma(negative, _polynomial(-negative, _LOG_ERFC), negative)
     return apply("copysign", _moderate_expm1(log_erfc), x)
 

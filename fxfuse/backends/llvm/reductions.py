@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from fxfuse.ir.expr import TRUE, Expr, apply, const, reduce, walk
+from fxfuse.ir.expr import TRUE, Expr, apply, const, reduce, walk, where
 from fxfuse.ir.index import ZERO, extent, number, transform, within
 from fxfuse.ir.reductions import centre_of, centred, floored, in_registers, row_length
 from fxfuse.ir.steps import Kernel
@@ -75,11 +75,23 @@ def _has_spare_digits(x: Expr) -> bool:
     return all(each.op in ("sub", "mul") for each in walk([x], is_narrow))
 
 
-def with_reductions_in_two_steps(kernel: Kernel, looped: frozenset[Expr]) -> Kernel:
-    """First along the looped axes, and then along the others."""
+def quick_update(x: Expr) -> Expr:
+    """An accumulator's next value, in fewer instructions."""
+    if x.op in ("maximum", "minimum") and x.dtype.is_floating_point:
+        total, new = x.args  # as in eager's reductions, zeros of either sign tie
+        return where(
+            total.ne(total), total, where(total > new if x.op == "maximum" else total < new, total, new)
+        )
+    if x.op == "add" and x.dtype == torch.float64 and x.args[1].op == "mul" and _has_spare_digits(x.args[1]):
+        return apply("fma", *x.args[1].args, x.args[0])
+    return x
+
+
+def with_reductions_in_two_steps(kernel: Kernel, first: frozenset[Expr]) -> Kernel:
+    """Along these axes, and then along the others."""
 
     def visit(x: Expr) -> Expr:
         kind, over = x.attr
-        return reduce(kind, reduce(kind, x.args[0], looped, x.args[1]), over - looped) if over > looped else x
+        return reduce(kind, reduce(kind, x.args[0], first, x.args[1]), over - first) if over > first else x
 
     return _rewritten(kernel, visit)

@@ -13,8 +13,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fxfuse.backends.llvm.cpu import Cpu, lane_stride
+from fxfuse.backends.llvm.cpu import AVX512, Cpu, lane_stride
 from fxfuse.backends.llvm.reductions import (
+    SHORT_CHAIN,
+    quick_update,
     with_long_sums,
     with_plain_reductions,
     with_reductions_in_two_steps,
@@ -42,10 +44,12 @@ from fxfuse.ir.sizes import (
     symbols_of,
 )
 from fxfuse.ir.specialization import Specialization
-from fxfuse.ir.steps import Kernel, Store
+from fxfuse.ir.steps import Kernel, Store, volume
+from fxfuse.ir.traffic import major_accesses
 
-MOST_UNROLLED = 4  # Judged: registers that hold one value, whose instructions then overlap
-UNROLLED_CYCLES = 100  # Judged: the work of a loop's body up to which it is unrolled
+UNROLLED = 4  # Timed: registers that hold one value, whose chains of instructions then overlap
+UNROLLED_CYCLES = 400  # Timed: the work of a loop's body up to which it is unrolled
+FEW_ROWS = SHORT_CHAIN // 2  # Judged: added up in float32 at a time, which then errs less than eager's chain
 STEP_OVERHEAD = 0.5  # Judged: of one register's work, for each step of a loop
 WORTH_KEEPING = 4.0  # Judged: cycles that a value must cost, to be kept from one pass over a row to the next
 
@@ -73,7 +77,7 @@ class Loops:
 
 @dataclass(frozen=True)
 class Strip:
-    """Passes along some axes, with vectors along the last."""
+    """Passes along some axes, with vectors along the last. A short row is one vector, and needs no pass."""
 
     nest: LoopNest
     vector_axis: Expr
@@ -174,8 +178,18 @@ class _Planner:
 
     def columns(self, kernel: Kernel, looped: tuple[Expr, ...], columns: list[Expr]) -> list[Statement]:
         """The passes over the rows. All that they hoist or accumulate is in arrays over the columns."""
-        rows = frozenset(looped)
-        kernel = with_long_sums(with_reductions_in_two_steps(kernel, rows), rows, self.limit(*looped))
+        kernel, terms = with_reductions_in_two_steps(kernel, frozenset(looped)), self.limit(*looped)
+        loops = {row: self.blocks(Dim((row,), 1))[0] for row in looped}
+        if (terms or math.inf) > SHORT_CHAIN and _adds_float32(kernel, looped[-1]):
+            # A few rows are added up in float32 first, which takes half the loads and stores.
+            steps, _, few = self.blocks(Dim(looped[-1:], FEW_ROWS))
+            if few is not looped[-1]:
+                block = axis(steps.steps)
+                kernel = kernel.substituted({looped[-1]: flatten([block, few], [steps.steps, FEW_ROWS])})
+                kernel = with_reductions_in_two_steps(kernel, few.axes)
+                loops = {row: loops[row] for row in looped[:-1]} | {block: steps}
+        looped = tuple(loops)
+        kernel = with_long_sums(kernel, frozenset(looped), terms)
         nest = plan_loops(Tiled(kernel, (Dim(looped, 1, "looped"),)), self.overwriting, ())
         kept: dict[Expr, Expr] = {}  # for each value, its load from an array over all the columns
 
@@ -192,25 +206,39 @@ class _Planner:
             statements += self.kernel(store for store in first if not store.address.axes)
             statements += self.kernel(store for store in first if store.address.axes)
             kept |= {x: store.load for x, store in (hoisted | variables).items()}
-            statements.append(self.one_pass(each, variables, kept))
+            statements.append(self.one_pass(each, loops, variables, kept))
             for accumulator in each.accumulators:
                 final = _assigned(accumulator.finish, kept)
                 kept |= {x: final[variable] for x, variable in accumulator.results.items()}
         return statements + self.kernel(outside_passes([s for s in nest.rest if isinstance(s, Store)]))
 
-    def one_pass(self, each: Pass, variables: Mapping[Expr, Store], kept: Mapping[Expr, Expr]) -> Loops:
+    def one_pass(
+        self,
+        each: Pass,
+        loops: Mapping[Expr, Range],
+        variables: Mapping[Expr, Store],
+        kept: Mapping[Expr, Expr],
+    ) -> Loops:
         known = {**kept, **{store.value: store.load for store in each.read_back}}
         stores = _reading([statement for statement in each.body if isinstance(statement, Store)], known)
         updated = _assigned([pair for accumulator in each.accumulators for pair in accumulator.update], known)
         stores += [replace(store, value=updated[variable]) for variable, store in variables.items()]
-        loops = {row: self.blocks(Dim((row,), 1)) for row in each.dim.axes}
-        body = Kernel(tuple(stores)).substituted({row: index for row, (_, index, _) in loops.items()})
-        return Loops(tuple(steps for steps, _, _ in loops.values()), tuple(self.kernel(body.stores)))
+        body = Kernel(tuple(stores)).substituted({row: affine(steps.index) for row, steps in loops.items()})
+        return Loops(tuple(loops.values()), tuple(self.kernel(body.stores)))
 
     def strip(self, kernel: Kernel, axes: tuple[Expr, ...]) -> Strip:
         if not axes:
             return Strip(plan_loops(Tiled(kernel, ()), self.overwriting, ()), ZERO, 1)
-        vector, lanes = axes[-1], self.lanes(kernel, axes[-1])
+        vector, native = axes[-1], self.cpu.instructions.lanes
+        if (
+            kernel.reductions
+            and len(axes) == 1
+            and isinstance(extent(vector), int)
+            and volume(axes) <= UNROLLED * native
+        ):
+            whole = Dim(axes, power_of_two_above(volume(axes)), "persistent")
+            return Strip(plan_loops(Tiled(kernel, (whole,)), self.overwriting, ()), vector, whole.block)
+        lanes = self.lanes(kernel, vector)
         length = self.limit(*axes)
         steps = length and -(-length // min(lanes, self.limit(vector) or 1))
         kernel = with_long_sums(kernel, frozenset(axes), steps)
@@ -228,7 +256,12 @@ class _Planner:
         work = sum(self.cycles(x, vector) for x in walk(kernel.roots) if vector in x.axes)
         totals = sum(max(x.dtype.itemsize // 4, 1) for x in kernel.reductions)
         most = min(UNROLLED_CYCLES / (work or 1), self.cpu.instructions.registers / 2 / (totals or 1))
-        choices = [native * count for count in (MOST_UNROLLED, 2) if count <= most] + [native]
+        # Narrow elements wait for arithmetic and not for memory, so they gain by twice as many chains.
+        is_narrow = not kernel.reductions and all(
+            each.dtype.itemsize <= 2 for each, _ in major_accesses(kernel)
+        )
+        counts = (2 * UNROLLED,) * (is_narrow and self.cpu.instructions == AVX512) + (UNROLLED, 2)
+        choices = [native * count for count in counts if count <= most] + [native]
         expected = max(hint(length), 1)
         return min(choices, key=lambda lanes: -(-expected // lanes) * (lanes + STEP_OVERHEAD * native))
 
@@ -259,6 +292,13 @@ class _Planner:
         return chosen
 
 
+def _adds_float32(kernel: Kernel, rows: Expr) -> bool:
+    """And whether each reduction along the rows has something new in every one."""
+    along = [x for x in kernel.reductions if rows in x.attr[1]]
+    has_sum = any(x.attr[0] == "sum" and x.dtype == torch.float32 for x in along)
+    return has_sum and all(rows in x.args[0].axes for x in along)
+
+
 def _reading(stores: Sequence[Store], kept: Mapping[Expr, Expr]) -> list[Store]:
     kernel = Kernel(tuple(stores))
     return list(kernel.with_roots(replaced(kernel.roots, kept)).stores)
@@ -271,5 +311,5 @@ def _assigned(assignments: Iterable[Assignment], kept: Mapping[Expr, Expr]) -> d
         (own,) = transform(
             [value], lambda x: x.args[0] if x.op in ("lanes", "counted", "folded") else x, kept.__contains__
         )
-        (values[variable],) = replaced([own], values)
+        (values[variable],) = replaced([quick_update(own)], values)
     return values

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Literal
 
-from fxfuse.backends.llvm.cpu import SHUFFLED, Cpu, lane_stride
+from fxfuse.backends.llvm.cpu import FEWEST_ROWS, SHUFFLED, Cpu, lane_stride, vector_run
 from fxfuse.fusion.forms import frontier, reduced_axes
 from fxfuse.ir.expr import INDEX, Expr, walk
 from fxfuse.ir.index import ZERO, extent, is_strided, strides_of
@@ -19,12 +18,10 @@ from fxfuse.ir.launches import Dim, Launch, Tiled
 from fxfuse.ir.layouts import memory_order
 from fxfuse.ir.sizes import ceil_div, hint, power_of_two_below
 from fxfuse.ir.steps import Kernel, volume
-from fxfuse.ir.traffic import fast_axes, major_accesses
+from fxfuse.ir.traffic import fast_axes
 
 LONGEST_STRIP = 4096  # Judged: elements of a row that one step takes, so that threads can share a long one
-SQUARE = 64  # Judged: the side of a transposed block. Of float32, it takes half of the L1 cache
-SHORT_ROW = 64  # Judged: elements so few that starting a loop along them, or combining its lanes, shows
-FEWEST_ROWS = 8  # Judged: with fewer, what is computed once for each column isn't worth storing
+SQUARE = 128  # Timed: the side of a transposed block, whose rows are then long enough to prefetch
 BLOCK_ROWS = 64  # Judged: rows of an elementwise kernel that share such values
 WORTH_SHARING = 2.0  # Judged: cycles that a value must cost, to be stored for each column
 COLUMN_BYTES = 8  # Fact: a column's total is a float64
@@ -92,16 +89,13 @@ def _column_totals(kernel: Kernel, order: list[Expr], cpu: Cpu) -> CpuTile | Non
         parts = _loops([each for each in order if each not in over | whole_row])
         dims = *parts, Dim(looped, 1, "looped"), Dim(row, volume(row), "persistent")
         return CpuTile(kernel, dims, "columns", row[-1])
-    kept = [each for each in order if each not in over]
-    if not kept:
+    first, *group = vector_run(kernel, order[-1])
+    if first in over:
         return None
-    last = order.index(kept[-1])
-    looped, group = tuple(each for each in order[:last] if each in over), tuple(order[last + 1 :])
-    # A group is a short run of reduced elements, such as a group norm's channels or a small image.
-    if group and not (_is_short(group) and volume(looped) >= FEWEST_ROWS and _is_dense(kernel, order[last:])):
-        return None
-    columns = _columns(kept[-1], group, len(kernel.reductions), cpu)
-    return CpuTile(kernel, (*_loops(kept[:-1]), Dim(looped, 1, "looped"), *columns), "columns", order[-1])
+    looped = tuple(each for each in order if each in over and each not in group)
+    outer = _loops([each for each in order if each not in (*over, first, *group)])
+    columns = _columns(first, tuple(group), len(kernel.reductions), cpu)
+    return CpuTile(kernel, (*outer, Dim(looped, 1, "looped"), *columns), "columns", order[-1])
 
 
 def _columns(first: Expr, group: tuple[Expr, ...], arrays: int, cpu: Cpu) -> list[Dim]:
@@ -110,31 +104,19 @@ def _columns(first: Expr, group: tuple[Expr, ...], arrays: int, cpu: Cpu) -> lis
     return [Dim((first,), max(block, 2)), *([Dim(group, volume(group), "persistent")] if group else [])]
 
 
-def _is_short(axes: Sequence[Expr]) -> bool:
-    return all(isinstance(extent(each), int) for each in axes) and volume(axes) <= SHORT_ROW
-
-
-def _is_dense(kernel: Kernel, axes: Sequence[Expr]) -> bool:
-    """Whether the kernel's full-sized accesses walk these axes as one."""
-    layouts = [strides_of(at) for _, at in major_accesses(kernel) if at.axes == kernel.axes]
-    pairs = [(layout, outer, inner) for layout in layouts for outer, inner in pairwise(axes)]
-    return all(layout.get(outer) == layout.get(inner, 0) * extent(inner) for layout, outer, inner in pairs)
-
-
 def _shared_columns(kernel: Kernel, order: list[Expr], cpu: Cpu) -> CpuTile | None:
     """Elementwise. What is the same in every row is computed once for a block of rows."""
-    is_grouped = len(order) > 2 and _is_short(order[-1:]) and _is_dense(kernel, order[-2:])
-    *outer, rows, first = order[:-1] if is_grouped else order
+    first, *group = run = vector_run(kernel, order[-1])
+    *outer, rows = order[: -len(run)]
     shared = frontier(kernel.roots, lambda x: rows not in x.axes and x.dtype != INDEX)
-    shared = [x for x in shared if first in x.axes or order[-1] in x.axes]
-    if is_grouped:  # once they are stored, the two short axes must be one long one
-        pays = bool(shared) and all(at.axes == kernel.axes for _, at in kernel.accesses if rows in at.axes)
-    else:
-        strided = any(lane_stride(load.args[0], first) != 1 for x in shared for load in x.loads)
-        pays = strided or sum(cpu.op_cycles(x) for x in walk(shared) if x.op != "load") >= WORTH_SHARING
-    if not pays or hint(extent(rows)) < FEWEST_ROWS:
+    shared = [x for x in shared if not x.axes.isdisjoint(run)]
+    is_gathered = any(lane_stride(load.args[0], first) not in (0, 1) for x in shared for load in x.loads)
+    is_costly = (
+        sum(cpu.op_cycles(x) for x in walk(shared) if x.op != "load" and first in x.axes) >= WORTH_SHARING
+    )
+    if not (shared and (group or is_gathered or is_costly)) or hint(extent(rows)) < FEWEST_ROWS:
         return None
-    columns = _columns(first, tuple(order[-1:]) if is_grouped else (), len(shared), cpu)
+    columns = _columns(first, tuple(group), len(shared), cpu)
     return CpuTile(kernel, (*_loops(outer), Dim((rows,), BLOCK_ROWS), *columns), "columns", order[-1])
 
 
@@ -145,7 +127,7 @@ def is_transposed(address: Expr, across: Expr, vector: Expr) -> bool:
 
 
 def _transposed(kernel: Kernel, order: list[Expr], cpu: Cpu) -> CpuTile | None:
-    """Elementwise, in square blocks. Those that lie the other way are turned over in the L1 cache."""
+    """Elementwise, in square blocks. Those that lie the other way are turned over in the cache."""
     vector = order[-1]
     for across in fast_axes(kernel):
         turned = [buffer for buffer, at in kernel.accesses if is_transposed(at, across, vector)]

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from fxfuse.backends.llvm.codegen.builder import Builder, Val, constant, integers, suffix
-from fxfuse.backends.llvm.cpu import SHUFFLED, InstructionSet
+from fxfuse.backends.llvm.cpu import MOST_LANES, SHUFFLED, InstructionSet
 
-LONGEST_ACCESS = 64 * SHUFFLED * 8  # bytes: the most lanes, at the greatest stride, of the widest type
+LONGEST_ACCESS = (
+    MOST_LANES * SHUFFLED * 8
+)  # bytes: the most lanes, at the greatest stride, of the widest type
 ZEROS = Val("@zeros", "ptr")
 GLOBAL_ZEROS = f"@zeros = private constant [{LONGEST_ACCESS} x i8] zeroinitializer, align 64"
 _BYTES = {"i8": 1, "i16": 2, "i32": 4, "float": 4, "i64": 8, "double": 8}
@@ -126,12 +128,12 @@ class Accesses:
     def load_some(self, pointer: Val, place: Place) -> Val:
         b, element, lanes = self.b, place.element, place.lanes
         assert place.mask
+        if place.count:
+            return b.take(b.load(pointer, element, place.count), 0, lanes)
         zeros = Val("zeroinitializer", element, lanes)
         if self.can_mask(element):
             arguments = [pointer, constant(1, "i32"), place.mask, zeros]
             return b.call(f"llvm.masked.load.{suffix(zeros)}.p0", arguments, element, lanes)
-        if place.count:
-            return b.take(b.load(pointer, element, place.count), 0, lanes)
         copy, is_partial = b.allocate(zeros.type), b.binary("icmp ne", b.bits(place.mask), -1)
         with b.when(is_partial):
             b.store(zeros, copy)
@@ -141,7 +143,7 @@ class Accesses:
     def store_some(self, value: Val, pointer: Val, place: Place) -> None:
         b = self.b
         assert place.mask
-        if place.count and not self.can_mask("i8"):  # AVX2's masked stores are slow on AMD's CPUs
+        if place.count:  # a later load near a masked store would have to wait for it
             b.store(b.take(value, 0, place.count), pointer)
         elif self.can_mask(place.element):
             b.call(f"llvm.masked.store.{suffix(value)}.p0", [value, pointer, constant(1, "i32"), place.mask])

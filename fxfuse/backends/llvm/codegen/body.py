@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from fxfuse.backends.llvm.codegen.builder import Val, constant
 from fxfuse.backends.llvm.codegen.values import Values
 from fxfuse.backends.llvm.cpu import AVX512
+from fxfuse.backends.llvm.reductions import quick_update
 from fxfuse.backends.llvm.strips import Loops, Range, Statement, Strip, Transpose
 from fxfuse.backends.loops.nest import Accumulator, Assignment, Evaluate, Pass
 from fxfuse.backends.loops.nest import Statement as Work
-from fxfuse.ir.expr import Expr, where
+from fxfuse.ir.expr import Expr
 from fxfuse.ir.index import ZERO, extent, strides_of
-from fxfuse.ir.sizes import Size, known_factor, symbols_of
+from fxfuse.ir.sizes import Size, hint, known_factor, symbols_of
 from fxfuse.ir.steps import Store
 
 ONE_SHUFFLE = 16  # Fact: the bytes within which any CPU interleaves two registers in one instruction
@@ -109,8 +110,14 @@ class Body:
                 with self.b.scope():
                     finished = {variable: values[x] for variable, x in accumulator.finish}
                 self.b.known.update({x: finished[variable] for x, variable in accumulator.results.items()})
+        if not strip.nest.passes and strip.vector_axis is not ZERO:  # the row is one vector
+            length = hint(extent(strip.vector_axis))
+            values.positions[strip.vector_axis], values.count = (
+                constant(0),
+                length if length != strip.lanes else None,
+            )
         self.work(strip.nest.rest)
-        values.vector_axis = ZERO
+        values.vector_axis, values.count = ZERO, None
 
     def vectors(self, each: Pass, strip: Strip) -> None:
         """Whole ones, and then the same work once more, in the lanes that are left."""
@@ -144,9 +151,8 @@ class Body:
 
     def assign(self, assignments: Iterable[Assignment]) -> None:
         for variable, x in assignments:
-            value = self.values[_running_extremum(x) if x.op in ("maximum", "minimum") else x]
             slot, lanes = self.values.variables[variable]
-            self.b.store(self.b.splat(value, lanes), slot)
+            self.b.store(self.b.splat(self.values[quick_update(x)], lanes), slot)
 
     # Transposes
 
@@ -195,11 +201,3 @@ class Body:
             ]
         for row, at in zip(rows, lines(target.pointer, store.address, copy.across)):
             b.store(row, at)
-
-
-def _running_extremum(x: Expr) -> Expr:
-    """As in eager's reductions, zeros of either sign tie. That takes two instructions in place of six."""
-    if not x.dtype.is_floating_point:
-        return x
-    total, new = x.args
-    return where(total.ne(total), total, where(total > new if x.op == "maximum" else total < new, total, new))

@@ -101,10 +101,12 @@ class Builder:
         narrows = int(element[1:]) < int(x.element[1:])
         return self.convert("trunc" if narrows else "sext" if signed else "zext", x, element)
 
-    def call(self, name: str, arguments: Sequence[Val], element: str = "void", lanes: int = SCALAR) -> Val:
+    def call(
+        self, name: str, arguments: Sequence[Val], element: str = "void", lanes: int = SCALAR, flags: str = ""
+    ) -> Val:
         result = type_of(element, lanes)
         self.declarations[f"declare {result} @{name}({', '.join(each.type for each in arguments)})"] = None
-        text = f"call {result} @{name}({', '.join(map(str, arguments))})"
+        text = f"{f'call {flags}'.strip()} {result} @{name}({', '.join(map(str, arguments))})"
         if element != "void":
             return self.effect(text, element, lanes)
         self.lines.append(text)

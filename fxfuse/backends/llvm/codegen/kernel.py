@@ -9,7 +9,7 @@ from fxfuse.backends.llvm.codegen.body import Body
 from fxfuse.backends.llvm.codegen.builder import Builder, Val, constant
 from fxfuse.backends.llvm.codegen.parameters import Parameters
 from fxfuse.backends.llvm.codegen.values import Values
-from fxfuse.backends.llvm.cpu import CLOCK, Cpu
+from fxfuse.backends.llvm.cpu import CLOCK, MOST_LANES, Cpu
 from fxfuse.backends.llvm.strips import Loops, plan_strips
 from fxfuse.backends.llvm.tiling import CpuTile, choose_tile, scatters
 from fxfuse.backends.naming import QUOTED_LINES, describe
@@ -21,7 +21,6 @@ from fxfuse.ir.specialization import Specialization
 from fxfuse.ir.steps import volume
 from fxfuse.ir.traffic import nbytes
 
-WIDEST_VECTOR = 64  # lanes
 # A body gets the arguments and a status. Large scratch buffers must not jump over the stack's guard page.
 _UNPACK = ["%arguments = load ptr, ptr %context", "%status = getelementptr i64, ptr %context, i64 1"]
 _ATTRIBUTES = 'attributes #0 = { nounwind "probe-stack"="inline-asm" }'
@@ -74,10 +73,10 @@ def _of_any_length(tile: CpuTile, cpu: Cpu) -> CpuTile:
         len(tile.kernel.axes) != 1
         or tile.kernel.reduced
         or not isinstance(length, int)
-        or length < WIDEST_VECTOR
+        or length < MOST_LANES
     ):
         return tile
-    factor = WIDEST_VECTOR if length % WIDEST_VECTOR == 0 else 1
+    factor = MOST_LANES if length % MOST_LANES == 0 else 1
     any_length = symbol(f"({length // factor})", length // factor) * factor
     return choose_tile(tile.kernel.substituted({tile.vector_axis: axis(any_length)}), cpu)
 

@@ -4,13 +4,14 @@ In registers a bfloat16 is a float32 whose low bits are zero, and a float16 is i
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
 
 from fxfuse.backends.llvm import library
 from fxfuse.backends.llvm.codegen.builder import Builder, Val, constant, suffix
-from fxfuse.backends.llvm.cpu import InstructionSet
+from fxfuse.backends.llvm.cpu import AVX512, InstructionSet
 from fxfuse.ir.dtypes import HALVES
 from fxfuse.ir.reductions import identity
 
@@ -31,7 +32,7 @@ _INTEGER_INSTRUCTIONS = {
 }
 _INTEGER_INTRINSICS = {"maximum": "{s}max", "minimum": "{s}min"}
 _ACROSS_LANES = {
-    True: {"sum": "fadd", "prod": "fmul", "max": "fmaximum", "min": "fminimum"},
+    True: {"sum": "fadd", "prod": "fmul", "max": "fmax", "min": "fmin"},
     False: {"sum": "add", "prod": "mul", "max": "smax", "min": "smin"},
 }
 
@@ -128,12 +129,13 @@ class Arithmetic:
         return b.select(negates, b.binary("sub", 0, x), result) if wants_quotient else result
 
     def across_lanes(self, kind: str, dtype: torch.dtype, x: Val) -> Val:
-        name = f"llvm.vector.reduce.{_ACROSS_LANES[dtype.is_floating_point][kind]}.{suffix(x)}"
-        if not (dtype.is_floating_point and kind in ("sum", "prod")):
-            return self.b.call(name, [x], x.element)
-        self.b.declarations[f"declare {x.element} @{name}({x.element}, {x.type})"] = None
-        start = literal(identity(kind, dtype).attr, dtype)
-        return self.b.effect(f"call reassoc {x.element} @{name}({start}, {x})", x.element)  # so as a tree
+        b, name = self.b, f"llvm.vector.reduce.{_ACROSS_LANES[dtype.is_floating_point][kind]}.{suffix(x)}"
+        if not dtype.is_floating_point:
+            return b.call(name, [x], x.element)
+        if kind in ("sum", "prod"):
+            return b.call(name, [literal(identity(kind, dtype).attr, dtype), x], x.element, flags="reassoc")
+        extreme = b.call(name, [x], x.element, flags="nnan nsz")
+        return b.select(b.any(b.binary("fcmp uno", x, x)), math.nan, extreme)
 
     # Conversions
 
@@ -160,12 +162,13 @@ class Arithmetic:
         fits = b.binary("fcmp olt", b.intrinsic("fabs", x), -float(lowest))
         return b.select(fits, b.convert("fptosi", x, element), lowest)
 
-    def to_bfloat16(self, x: Val) -> Val:
-        op = self.b.binary
-        bits = self.b.convert("bitcast", x, "i32")
-        nearest_even = op("add", op("add", bits, 0x7FFF), op("and", op("lshr", bits, 16), 1))
-        rounded = op("and", self.b.select(op("fcmp uno", x, x), -1, nearest_even), -0x10000)
-        return self.b.convert("bitcast", rounded, "float")
+    def to_bfloat16(self, x: Val, any_nan: bool = True) -> Val:
+        """Rounding would turn some NaNs into numbers, unless their low bits are zero."""
+        b, op = self.b, self.b.binary
+        bits = b.convert("bitcast", x, "i32")
+        rounded = op("add", op("add", bits, 0x7FFF), op("and", op("lshr", bits, 16), 1))
+        rounded = b.select(op("fcmp uno", x, x), -1, rounded) if any_nan else rounded
+        return b.convert("bitcast", op("and", rounded, -0x10000), "float")
 
     def to_float16(self, x: Val) -> Val:
         b, op = self.b, self.b.binary
@@ -193,12 +196,19 @@ class Arithmetic:
         return b.select(op("icmp eq", op("and", x, 0x7C00), 0x7C00), special, finite)
 
     def to_memory(self, x: Val, dtype: torch.dtype) -> Val:
+        if dtype == torch.bfloat16 and x.lanes and self.instructions == AVX512:  # in one instruction
+            halves = self.b.emit(f"bitcast {x} to <{2 * x.lanes} x i16>", "i16", 2 * x.lanes)
+            return self.b.shuffle(halves, halves, range(1, halves.lanes, 2))
         if dtype == torch.bfloat16:
             x = self.b.binary("lshr", self.b.convert("bitcast", x, "i32"), 16)
         return self.b.resize(x, memory_type(dtype), signed=False) if x.element != memory_type(dtype) else x
 
     def from_memory(self, x: Val, dtype: torch.dtype) -> Val:
         b = self.b
+        if dtype == torch.bfloat16 and x.lanes and self.instructions == AVX512:
+            positions = (each for lane in range(x.lanes) for each in (x.lanes, lane))
+            halves = b.shuffle(x, Val("zeroinitializer", "i16", x.lanes), positions)
+            return b.emit(f"bitcast {halves} to <{x.lanes} x float>", "float", x.lanes)
         if dtype == torch.bfloat16:
             return b.convert("bitcast", b.binary("shl", b.resize(x, "i32", signed=False), 16), "float")
         return b.binary("icmp ne", x, 0) if dtype == torch.bool else x

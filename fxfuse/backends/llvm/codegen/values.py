@@ -12,9 +12,16 @@ from fxfuse.backends.llvm.codegen.parameters import Parameters
 from fxfuse.backends.llvm.codegen.primitives import Arithmetic, literal, memory_type, register_type
 from fxfuse.backends.llvm.cpu import AVX512, InstructionSet, lane_stride
 from fxfuse.ir.buffers import Buffer
-from fxfuse.ir.expr import EXACT, INDEX, TRUE, Expr, walk
+from fxfuse.ir.expr import EXACT, INDEX, TRUE, Expr, walk, where
 from fxfuse.ir.index import ZERO, guards, strides_of
+from fxfuse.ir.reductions import identity
 from fxfuse.ir.sizes import Size, Symbol
+
+_PASS_NANS_ON = {
+    *("const", "cast", "reduce", "after", "where", "neg", "abs", "copysign", "maximum", "minimum"),
+    *("add", "sub", "mul", "fma", "div", "rough_div", "reciprocal", "sqrt", "rsqrt"),
+}
+_PASS_NANS_ON_INLINE = {"exp", "rough_exp", "exp2", "log", "tanh", "erf"}  # which only float32 is
 
 
 class Values:
@@ -69,19 +76,30 @@ class Values:
             case "variable":
                 slot, lanes = self.variables[x]
                 return b.load(slot, register_type(x.dtype), lanes)
+            case "reduce":  # over a row that is one vector
+                counted = Expr("counted", x.args[1:], torch.bool)
+                return self[
+                    Expr("lanes", (where(counted, x.args[0], identity(x.attr[0], x.dtype)),), x.dtype, x.attr)
+                ]
             case "assert":
                 return self.check(x)
             case "fallback":
                 return self.fallback(x)
-            case "ldexp" if not (self.instructions == AVX512 and self[x.args[0]].lanes):
+            case "ldexp" if not self.can_scale(x):
                 return self[functions.ldexp(*x.args)]
+            case "bounded":
+                return self[x.args[0] if self.can_scale(x) else functions.clamped(x.args[0], *x.attr)]
+            case "cast" if x.attr == EXACT and x.dtype == torch.bfloat16:  # which is held as a float32
+                return self[x.args[0]]
+            case "cast" | "add" | "sub" | "mul" if x.dtype == torch.bfloat16:
+                operands = [self[arg] for arg in x.args]
+                wide = operands[0] if x.op == "cast" else arithmetic.on_floats(x.op, operands)
+                return arithmetic.to_bfloat16(wide, any_nan=not all(map(self.has_plain_nans, x.args)))
             case op if x.args and (op, x.dtype) in functions.INLINE:
                 return self[functions.INLINE[op, x.dtype](*x.args)]
         operands = self.same_width([self[arg] for arg in x.args], x.args)
         source = torch.int64 if x.args[-1].dtype == INDEX else x.args[-1].dtype
         match x.op:
-            case "cast" if x.attr == EXACT and x.dtype == torch.bfloat16:  # which is held as a float32
-                return operands[0]
             case "cast":
                 return arithmetic.cast(operands[0], source, x.dtype)
             case "bitcast":
@@ -106,6 +124,16 @@ class Values:
             half = x.lanes // 2
             x = self.b.binary("fadd", self.b.take(x, 0, half), self.b.take(x, half, half))
         return x
+
+    def can_scale(self, x: Expr) -> bool:
+        """Whether one instruction does `ldexp`. It gives 0 or infinity for an infinite n, even from NaN."""
+        return self.instructions == AVX512 and bool(self[x.args[0]].lanes)
+
+    def has_plain_nans(self, root: Expr) -> bool:
+        """Whether its NaNs have no low bits. Arithmetic passes on an operand's NaN, or makes a plain one."""
+        is_plain = lambda x: x.dtype == torch.bfloat16 or not x.dtype.is_floating_point
+        passes_on = {torch.float32: _PASS_NANS_ON | _PASS_NANS_ON_INLINE, torch.float64: _PASS_NANS_ON}
+        return all(x.op in passes_on.get(x.dtype, ()) for x in walk([root], is_plain))
 
     def same_width(self, values: list[Val], exprs: Iterable[Expr]) -> list[Val]:
         """A scalar index beside a vector takes its type."""
