@@ -18,8 +18,7 @@ from fxfuse.ir.backend import Platform
 from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.launches import Scalar
 
-HUGE_PAGE = 2 << 20
-LARGE = 2 * HUGE_PAGE  # bytes that hold a whole huge page, wherever they start
+HUGE_PAGE = 2 << 20  # Fact: bytes, on x86-64 and usually on AArch64
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # only Linux has it
 
 
@@ -55,16 +54,14 @@ def _fail(kernel: LlvmKernel, status: int) -> NoReturn:
 
 
 def _allocator(buffer: Buffer) -> str:
-    may_be_large = buffer.nbytes >= LARGE or not isinstance(buffer.span, int)
+    may_be_large = buffer.nbytes >= HUGE_PAGE or not isinstance(buffer.span, int)
     return "_empty_large" if may_be_large and _ADVICE else "_empty"
 
 
 def empty_in_huge_pages(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A page fault for every 4 KB of fresh memory takes several times as long as a kernel does to fill it."""
     tensor = empty_strided(sizes, strides, dtype)
-    if tensor.nbytes >= LARGE:
-        start, end = -(-tensor.data_ptr() // HUGE_PAGE), (tensor.data_ptr() + tensor.nbytes) // HUGE_PAGE
-        torch_library().madvise(
-            ctypes.c_void_p(start * HUGE_PAGE), ctypes.c_size_t((end - start) * HUGE_PAGE), _ADVICE
-        )
+    if tensor.nbytes >= HUGE_PAGE:
+        start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
+        torch_library().madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), _ADVICE)
     return tensor

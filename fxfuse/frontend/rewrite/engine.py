@@ -174,7 +174,11 @@ class Engine:
 
     def _check_device(self, patch: Patch) -> None:
         device = patch.old.device if patch.launches else None
-        if device and device.type != "cuda" and not self.backend.fuses_on(device):
+        if (
+            device
+            and device.type != "cuda"
+            and not (self.backend.runs_triton and self.backend.fuses_on(device))
+        ):
             patch.discard()
             raise Miss('it launches a Triton kernel: that needs CUDA tensors, or {"interpret": True}')
 
