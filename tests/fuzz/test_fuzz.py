@@ -29,7 +29,10 @@ OPTIONS = {
 
 
 def observe(fn, program, shape, device, refill=False, at_end=None):
-    """With `refill`, the arguments' memory is overwritten before the backward, unknown to autograd."""
+    """With `refill`, the arguments' memory is overwritten before the backward, unknown to autograd.
+
+    NaN shows a read even where the terms that it feeds would cancel.
+    """
     args = program.inputs(shape, device)
     if at_end is not None and "dlpack" not in str(program):  # whose storages overlap without being one
         fence(args, at_end)
@@ -41,7 +44,7 @@ def observe(fn, program, shape, device, refill=False, at_end=None):
     if roots and leaves:
         seeds = [torch.randn(x.shape, device=device).to(x.dtype) for x in roots]
         for x in args if refill else ():
-            x.data.fill_(0.5)
+            x.data.fill_(torch.nan)
         gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
         seen["gradient"] = [x for x in gradients if x is not None]
         seen["missing gradient"] = [torch.tensor([x is None for x in gradients])]
