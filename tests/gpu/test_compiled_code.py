@@ -99,6 +99,12 @@ def test_a_small_update_shares_a_launch_with_more_warps():
     assert built.kernels[0].source.warps > 4
 
 
+@pytest.mark.parametrize("size", [(64,), (3, 64)], ids=str)
+def test_threads_agree_on_a_sum_of_products_under_fast_numerics(size):
+    fn = lambda x, y: ((x * y).sum(0), (x * y).sum(-1), (x * x).sum())
+    assert_agrees(fn, tuple(torch.randn(2, *size, device="cuda")), options={"numerics": "fast"})
+
+
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8], ids=str)
 def test_a_shift_counts_with_all_its_bits(dtype):
     counts = [0, 1, 7, 8, 15, 16, 31, 32, 63, 64, 65, 257, 2**16 + 1, 2**32, 2**32 + 1, -1, -(2**63) + 1]

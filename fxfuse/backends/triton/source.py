@@ -24,3 +24,4 @@ class KernelSource:
     fast: bool = False  # may contract into FMA and flush denormals
     asserts: bool = False  # holds a tl.device_assert that must be kept
     scatters: bool = False  # stores at computed indices, which may repeat
+    never_contracts: bool = False  # even if it is fast

@@ -26,7 +26,7 @@ from fxfuse.errors import ToolchainError
 def options(source: KernelSource) -> dict[str, Any]:
     return {
         "num_warps": source.warps,
-        "enable_fp_fusion": source.fast,
+        "enable_fp_fusion": source.fast and not source.never_contracts,
         "enable_reflect_ftz": source.fast,
         "debug": source.asserts,
         "sanitize_overflow": False,

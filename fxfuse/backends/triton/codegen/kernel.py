@@ -17,7 +17,7 @@ from fxfuse.backends.triton.codegen.reductions import HELPERS
 from fxfuse.backends.triton.codegen.values import TYPES, type_text
 from fxfuse.backends.triton.source import KernelSource, Param
 from fxfuse.backends.triton.tiling.packing import TritonLaunch
-from fxfuse.backends.triton.tiling.tile import TritonTile
+from fxfuse.backends.triton.tiling.tile import WARP, TritonTile
 from fxfuse.ir.buffers import Value
 from fxfuse.ir.index import is_strided
 from fxfuse.ir.launches import ArgumentTable, Pointer, RenderedKernel, Scalar
@@ -52,7 +52,8 @@ def write_kernel(
     asserts = "tl.device_assert(" in "".join(line for body, _ in members for line in body.lines)
     scatters = not all(is_strided(store.address) for each in launch.members for store in each.kernel.stores)
     params, constants = tuple(module.params), tuple(module.constants.items())
-    source = KernelSource(name, text, params, constants, launch.warps, fast, asserts, scatters)
+    exact = fast and _sums_lone_terms(launch)
+    source = KernelSource(name, text, params, constants, launch.warps, fast, asserts, scatters, exact)
     moved = sum(body.bytes_moved for body, _ in members) + 8 * len(module.table)
     arguments = (
         (*module.arguments, ArgumentTable(tuple(module.table))) if module.table else tuple(module.arguments)
@@ -60,6 +61,19 @@ def write_kernel(
     tile = f"{'x'.join(str(dim.block) for dim in _main(launch).dims) or 1}, {launch.warps} warps"
     grid = sum(programs for _, programs in members)
     return TritonKernel(name, arguments, grid, ops, lines, moved, source, tile)
+
+
+def _sums_lone_terms(launch: TritonLaunch) -> bool:
+    """Whether a thread may hold just one term of a sum, so that its first addition is of another thread's.
+
+    An FMA would round only the other's product. The threads would then store different totals at one address.
+    """
+    return any(
+        1 < dim.block <= launch.warps * WARP and not axes.isdisjoint(dim.axes)
+        for member in launch.members
+        for dim in member.dims
+        for axes in member.kernel.reduced
+    )
 
 
 def _main(launch: TritonLaunch) -> TritonTile:
