@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 import torch
 
 from benchmarks import cpu
+from benchmarks.dropout_models import DROPOUT_MODELS
 from benchmarks.models import MODELS, Model
 from benchmarks.workloads import LARGE, SIZES, WORKLOADS, Sizes, Workload, build
 from fxfuse.options import check_choice
@@ -37,7 +38,7 @@ VARIATIONS = {
     "nchw": (replace(LARGE, nhwc=False), _matching("*groupnorm*", "*batchnorm*")),
 }
 
-CASES: dict[str, Case] = {**WORKLOADS, **MODELS}
+CASES: dict[str, Case] = {**WORKLOADS, **MODELS, **DROPOUT_MODELS}
 SETS = {
     # Where Inductor moves the fewest bytes possible, so that only the card's bandwidth is left to reach.
     "ceiling": [
@@ -51,6 +52,7 @@ SETS = {
         "adamw_loop",
     ],
     "models": list(MODELS),
+    "dropout": list(DROPOUT_MODELS),
 }
 SETS["other"] = [name for name in WORKLOADS if name not in SETS["ceiling"] + SETS["headroom"]]
 for _variation, (_sizes, _names) in VARIATIONS.items():
@@ -64,7 +66,7 @@ for _group, _cases in cpu.SETS.items():
 SET_OF = {name: group for group, names in SETS.items() for name in names}
 SETS |= {
     "workloads": list(WORKLOADS),
-    "variations": [name for name in _FOR_A_GPU if "@" in name],
+    "variations": [name for name in _FOR_A_GPU if SET_OF[name] in VARIATIONS],
     "all": _FOR_A_GPU,
 }
 

@@ -49,6 +49,8 @@ FEW = [
     ),
     *("rope", "batchnorm_relu", "transposed_add", "column_sum"),
 ]
+# Eager's generator takes most of their time, and Inductor has one of its own.
+DROPOUT = ["dropout_layernorm_train", "softmax_dropout_train"]
 TOKENS, LARGER_BATCH = 128, 4  # of the language models' sequences; and of every model
 
 
@@ -63,7 +65,11 @@ def _shortened(build_model: Callable[[int, bool], Built]) -> Callable[[int, bool
 def _sets() -> dict[str, dict[str, Workload | Model]]:
     found: dict[str, dict[str, Workload | Model]] = {}
     for bits, dtype in DTYPES.items():
-        for kind, sizes, names in ("cache", IN_CACHE, MEMORY_BOUND), ("memory", IN_MEMORY[bits], FEW):
+        for kind, sizes, names in [
+            ("cache", IN_CACHE, MEMORY_BOUND),
+            ("memory", IN_MEMORY[bits], FEW),
+            ("dropout", IN_CACHE, DROPOUT),
+        ]:
             built = build(replace(sizes, dtype=dtype))
             found[f"{kind}{bits}"] = {name: built[name] for name in names}
         found[f"models{bits}"] = {

@@ -179,6 +179,15 @@ def bilinear_add(coarse: Tensor, fine: Tensor) -> Tensor:
     return fine + F.interpolate(coarse, fine.shape[2:], mode="bilinear")
 
 
+def dropout_layernorm(x: Tensor, residual: Tensor, w: Tensor, b: Tensor) -> Tensor:
+    return layernorm(F.dropout(x + b, 0.1) + residual, w, b)
+
+
+def softmax_dropout(scores: Tensor, bias: Tensor) -> Tensor:
+    """Attention between its matmuls, as T5 writes it."""
+    return F.dropout((scores + bias).float().softmax(-1).type_as(scores), 0.1)
+
+
 def cat_activations(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return torch.cat([F.silu(a), F.relu(b), c * 0.5], -1)
 

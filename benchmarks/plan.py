@@ -21,7 +21,7 @@ from tqdm import tqdm
 import fxfuse
 from benchmarks import workers
 from benchmarks.cases import CASES, SET_OF, VARIATIONS, Case
-from benchmarks.models import MODELS, Model
+from benchmarks.models import Model
 from benchmarks.targets import TARGETS, is_library_call
 from fxfuse import cache
 from fxfuse.tools.compare.caches import caches_in
@@ -71,7 +71,7 @@ def _key(worker: str, case: Case) -> str:
     sources = [f"{worker}.py", "inductor_plan.py", "inductor_wrappers.py", "mock_h100.py", "sectors.py"]
     facts = [torch.__version__, torch.backends.opt_einsum.is_available()]
     if isinstance(case, Model):
-        sources += ["models.py", "unet.py"]
+        sources += ["models.py", "dropout_models.py", "unet.py"]
         facts += map(importlib.metadata.version, ("transformers", "timm"))
     else:
         sources.append("layers.py")
@@ -107,7 +107,8 @@ class Row:
                 "launches": (self.gain("launches") or 1) < 1,
                 "bytes": (self.gain("bytes") or 1) * SAME_BYTES < 1,
             }
-            worse["memory"] = self.name in MODELS and (self.gain("peak") or 1) * SAME_BYTES < 1
+            is_model = isinstance(CASES[self.name], Model)
+            worse["memory"] = is_model and (self.gain("peak") or 1) * SAME_BYTES < 1
             return [what for what, is_worse in worse.items() if is_worse]
         launches, traffic = TARGETS[self.name]
         rounded = float(f"{self.ours['bytes'] / self.floor:.3g}")  # as the targets are
@@ -134,12 +135,13 @@ def tables(rows: list[Row], brief: bool) -> Iterator[Table]:
     """With `brief`, a variation has a row only if it is worse than Inductor."""
     groups: dict[str, list[Row]] = {}
     for row in rows:
-        group = SET_OF[row.name]
-        groups.setdefault(group if group in ("models", *VARIATIONS) else "workloads", []).append(row)
+        is_apart = SET_OF[row.name] in ("models", "dropout", *VARIATIONS)
+        groups.setdefault(SET_OF[row.name] if is_apart else "workloads", []).append(row)
     varied = [row for row in rows if SET_OF[row.name] in VARIATIONS and (row.shortfalls() or not brief)]
     for title, members in [
         ("Workloads", groups.get("workloads")),
         ("Models", groups.get("models")),
+        ("Models with dropout", groups.get("dropout")),
         ("Variations that are worse than Inductor" if brief else "Variations", varied),
     ]:
         if members:

@@ -31,15 +31,15 @@ TARGETS = {
     "llama_decode": (13, 1.01),
     "llama_train": (37, 9.00),
     "bert": (10, 13.4),
-    "bert_train": (34, 17.0),
+    "bert_train": (30, 16.0),
 }
 _LIBRARY_CALL = re.compile(
-    r"(add|b|badd)?b?mm|matmul|linear|upload_table|.*(convolution|conv\dd|attention|dropout).*"
+    r"(add|b|badd)?b?mm|matmul|linear|upload_table|.*(convolution|conv\dd|attention).*"
 )
 
 
 def is_library_call(op: str) -> bool:
-    """A target is met only if every eager call is a matmul, a convolution, attention or dropout.
+    """A target is met only if every eager call is a matmul, a convolution or attention.
 
     The upload of a table of pointers is listed among them, and counts only as a launch.
     """

@@ -145,6 +145,11 @@ def build(s: Sizes) -> dict[str, Workload]:
     both("swiglu_packed", layers.swiglu_packed, [g(N, 2 * s.ffn)], (0,))
     both("residual_rmsnorm", layers.residual_rmsnorm, [g(N, D), g(N, D), g(D)], (0, 2), shared=(1,))
     both("layernorm", layers.layernorm, [g(N, D), g(D), g(D)], (0, 1))
+    for fn, inputs, saved in [
+        (layers.dropout_layernorm, [g(N, D), g(N, D), g(D), g(D)], (0, 2)),
+        (layers.softmax_dropout, [g(s.heads, max(N // 4, 1), D // 8), t(max(N // 4, 1), D // 8)], (0,)),
+    ]:
+        found[f"{fn.__name__}_train"] = Workload(fn, inputs, True, saved)
     for k in (4, 32, 128):  # the names give the large size's row
         add(f"softmax_{k}k", layers.softmax, [t(max(N * 4 // k, 1), D * k // 4)])
     for name, rows, classes in [

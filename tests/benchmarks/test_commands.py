@@ -33,7 +33,6 @@ def test_only_library_calls_may_stay_eager():
         "addmm",
         "aten.addmm_.default",
         "aten.convolution_backward.default",
-        "native_dropout",
     ]
     assert all(map(is_library_call, fine))
     assert not any(map(is_library_call, ["aten.sum.default", "aten.lgamma.default", "aten.cummax.default"]))
