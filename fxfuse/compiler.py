@@ -13,11 +13,14 @@ from fxfuse._compat import aot
 from fxfuse._compat.aot_cache import Deferred, caching
 from fxfuse.collection import without_collection
 from fxfuse.frontend.capture import capture
+from fxfuse.frontend.capture.backward_rules import backward_rules
 from fxfuse.frontend.capture.cleanup import clean_up
 from fxfuse.frontend.capture.decompose import decompose
 from fxfuse.frontend.capture.exposure import AS_TRACED, BeforeRules, Unread
 from fxfuse.frontend.capture.fallback import guarding_overlap
 from fxfuse.frontend.rewrite import rewrite
+from fxfuse.frontend.rewrite.definitions import Pass, Rule
+from fxfuse.frontend.rewrite.engine import Engine
 from fxfuse.frontend.rules import steps_for
 from fxfuse.fusion.fuse import fuse
 from fxfuse.fusion.half_casts import elide_half_casts
@@ -54,7 +57,8 @@ class Compiler:
         """Dynamo's graph, to a function."""
         guarded = guarding_overlap(gm, inputs)
         _, unread = self.rewrite(gm, inputs)
-        # The graph now holds all that the rules did, and they can't be pickled.
+        late = self.backward_engine(gm)
+        # The graph now holds all that the other rules did, and they can't be pickled.
         entry = GraphCacheEntry(replace(self, options=replace(self.options, rules=())), context=unread)
 
         def compile_graph(module: fx.GraphModule, name: str, static: Sequence[int]) -> Deferred:
@@ -64,8 +68,8 @@ class Compiler:
             return first[-1]
 
         try:
-            with caching(None if self.options.verify else entry) as first:
-                compiled = capture(gm, inputs, self.backend, self.options, compile_graph, unread=unread)
+            with caching(None if self.options.verify or late else entry) as first:
+                compiled = capture(gm, inputs, self.backend, self.options, compile_graph, unread, late)
         except Exception as error:
             give_up(error, self.options)
             return gm.forward
@@ -77,8 +81,9 @@ class Compiler:
         """Show `study` the ATen graphs for the back end, and build nothing. Gives the rules that fired."""
         fired, unread = self.rewrite(gm, inputs)
         for_cuda = self.backend.like_cuda or not self.backend.generates_kernels
-        capture(gm, inputs, self.backend, self.options, study, planning=for_cuda, unread=unread)
-        return fired
+        late = self.backward_engine(gm)
+        capture(gm, inputs, self.backend, self.options, study, unread, late, planning=for_cuda)
+        return fired + late.fired if late else fired
 
     def compile_aten(self, module: fx.GraphModule, name: str) -> Boxed:
         """A graph that the caller has traced itself, to a function."""
@@ -90,6 +95,11 @@ class Compiler:
         before = BeforeRules(gm.graph)
         fired = rewrite(gm, steps_for(self.options), self.options, self.backend, inputs=inputs)
         return fired, before.unread() if fired else AS_TRACED
+
+    def backward_engine(self, gm: fx.GraphModule, watched: Rule | Pass | None = None) -> Engine | None:
+        """For the rules that name a backward op, which must wait until the graph is traced."""
+        rules = backward_rules(gm, steps_for(self.options))
+        return Engine(rules, self.options, self.backend, watched) if rules else None
 
     @without_collection()
     def fuse(self, module: fx.GraphModule, name: str, failed: Mapping[fx.Node, str] = {}) -> Graph:

@@ -10,6 +10,7 @@ from fxfuse._compat import aot
 from fxfuse._compat.fakes import correcting
 from fxfuse._compat.joint import Halves, Joint
 from fxfuse.frontend.capture import exposure
+from fxfuse.frontend.capture.backward_rules import rewrite_backward
 from fxfuse.frontend.capture.cleanup import clean_up
 from fxfuse.frontend.capture.custom_ops import keeping_unused_calls, mark_writes
 from fxfuse.frontend.capture.decompose import decompose
@@ -20,6 +21,7 @@ from fxfuse.frontend.capture.partition import can_copy, choose_saved
 from fxfuse.frontend.capture.strides import with_eager_strides
 from fxfuse.frontend.capture.unused import open_regions
 from fxfuse.frontend.capture.writes import keep_layouts, order_foreach_writes
+from fxfuse.frontend.rewrite.engine import Engine
 from fxfuse.ir.backend import Backend
 from fxfuse.lower.choice import choose_eager
 from fxfuse.options import Options
@@ -31,18 +33,22 @@ def capture(
     backend: Backend,
     options: Options,
     compile_graph: aot.Compiler,
-    planning: bool = False,
     unread: exposure.Unread = exposure.AS_TRACED,
+    backward_engine: Engine | None = None,
+    planning: bool = False,
 ) -> Callable[..., Any]:
     """Calls `compile_graph` on the inference graph, or on the forward and then on the backward.
 
     When `planning`, ops take the form that they would on CUDA. `unread` is for a graph that rules changed.
+    `backward_engine` has the rules for the backward.
     """
 
     def prepare(module: fx.GraphModule) -> None:
         divide_products(module.graph)
         if not planning:
             select_gradients(module.graph)
+        if backward_engine:
+            rewrite_backward(module, backward_engine)
         if backend.generates_kernels:
             decompose(module.graph, backend)
         clean_up(module.graph)

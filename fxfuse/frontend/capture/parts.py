@@ -12,11 +12,14 @@ from fxfuse.lower.origins import PART_OF
 _OWN = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals", "example_value")
 
 
+def inherited_meta(node: fx.Node) -> dict[Any, Any]:
+    """What takes its place keeps its source line, and its side of a checkpoint."""
+    return {key: value for key, value in node.meta.items() if key not in _OWN}
+
+
 def meta_for_parts(node: fx.Node) -> dict[Any, Any]:
-    """They keep its source line, and its side of a checkpoint."""
-    kept = {key: value for key, value in node.meta.items() if key not in _OWN}
     whole = name_of(node.target).strip("_"), node.name
-    return {GENERATED: True, PART_OF: whole, "tensor_meta": None} | kept
+    return {GENERATED: True, PART_OF: whole, "tensor_meta": None} | inherited_meta(node)
 
 
 def copy_template(

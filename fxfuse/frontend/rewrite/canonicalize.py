@@ -160,7 +160,7 @@ def has_tag(op: str, tag: str) -> bool:
 def _mutated(op: str, inplace: bool) -> frozenset[str]:
     """The parameters that an op writes to, besides the first of an in-place one."""
     # No schema tells of these.
-    if "::" not in op and ("batch_norm" in op or "instance_norm" in op):
+    if "::" not in op and "backward" not in op and ("batch_norm" in op or "instance_norm" in op):
         return frozenset(("running_mean", "running_var"))
     if op in _EMBEDDINGS:
         return frozenset(("weight",))

@@ -56,6 +56,7 @@ def rule(
     exclusive: fire only if nothing else uses the values inside the pattern.
     keep_gradient: take the value from the replacement, and the gradient from the pattern.
     examples: arguments for `check_rule`, where it can't guess them: `lambda t: [{"x": t(2, 3), "n": 4}]`.
+        `t` also takes a `dtype`, and `values`: a function that makes whatever is tried valid, as `abs` might.
     """
     check_choice("value for 'numerics':", numerics, CLASSES)
     if not patterns or not all(map(callable, patterns)):

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fxfuse._compat.rewriting import checkpoints, is_real
 from fxfuse.errors import RuleWarning
+from fxfuse.frontend.nodes import value_of
 from fxfuse.frontend.rewrite.definitions import Pass, Rule
 from fxfuse.frontend.rewrite.facts import Facts, Region
 from fxfuse.frontend.rewrite.guards import Miss
@@ -165,7 +166,7 @@ class Engine:
             return False
         if verifier:
             verifier.check_rule(patch, site.facts, site.fast)
-        family = self._families.get(root) or _Family()
+        family = self._family_of(match) or _Family()
         family.firings.append((rule.name, repr(match.bound)))
         self._fire(rule, root)
         for node in patch.commit():
@@ -173,7 +174,7 @@ class Engine:
         return True
 
     def _check_device(self, patch: Patch) -> None:
-        device = patch.old.device if patch.launches else None
+        device = value_of(patch.last).device if patch.launches else None
         if (
             device
             and device.type != "cuda"
@@ -182,10 +183,14 @@ class Engine:
             patch.discard()
             raise Miss('it launches a Triton kernel: that needs CUDA tensors, or {"interpret": True}')
 
+    def _family_of(self, match: Match) -> _Family | None:
+        """None if it takes in a node of the original graph, which can happen only so often."""
+        return self._families[match.root] if all(root in self._families for root in match.roots) else None
+
     def _check_progress(self, rule: Rule, match: Match) -> str:
         """Raise Miss if firing here would go round in a circle. Returns the match's constants."""
         constants = repr(fx.map_arg(list(match.bound.values()), lambda node: None))
-        family = self._families.get(match.root)
+        family = self._family_of(match)
         if family is None:
             return constants
         # Such as relu(x) -> barrier(relu(x)).

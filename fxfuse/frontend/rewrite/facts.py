@@ -20,7 +20,9 @@ from fxfuse.frontend.nodes import tensors_given, tensors_in, value_of
 from fxfuse.frontend.rewrite.canonicalize import TorchCall, call_of, has_tag, written_by
 
 SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-_KEPT = "fxfuse_kept"  # in the meta of a node that was replaced, and stays only for its gradient
+RETIRED = (
+    "fxfuse_retired"  # in the meta of a node that no rule may replace, as when it stays for its gradient
+)
 _DEVICES = ("cpu", "cuda")
 # Ops that draw random numbers, although no tag of theirs says so.
 _HIDDEN_DRAWS = ("dropout", "gumbel", "fractional_max_pool", "multi_head_attention", "lowrank", "lobpcg")
@@ -209,7 +211,7 @@ class Facts:
 
     def retire(self, node: fx.Node) -> None:
         """Keep a replaced node from being matched again."""
-        node.meta[_KEPT] = True
+        node.meta[RETIRED] = True
         self.by_op[self.op(node)].pop(node, None)
 
     def erase(self, node: fx.Node) -> None:
@@ -263,7 +265,7 @@ class Facts:
                 node.meta["example_value"] = source = value_of(call.args[0])
                 self._merge(storages[0], self.storage(source))
                 self.storage(source).viewed = True
-        if plain and _KEPT not in node.meta:
+        if plain and RETIRED not in node.meta:
             self.by_op[call.op][node] = None
         return info
 
@@ -328,4 +330,5 @@ def _last(latest: dict[fx.Node, fx.Node], start: fx.Node) -> fx.Node:
 
 @functools.cache
 def _may_draw(op: str) -> bool:
-    return has_tag(op, "nondeterministic_seeded") or any(name in op for name in _HIDDEN_DRAWS)
+    hides_a_draw = any(name in op for name in _HIDDEN_DRAWS) and "backward" not in op
+    return has_tag(op, "nondeterministic_seeded") or hides_a_draw

@@ -1,17 +1,18 @@
 """Finding a pattern at a node of the graph."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fxfuse._compat.rewriting import faking
-from fxfuse.frontend.nodes import tensors_given, value_of
+from fxfuse.frontend.nodes import is_tensor, tensors_given, value_of
 from fxfuse.frontend.rewrite.canonicalize import kind_of
-from fxfuse.frontend.rewrite.facts import SCALARS, Facts, Kind
+from fxfuse.frontend.rewrite.facts import RETIRED, SCALARS, Facts, Kind
 from fxfuse.frontend.rewrite.pattern import Pattern
 from fxfuse.lower.nodes import nodes_in
 
@@ -28,6 +29,7 @@ class Match:
     pattern: Pattern
     nodes: tuple[fx.Node, ...]  # the root comes first
     bound: dict[str, Any]  # nodes, constants, and lists of them
+    roots: tuple[fx.Node, ...]  # one for each of the pattern's results
 
     @property
     def root(self) -> fx.Node:
@@ -45,8 +47,8 @@ class Match:
         return {name: unwrap(arg) for name, arg in self.bound.items()}
 
     def dying(self) -> set[fx.Node]:
-        """The matched nodes that nothing will need once the root is replaced."""
-        dead, inputs = {self.root}, set(self.inputs())
+        """The matched nodes that nothing will need once the roots are replaced."""
+        dead, inputs = set(self.roots), set(self.inputs())
         for node in sorted(set(self.nodes) - inputs, reverse=True):
             if all(user in dead for user in node.users):
                 dead.add(node)
@@ -63,6 +65,7 @@ class Matcher:
         return self._solve([(self.pattern.root, root, root, None)], {}, (), [])
 
     def _solve(self, goals: list[Goal], bound: dict, nodes: tuple, later: list[Goal]) -> Iterator[Match]:
+        """`bound` has the variables so far, by name, and the node of each of the pattern's roots."""
         while goals:
             goal = want, got, user, name = goals.pop()
             if not isinstance(want, fx.Node):
@@ -83,17 +86,37 @@ class Matcher:
             else:
                 yield from self._solve_call(goal, goals, bound, nodes, later)
                 return
-        for call in self.facts.custom_calls_between(min(nodes), nodes[0]):
+        if missing := next((root for root in self.pattern.search_order if root not in bound), None):
+            yield from self._solve_root(missing, bound, nodes, later)
+            return
+        for call in self.facts.custom_calls_between(min(nodes), max(nodes)):
             if call not in nodes:
                 reason = "the custom op {} comes between it and {}, and may overwrite its operands"
-                return self._miss(nodes, min(nodes), reason, call, nodes[0])
-        match = Match(self.pattern, nodes, bound)
+                return self._miss(nodes, min(nodes), reason, call, max(nodes))
+        variables = {name: value for name, value in bound.items() if isinstance(name, str)}
+        match = Match(self.pattern, nodes, variables, tuple(bound[root] for root in self.pattern.roots))
         for want, got, user, name in later:
             with faking(value_of(match.root)):
                 value = self.pattern.evaluate(match.values(), want)
             if not self._equal(value, fx.map_arg(got, value_of), user, name):
                 return self._miss(nodes, user, "its `{}` is {}, not {}", name, got, value)
         yield match
+
+    def _solve_root(self, want: fx.Node, bound: dict, nodes: tuple, later: list) -> Iterator[Match]:
+        """A further result is looked for downstream of a tensor that it shares with those found."""
+        op = self.pattern.calls[want].op
+        found = set(self.facts.by_op.get(op, ()))
+        for part, distance in self.pattern.distances(want).items():
+            shared = bound.get(part.target if part.op == "placeholder" else part)
+            if isinstance(shared, fx.Node) and is_tensor(shared):
+                found &= _downstream(shared, distance)
+                break
+        candidates = sorted(found - {bound.get(root) for root in self.pattern.roots})
+        for node in candidates:
+            yield from self._solve([(want, node, node, None)], dict(bound), nodes, later)
+        if not candidates:
+            position = self.pattern.roots.index(want)
+            self._miss(nodes, nodes[0], "no other {} could be the pattern's result {}", op, position)
 
     def _solve_call(self, goal: Goal, goals: list, bound: dict, nodes: tuple, later: list) -> Iterator[Match]:
         want, got, user, name = goal
@@ -104,6 +127,13 @@ class Matcher:
             return self._miss(nodes, user, "its `{}` is {}, not the result of {}", name, got, call.op)
         info = facts.info[got]
         nodes = (*nodes, got)
+        if want in self.pattern.roots:
+            taken = any(bound.get(root) is got for root in self.pattern.roots if root is not want)
+            if bound.get(want, got) is not got or taken:
+                return self._miss(nodes, got, "each of the pattern's results must be one node of its own")
+            if RETIRED in got.meta:
+                return self._miss(nodes, got, "it can no longer be replaced")
+            bound = {**bound, want: got}
         if info.kind in (Kind.EFFECT, Kind.OPAQUE):
             return self._miss(nodes, got, "it {}", info.kind.value)
         if info.region is not facts.info[nodes[0]].region:
@@ -150,6 +180,20 @@ class Matcher:
     def _miss(self, nodes: tuple, node: fx.Node, reason: str, *parts: Any) -> None:
         if self.on_miss:
             self.on_miss(len(nodes), node, reason.format(*map(_show, parts)))
+
+
+def _downstream(node: fx.Node, calls: int) -> set[fx.Node]:
+    """Picking a tuple apart may take a step that the pattern lacks."""
+    found = {node}
+    for _ in range(calls):
+        found |= {user for each in found for user in each.users}
+        found |= {user for each in found if each.target is operator.getitem for user in each.users}
+    return found
+
+
+def known_equal(a: Any, b: Any) -> bool:
+    """Of two lists of sizes, with no guard."""
+    return len(a) == len(b) and statically_known_true(sym_eq(tuple(a), tuple(b)))
 
 
 def _items(arg: Any) -> list | None:

@@ -34,14 +34,16 @@ _library.define("with_gradient_of(Tensor(a) value, Tensor source) -> Tensor(a)")
 _library.impl("with_gradient_of", _WithGradientOf.apply, "CompositeImplicitAutograd")
 
 # Replacements that launch Triton kernels can't be traced, so the graph calls them by name.
-Launcher = Callable[[list[Tensor], list[int]], Tensor]
+Launcher = Callable[[list[Tensor], list[int]], Any]  # it gives a tensor, or several
 _launchers: dict[str, tuple[Launcher, Backend]] = {}
 _names: dict[Any, str] = {}
+_RETURNS = {"triton_replacement": "Tensor", "triton_replacement.several": "Tensor[]"}
 
 
 def register_launcher(key: Any, label: str, launcher: Launcher, backend: Backend) -> str:
     if not _names:  # not at import, as it walks the stack and every loaded module
-        torch.library.register_fake("fxfuse::triton_replacement", _pretend_to_launch, lib=_library)
+        for overload in _RETURNS:
+            torch.library.register_fake(f"fxfuse::{overload}", _pretend_to_launch, lib=_library)
     name = _names.setdefault((key, type(backend)), f"{label} #{len(_names)}")
     _launchers.setdefault(name, (launcher, backend))
     return name
@@ -54,17 +56,18 @@ def interpreting(
     return contextlib.nullcontext() if any(each.is_cuda for each in tensors) else triton_launches(interpret)
 
 
-def _launch(name: str, tensors: list[Tensor], sizes: list[int]) -> Tensor:
+def _launch(name: str, tensors: list[Tensor], sizes: list[int]) -> Any:
     launcher, backend = _launchers[name]
     with interpreting(backend.interpret, tensors):
         return launcher(tensors, sizes)
 
 
-def _pretend_to_launch(name: str, tensors: list[Tensor], sizes: list[int]) -> Tensor:
+def _pretend_to_launch(name: str, tensors: list[Tensor], sizes: list[int]) -> Any:
     with triton_launches(lambda *launch: None):
         launcher, _ = _launchers[name]
         return launcher(tensors, sizes)
 
 
-_library.define("triton_replacement(str name, Tensor[] tensors, SymInt[] sizes) -> Tensor")
-_library.impl("triton_replacement", _launch, "CompositeExplicitAutograd")
+for _overload, _returns in _RETURNS.items():
+    _library.define(f"{_overload}(str name, Tensor[] tensors, SymInt[] sizes) -> {_returns}")
+    _library.impl(_overload, _launch, "CompositeExplicitAutograd")

@@ -6,47 +6,54 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fxfuse._compat import rewriting as compat
 from fxfuse._compat.storage import storage_of
-from fxfuse.frontend.nodes import tensors_in, value_of
+from fxfuse.frontend.nodes import is_tensor, tensors_in, value_of
 from fxfuse.frontend.rewrite import ops
 from fxfuse.frontend.rewrite.canonicalize import call_of, has_tag
 from fxfuse.frontend.rewrite.definitions import Rule
 from fxfuse.frontend.rewrite.facts import Facts, Kind
 from fxfuse.frontend.rewrite.guards import Miss, NoGradient, describe
-from fxfuse.frontend.rewrite.match import Match
+from fxfuse.frontend.rewrite.match import Match, known_equal
+from fxfuse.frontend.rewrite.placement import late_inputs, restrided
 from fxfuse.frontend.rewrite.record import Recorder
 from fxfuse.ir.backend import Backend
 from fxfuse.ir.symbolic import slowest_first
 
+INHERITED = "fxfuse_inherited"  # in a node's meta: anything else that its replacement's nodes are to carry
 # What tells where a node came from. AOTAutograd and the generated kernels carry these along.
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", INHERITED)
 # Besides pointwise ops and reductions, these read any layout and never return a view.
 _READERS = ("matmul", "linear", "addmm", "baddbmm", "cat", "softmax", "log_softmax", "layer_norm")
 
 
 class Patch:
-    """The replacement's nodes. They stand before the match's root, unused until `commit`."""
+    """The replacement's nodes. They stand before the last of the match's roots, unused until `commit`."""
 
     def __init__(self, rule: Rule, match: Match, facts: Facts, backend: Backend) -> None:
         self.rule, self.match, self.facts, self.backend = rule, match, facts, backend
-        self.root, self.old = match.root, value_of(match.root)
+        self.roots, self.last = match.roots, max(match.roots)
         self.inputs, self.region = match.inputs(), facts.info[match.root].region
-        differentiable = any(each.requires_grad for each in self._input_tensors())
-        self.needs_grad = self.region.grad and differentiable and bool(getattr(self.old, "requires_grad", 0))
+        self.needs_grad = any(map(self._needs_grad, self.roots))
         self.keeps = rule.keep_gradient and self.needs_grad
-        self.dying = {self.root} if self.keeps else match.dying()
+        self.dying = set(self.roots) if self.keeps else match.dying()
+        # They end up before this node, which is the first that may need one of them.
+        users = self.roots if self.keeps else {*(x for root in self.roots for x in root.users)} - self.dying
+        self.anchor = min([self.last, *users])
         self.launches = False
-        self._before = self.root.prev
-        self.result = self.root
+        self.results = list(self.roots)
+        self._before = self.last.prev
+        self._late: list[fx.Node] = []
+        self._restrided: dict[fx.Node, Any] = {}
 
     def build(self) -> None:
         """Raises Miss, or whatever the replacement raises, and then leaves the graph as it was."""
         self._check_match()
+        self._late = late_inputs(self.match, self.anchor, self.facts)
+        like = value_of(self.last)
         try:
-            with self.facts.graph.inserting_before(self.root), self.region.entered(), compat.faking(self.old):
+            with self.facts.graph.inserting_before(self.last), self.region.entered(), compat.faking(like):
                 self._record()
             self._check_autocast()
             self._check_promotion()
@@ -56,7 +63,7 @@ class Patch:
 
     def nodes(self) -> list[fx.Node]:
         found, node = [], self._before.next
-        while node is not self.root:
+        while node is not self.last:
             found.append(node)
             node = node.next
         return found
@@ -67,32 +74,46 @@ class Patch:
 
     def commit(self) -> list[fx.Node]:
         """Returns the new nodes."""
-        facts, root, result, nodes = self.facts, self.root, self.result, self.nodes()
+        facts, results, nodes = self.facts, self.results, self.nodes()
+        for node in (*self._late, *nodes):
+            self.anchor.prepend(node)
         facts.adopt(nodes, self.region)
         if self.keeps:
-            with facts.graph.inserting_after(root):
-                result = facts.graph.call_function(torch.ops.fxfuse.with_gradient_of.default, (result, root))
-            with compat.faking(self.old), torch.enable_grad():
-                result.meta["example_value"] = result.target(value_of(self.result), self.old)  # type: ignore
-            facts.adopt([result], self.region)
-            nodes.append(result)
-            facts.retire(root)
+            results = list(map(self._with_gradient, results, self.roots))
+            nodes += results
         for node in nodes:
-            node.meta.update({key: root.meta[key] for key in _PROVENANCE if key in root.meta})
-        facts.replace(root, result, keep=result)
+            node.meta.update({key: self.last.meta[key] for key in _PROVENANCE if key in self.last.meta})
+        for root, result in zip(self.roots, results):
+            facts.replace(root, result, keep=result)
+        for node in self._restrided.keys() - self.roots:
+            node.meta["example_value"] = self._restrided[node]
         unused = [node for node in nodes if facts.info[node].kind is Kind.PURE]
         for node in sorted({*unused, *self.dying}, reverse=True):
             if not node.users:
                 facts.erase(node)
         return [node for node in nodes if node in facts.info]
 
+    def _with_gradient(self, result: fx.Node, root: fx.Node) -> fx.Node:
+        op = torch.ops.fxfuse.with_gradient_of.default
+        with self.facts.graph.inserting_after(root):
+            node = self.facts.graph.call_function(op, (result, root))
+        with compat.faking(value_of(root)), torch.enable_grad():
+            node.meta["example_value"] = op(value_of(result), value_of(root))
+        self.facts.adopt([node], self.region)
+        self.facts.retire(root)
+        return node
+
+    def _needs_grad(self, root: fx.Node) -> bool:
+        differentiable = any(each.requires_grad for each in self._input_tensors())
+        return self.region.grad and differentiable and bool(getattr(value_of(root), "requires_grad", False))
+
     def _input_tensors(self) -> list[Tensor]:
         return tensors_in([value_of(node) for node in self.inputs])
 
     def _check_match(self) -> None:
         facts, nodes = self.facts, self.match.nodes
-        if not isinstance(self.old, Tensor):
-            raise Miss("the pattern's result is not one tensor")
+        if not all(map(is_tensor, self.roots)):
+            raise Miss("the pattern's result is not one tensor: unpack it, and return a tuple")
         if not all(compat.is_plain(each) and not each.is_complex() for each in self._input_tensors()):
             raise Miss("an operand is complex, sparse or of a tensor subclass")
         if any(storage.stale for node in (*nodes, *self.inputs) for storage in facts.storages(node)):
@@ -109,7 +130,7 @@ class Patch:
             for user in node.users:
                 info = facts.info[user]
                 overwrites = info.kind is Kind.OVERWRITE and info.call and info.call.args[0] is node
-                if overwrites and user < self.root and user not in self.dying:
+                if overwrites and user < self.last and user not in self.dying:
                     raise Miss(f"{user} overwrites {node}, which the replacement would read")
 
     def _record(self) -> None:
@@ -117,27 +138,31 @@ class Patch:
         with recorder, compat.triton_launches(self._note_launch):
             detached = {node: _detach(value_of(node)) for node in self.inputs} if self.keeps else {}
             new = self.rule.replacement(**self.match.values(lambda node: detached.get(node, value_of(node))))
-        if not isinstance(new, Tensor):
-            raise TypeError(f"a replacement must return a tensor, not {new!r}")
+        is_tuple, count = self.match.pattern.is_tuple, len(self.roots)
+        results = list(new) if is_tuple and isinstance(new, tuple | list) else [new]
+        if len(results) != count or not all(isinstance(each, Tensor) for each in results):
+            wanted = f"a tuple of {count} tensors" if is_tuple else "a tensor"
+            raise TypeError(f"a replacement must return {wanted}, not {describe(new)}")
         if self.launches:
             self.discard()
             recorder = Recorder(self.facts.graph, self.inputs)
             with recorder:
-                new = self._call_by_name(new)
-        self._check_result(new, recorder)
-        fix = self._fix_for(new)
-        with recorder:
-            new = fix(new)
-        self.result = recorder.node_of(new)
+                results = self._call_by_name(results)
+        for position, (root, new) in enumerate(zip(self.roots, results)):
+            self._check_result(root, new, recorder)
+            fix = self._fix_for(root, new, results[:position] + results[position + 1 :])
+            with recorder:
+                new = fix(new)
+            self.results[position] = recorder.node_of(new)
 
     def _note_launch(self, *launch: Any) -> None:
         self.launches = True
 
-    def _call_by_name(self, new: Tensor) -> Tensor:
+    def _call_by_name(self, results: list[Tensor]) -> list[Tensor]:
         """The whole replacement as one op. Only a rule's own source says what its kernels read and write."""
         if self.needs_grad and not self.keeps:
             raise NoGradient("a Triton kernel has no gradient")
-        if any(storage_of(new) == storage_of(each) for each in self._input_tensors()):
+        if len({*map(storage_of, results)} - {*map(storage_of, self._input_tensors())}) < len(results):
             raise Miss("a replacement that launches a Triton kernel must return a new tensor")
         tensors = [node for node in self.inputs if isinstance(value_of(node), Tensor)]
         sizes = [node for node in self.inputs if isinstance(value_of(node), torch.SymInt)]
@@ -147,25 +172,27 @@ class Patch:
         places = {node: _Position(i) for i, node in enumerate(tensors + sizes)}
         template = self.match.values(places.__getitem__)
 
-        def launcher(tensors: list[Tensor], sizes: list[int]) -> Tensor:
+        def launcher(tensors: list[Tensor], sizes: list[int]) -> Any:
             given: list[Any] = [*tensors, *sizes]
             filled: Any = fx.node.map_aggregate(template, lambda x: given[x] if type(x) is _Position else x)
             return replacement(**filled)
 
-        label = f"{self.rule.name} {describe(new)} strides {new.stride()}"
+        label = " ".join([self.rule.name, *(f"{describe(x)} strides {x.stride()}" for x in results)])
         name = ops.register_launcher((self.rule, label, repr(template)), label, launcher, self.backend)
         values = [_detach(value_of(node)) for node in tensors], [value_of(node) for node in sizes]
-        return torch.ops.fxfuse.triton_replacement.default(name, *values)
+        if self.match.pattern.is_tuple:
+            return torch.ops.fxfuse.triton_replacement.several(name, *values)
+        return [torch.ops.fxfuse.triton_replacement.default(name, *values)]
 
-    def _check_result(self, new: Tensor, recorder: Recorder) -> None:
-        old = self.old
-        if new.dtype != old.dtype or not _known_equal(new.shape, old.shape):
+    def _check_result(self, root: fx.Node, new: Tensor, recorder: Recorder) -> None:
+        old = value_of(root)
+        if new.dtype != old.dtype or not known_equal(new.shape, old.shape):
             raise Miss(f"the replacement gives {describe(new)} where the pattern gives {describe(old)}")
         if new.device != old.device or not compat.is_plain(new):
             raise Miss(f"the replacement gives a {new.layout} tensor on {new.device}, not on {old.device}")
         if self.keeps or new is old:
             return
-        if not self.needs_grad:
+        if not self._needs_grad(root):
             if new.requires_grad and (not old.requires_grad or id(new) in map(id, self._input_tensors())):
                 raise Miss("the replacement would pass on a gradient that the pattern stops")
         elif recorder.no_gradient:
@@ -174,7 +201,7 @@ class Patch:
             raise Miss("a gradient is needed here, and the replacement stops it")
         elif self.nodes():
             for node in self.inputs:
-                writes = [each for each in self.facts.storages(node) if each.written_after(self.root)]
+                writes = [each for each in self.facts.storages(node) if each.written_after(self.anchor)]
                 if writes and node not in self._overwritten():
                     raise Miss(f"the backward may need {node}, which {writes[0].last_write} overwrites")
 
@@ -183,20 +210,20 @@ class Patch:
         calls = [self.facts.info[node].call for node in self.dying]
         return [call.args[0] for call in calls if call and call.inplace]
 
-    def _fix_for(self, new: Tensor) -> Callable[[Tensor], Tensor]:
+    def _fix_for(self, root: fx.Node, new: Tensor, siblings: list[Tensor]) -> Callable[[Tensor], Tensor]:
         """What must be done to `new` so that it has the old value's strides, and aliases as that did."""
-        facts, old, root = self.facts, self.old, self.root
+        facts, old = self.facts, value_of(root)
         old_storage, storage = facts.storage(old), facts.storage(new)
         if new is old and not self.keeps and not self._overwritten():
             return lambda x: x  # the pattern returned its argument itself
-        same_layout = _known_equal(new.stride(), old.stride())
-        inputs = self._input_tensors()
+        same_layout = known_equal(new.stride(), old.stride())
+        inputs = [*self._input_tensors(), *siblings]
         bare = any(new is each for each in inputs)
         # A node of its own keeps the result a distinct object, and sums its gradients in eager's order.
         uses = len(root.users) + sum(len(node.users) - 1 for node in self.inputs if value_of(node) is new)
         distinct = bare and (old_storage.escapes or (self.needs_grad and uses > 2))
         keep = (lambda x: x.view_as(x)) if distinct else (lambda x: x)
-        same_place = _known_equal([new.storage_offset()], [old.storage_offset()])
+        same_place = known_equal([new.storage_offset()], [old.storage_offset()])
         if storage_of(new) == storage_of(old) and same_layout and same_place and not self.keeps:
             return keep
 
@@ -206,11 +233,14 @@ class Patch:
             or (old_storage.lent and facts.may_change_after(old_storage, root))
         )
         others = {*self.inputs, *self.match.nodes} - self.dying - {*self._overwritten()}
+        if facts.op(root) == "getitem" and not is_tensor(whole := root.all_input_nodes[0]):
+            others = {*others, *whole.users} - {whole}  # a tuple shows its items only to those who pick them
+        others = {*others, *self.roots} - {root}
         is_shared = lambda: any(old_storage in facts.storages(node) for node in others)
         if exposed and (not _fills_storage(old) or is_shared()):
             raise Miss(f"{root} is a view that is returned or written to, so it must keep its storage")
         if not compat.is_dense(old):
-            if not same_layout and not (self._only_read() and slowest_first(new) == slowest_first(old)):
+            if not same_layout and not (self._only_read(root) and slowest_first(new) == slowest_first(old)):
                 raise Miss(f"{root} is not dense, and its users may depend on its strides")
             same_layout = True
         borrowed = any(storage is facts.storage(each) for each in inputs)
@@ -218,18 +248,26 @@ class Patch:
         copy |= exposed and not _fills_storage(new)
         # The replacement's last op may have saved its result for the backward.
         copy |= self.needs_grad and not self.keeps and old_storage.written_after(root)
-        if same_layout and not copy:
+        if not copy and (same_layout or (siblings and not exposed and self._can_restride(root, new))):
             return keep
         if bare and facts.op(root) == "clone":
             raise Miss("this copy is needed")
         if same_layout and compat.is_dense(new):
             return lambda x: x.clone()
-        if _known_equal(old.stride(), compat.contiguous_strides(old.shape)):
+        if known_equal(old.stride(), compat.contiguous_strides(old.shape)):
             return lambda x: x.clone(memory_format=torch.contiguous_format)
         return lambda x: x.new_empty_strided(old.shape, old.stride()).copy_(x)
 
-    def _only_read(self) -> bool:
-        names = [self.facts.op(user) for user in self.root.users]
+    def _can_restride(self, root: fx.Node, new: Tensor) -> bool:
+        """Several results are often parts of one tensor, and to copy them apart would undo the gain."""
+        if self.rule.numerics == "exact" or self.keeps:  # a user's sum may go by its operand's layout
+            return False
+        values = restrided(root, {**self._restrided, root: new}, self.dying, self.facts)
+        self._restrided = values or self._restrided
+        return values is not None
+
+    def _only_read(self, root: fx.Node) -> bool:
+        names = [self.facts.op(user) for user in root.users]
         return all(op in _READERS or has_tag(op, "pointwise") or has_tag(op, "reduction") for op in names)
 
     def _check_autocast(self) -> None:
@@ -267,10 +305,6 @@ def _detach(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 
-def _known_equal(a: Any, b: Any) -> bool:
-    return len(a) == len(b) and statically_known_true(sym_eq(tuple(a), tuple(b)))
-
-
 def _fills_storage(x: Tensor) -> bool:
     held, needed = x.untyped_storage().nbytes(), math.prod(x.shape) * x.itemsize
-    return compat.is_dense(x) and _known_equal([held], [needed])
+    return compat.is_dense(x) and known_equal([held], [needed])

@@ -24,12 +24,14 @@ class Pattern:
             raise TypeError(
                 f"a pattern must be straight-line torch code on its arguments: {error}"
             ) from error
-        if not isinstance(result, fx.Proxy) or result.node.op == "placeholder":
-            raise TypeError("a pattern must return one tensor, which it computes from its arguments")
-        self.function = function
-        self.root: fx.Node = result.node
+        self.function, self.is_tuple = function, isinstance(result, tuple | list)
+        results = result if self.is_tuple else [result]
+        self.roots = [x.node for x in results if isinstance(x, fx.Proxy) and x.node.op != "placeholder"]
+        if not results or len(set(self.roots)) < len(results):
+            wanted = "one tensor, or a tuple of different ones"
+            raise TypeError(f"a pattern must return {wanted}, which it computes from its arguments")
         for node in reversed(graph.nodes):
-            if not node.users and node is not self.root:
+            if not node.users and node not in self.roots:
                 graph.erase_node(node)
         self.variables: list[str] = [str(node.target) for node in graph.find_nodes(op="placeholder")]
         self.derived: set[fx.Node] = set()  # such as `x.dtype`: worked out once the rest has matched
@@ -47,10 +49,15 @@ class Pattern:
                 )
             else:
                 self.calls[node] = call
-        if self.root not in self.calls:
+        if not all(node in self.calls for node in self.roots):
             raise TypeError("a pattern must return a tensor")
+        # Results that feed others are found along with those.
+        self.search_order = sorted(self.roots, key=lambda node: bool(node.users))
+        self.root = self.search_order[0]
         root = self.calls[self.root]
         self.op = root.op
+        self.has_backward_op = any("backward" in call.op for call in self.calls.values())
+        self.has_custom_op = any("::" in call.op for call in self.calls.values())
         # A quick first test, against `Facts.marks`.
         feeding = [self.calls[node] for node in self.root.all_input_nodes if node in self.calls]
         self.marks: set[Any] = {call.op for call in feeding}
@@ -69,6 +76,16 @@ class Pattern:
             forms += [{**form, swap[0]: form[swap[1]], swap[1]: form[swap[0]]} for form in same]
         return forms
 
+    def distances(self, root: fx.Node) -> dict[fx.Node, int]:
+        """Each call and variable that `root` is computed from, the nearest first, with the calls between."""
+        found = {root: 0}
+        for node in (pending := [root]):
+            for operand in node.all_input_nodes:
+                if operand not in found and operand not in self.derived:
+                    found[operand] = found[node] + 1
+                    pending.append(operand)
+        return found
+
     def evaluate(self, values: Mapping[str, Any], node: fx.Node | None = None) -> Any:
         """The value of the pattern, or of one of its nodes, for these values of its variables."""
         done: dict[fx.Node, Any] = {}
@@ -78,4 +95,4 @@ class Pattern:
                 done[node] = values[str(node.target)] if node.op == "placeholder" else run_node(node, value)
             return done[node]
 
-        return value(node or self.root)
+        return tuple(map(value, self.roots)) if self.is_tuple and not node else value(node or self.root)

@@ -38,7 +38,11 @@ def regroups(pattern: Pattern) -> bool:
 
 
 def _computing_ops(pattern: Pattern) -> list[str]:
-    return [call.op for call in pattern.calls.values() if call.op not in _COPIES and not _is_view(call.op)]
+    """Those of the result that has the most."""
+    behind = (
+        [pattern.calls[x].op for x in pattern.distances(root) if x in pattern.calls] for root in pattern.roots
+    )
+    return max(([op for op in ops if op not in _COPIES and not _is_view(op)] for ops in behind), key=len)
 
 
 def _is_view(op: str) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from fxfuse._compat.rewriting import MODE_CHANGES
 from fxfuse.errors import VerifyError
-from fxfuse.frontend.nodes import run_node, tensors_in
+from fxfuse.frontend.nodes import run_node, tensors_in, value_of
 from fxfuse.frontend.rewrite.definitions import Pass
 from fxfuse.frontend.rewrite.facts import Facts, Kind
 from fxfuse.frontend.rewrite.patch import Patch
@@ -31,22 +31,24 @@ class RewriteVerifier:
 
     def check_rule(self, patch: Patch, facts: Facts, fast: bool) -> None:
         """Call this before the patch is committed."""
-        rule, root, new = patch.rule, patch.root, patch.nodes()
+        rule, root, new = patch.rule, patch.last, patch.nodes()
         self._run_until(root, facts)
         self._outputs = None
 
-        def side(nodes: list[fx.Node], result: fx.Node, values: Mapping[str, Any]) -> Tensor:
+        def side(nodes: list[fx.Node], results: Sequence[fx.Node], values: Mapping[str, Any]) -> list[Tensor]:
             known = {node: values[node.name] for node in patch.inputs}
             for node in nodes:
                 known[node] = run_node(node, lambda x: known[x] if x in known else self._values[x])
-            return known[result]
+            return [known[node] for node in results]
 
-        before = functools.partial(side, sorted(set(patch.match.nodes) - set(patch.inputs)), root)
-        after = functools.partial(side, new, patch.result)
+        before = functools.partial(side, sorted(set(patch.match.nodes) - set(patch.inputs)), patch.roots)
+        after = functools.partial(side, new, patch.results)
         values = {node.name: self._values[node] for node in patch.inputs}
         standard = Standard(rule.numerics) if fast else standard_for(rule.numerics, patch.match.pattern)
+        graded = patch.inputs if patch.needs_grad and not patch.keeps else ()
+        grads = [node.name for node in graded if any(x.requires_grad for x in tensors_in(value_of(node)))]
         with patch.region.entered():
-            found = fault(standard, before, after, values, grads=patch.needs_grad and not patch.keeps)
+            found = fault(standard, before, after, values, grads)
         if found:
             line = (root.stack_trace or "").strip().splitlines()[-2:]
             raise VerifyError("\n".join([f"rule {rule.name!r} ({rule.numerics}): {found}", *line]), rule.name)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from fxfuse._compat.rewriting import overloads
+from fxfuse.frontend.nodes import tensors_in
 from fxfuse.frontend.rewrite.canonicalize import keyword, type_name
 from fxfuse.frontend.rewrite.definitions import Rule
 from fxfuse.frontend.rewrite.pattern import Pattern
@@ -45,6 +46,7 @@ class Blank:
 
     shape: tuple[int, ...]
     dtype: torch.dtype | None = None
+    values: Callable[[Tensor], Tensor] | None = None  # makes them valid, as a variance must be positive
 
 
 Layout = dict[str, Any]  # a rule's arguments, with blanks for tensors
@@ -69,7 +71,7 @@ class Cases:
     def layouts(self, admits: Callable[[dict[str, Any]], bool]) -> list[Layout]:
         """The rule's own examples, or else some shapes and constants that it takes, found by trial."""
         names = self.pattern.variables
-        blank = lambda *shape, dtype=None: Blank(shape, dtype)
+        blank = lambda *shape, dtype=None, values=None: Blank(shape, dtype, values)
         given = self.rule.examples(blank) if self.rule.examples else ()
         found = [{name: each[name] for name in names} for each in given if set(names) <= set(each)]
         if found:
@@ -141,11 +143,12 @@ class Cases:
                 return long
         return None
 
-    def _result_shape(self, layout: Layout) -> torch.Size | None:
-        """None if the pattern doesn't take these arguments."""
+    def _result_shape(self, layout: Layout) -> list[int] | None:
+        """The sizes of all its results. None if the pattern doesn't take these arguments."""
         empty = lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Blank) else x
         try:
-            return self.pattern.evaluate(map_values(layout, empty)).shape
+            results = tensors_in(self.pattern.evaluate(map_values(layout, empty)))
+            return [size for x in results for size in x.shape]
         except Exception:
             return None
 
@@ -158,6 +161,11 @@ class Cases:
                 return [make(name, item) for item in value]
             if not isinstance(value, Blank):
                 return value
+            x = draw(name, value)
+            numbers = x.byte() if x.dtype is torch.bool else x  # which has no `abs`
+            return value.values(numbers).to(x.dtype) if value.values else x
+
+        def draw(name: str, value: Blank) -> Tensor:
             if "index" in self.sorts[name]:
                 return torch.randint(0, 2, value.shape, generator=self.generator)
             chosen = value.dtype or self._dtype_for(name, dtype)

@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import warnings
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from fxfuse.backends.triton.backend import TritonBackend
 from fxfuse.backends.triton.interpreter.user_kernels import interpret
 from fxfuse.frontend.nodes import tensors_in
 from fxfuse.frontend.rewrite.canonicalize import has_tag
-from fxfuse.frontend.rewrite.definitions import Rule
+from fxfuse.frontend.rewrite.definitions import Pass, Rule
 from fxfuse.frontend.rewrite.facts import Facts, Region
 from fxfuse.frontend.rewrite.guards import Miss, NoGradient, describe
 from fxfuse.frontend.rewrite.match import Matcher
@@ -23,14 +24,17 @@ from fxfuse.frontend.rewrite.ops import interpreting
 from fxfuse.frontend.rewrite.patch import Patch
 from fxfuse.frontend.rewrite.pattern import Pattern
 from fxfuse.frontend.rewrite.record import Recorder
-from fxfuse.frontend.rewrite.sides import Side, Values, copied, fault, map_values, run
+from fxfuse.frontend.rewrite.sides import Side, Values, copied, fault, has_gradient, map_values, run
 from fxfuse.frontend.rewrite.site import Site
 from fxfuse.frontend.rewrite.standard import regroups, standard_for
+from fxfuse.frontend.rules import as_step
 from fxfuse.ir.backend import NO_KERNELS, Backend
 from fxfuse.numerics.accuracy import Fault
 from fxfuse.options import Options
 from fxfuse.tools.check_rule.cases import Cases, has_gradients
 from fxfuse.tools.check_rule.like_cuda import LikeCuda
+from fxfuse.tools.check_rule.programs import Program, check_programs
+from fxfuse.tools.check_rule.verdict import Check, Counterexample
 
 _SUMS = ("add", "sub", "addcmul", "addcdiv", "lerp")
 _REGROUPS = (
@@ -39,44 +43,22 @@ _REGROUPS = (
 )
 
 
-@dataclass(frozen=True)
-class Counterexample:
-    inputs: dict[str, Any]  # the rule's arguments; empty if none could be found on which it fires
-    problem: str
+def check_rule(rule: Rule | Pass | type[Pass], programs: Iterable[Program] | None = None) -> Check:
+    """Compare a rule's two sides, with gradients, on every dtype that it admits and on special values.
 
-    def __str__(self) -> str:
-        return self.problem
-
-
-@dataclass
-class Check:
-    rule: Rule
-    cases: int = 0
-    dtypes: list[torch.dtype] = field(default_factory=list)
-    counterexample: Counterexample | None = None
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def ok(self) -> bool:
-        return self.counterexample is None
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __repr__(self) -> str:
-        names = ", ".join(str(dtype).removeprefix("torch.") for dtype in self.dtypes)
-        verdict = f"ok on {self.cases} cases ({names})" if self.ok else f"NOT ok: {self.counterexample}"
-        return "\n".join([f"{self.rule.name} ({self.rule.numerics}): {verdict}", *self.notes])
-
-
-def check_rule(rule: Rule) -> Check:
-    """Compare a rule's two sides, with gradients, on every dtype that it admits and on special values."""
+    With `programs`, which are pairs `(fn, args)`, compare those with and without a pass or a rule instead.
+    """
+    is_pass = isinstance(rule, Pass) or (isinstance(rule, type) and issubclass(rule, Pass))
+    if not (is_pass or isinstance(rule, Rule)):
+        raise TypeError(f"check_rule takes a function decorated with @rule, or a pass, not {rule!r}")
+    if programs is not None:
+        return check_programs(as_step(rule), programs)
     if not isinstance(rule, Rule):
-        raise TypeError(f"check_rule takes a function decorated with @rule, not {rule!r}")
+        raise TypeError("a pass has no pattern to make inputs for: give check_rule programs=[(fn, args)]")
     check = Check(rule)
     with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), Region(True, ()).entered():
         for pattern in rule.patterns:
-            check.counterexample = _PatternCheck(check, pattern).run()
+            check.counterexample = _PatternCheck(check, rule, pattern).run()
             if not check.ok:
                 break
     return check
@@ -108,7 +90,7 @@ class _Setting:
         region = self.region()
         site = Site(Facts(fx.Graph(), region), self.backend(), fast, costs=False)
 
-        def here(values: Values) -> Tensor:
+        def here(values: Values) -> Any:
             arithmetic = LikeCuda() if self.imitates_cuda else contextlib.nullcontext()
             kernels = interpreting(interpret, tensors_in(list(values.values())))
             with region.entered(), site.entered(), arithmetic, kernels:
@@ -118,11 +100,13 @@ class _Setting:
 
 
 class _PatternCheck:
-    def __init__(self, check: Check, pattern: Pattern) -> None:
-        self.check, self.rule, self.pattern = check, check.rule, pattern
+    def __init__(self, check: Check, rule: Rule, pattern: Pattern) -> None:
+        self.check, self.rule, self.pattern = check, rule, pattern
         self.obstacle = "no arguments were found that its pattern accepts; give it `examples=`"
         self.fires = self.launches = False
-        self.grads: bool | None = False if self.rule.keep_gradient else None
+        # A compiled backward is never differentiated.
+        self.grads: bool | None = False if rule.keep_gradient or pattern.has_backward_op else None
+        self._differentiable: dict[str, bool] = {}  # by variable
         sums = any(call.op in _SUMS or not has_tag(call.op, "pointwise") for call in pattern.calls.values())
         self.numerics = "exact" if self.rule.numerics == "reorder" and not sums else self.rule.numerics
         self.standard = standard_for(self.numerics, pattern)
@@ -196,38 +180,44 @@ class _PatternCheck:
             return False
         except Exception:
             return self._fires(values, setting)
-        if isinstance(want, Tensor) and describe(got) == describe(want):
+        if describe(got) == describe(want):
             return True
         self.obstacle = f"the replacement gives {describe(got)} where the pattern gives {describe(want)}"
         return False
 
     def _fires(self, values: Values, setting: _Setting) -> bool:
         try:
-            self.launches |= _patch(self.rule, self.pattern, values, setting, grad=False).launches
+            self.launches |= _patch(self.rule, self.pattern, values, setting, grads=()).launches
         except Exception as error:
             self.obstacle = str(error) if isinstance(error, Miss) else f"it raised {error!r}"
             return False
         return True
 
-    def _has_gradient(self, values: Values, setting: _Setting) -> bool:
+    def _with_gradients(self, values: Values, setting: _Setting) -> list[str]:
+        """The variables whose gradients the replacement must keep."""
+        names = [name for name in values if any(x.is_floating_point() for x in tensors_in(values[name]))]
+        if self.grads is False or not names:
+            return []
+        for name in set(names) - self._differentiable.keys():
+            self._differentiable[name] = has_gradient(self._sides(setting)[0], values, name)
+        names = [name for name in names if self._differentiable[name]]
         if self.grads is None:
             self.grads = True
             try:
-                _patch(self.rule, self.pattern, values, setting, grad=True)
+                _patch(self.rule, self.pattern, values, setting, names)
             except NoGradient as miss:
                 self.grads = False
                 self.check.notes.append(f"It will not fire in training: {str(miss).partition(', and ')[2]}.")
             except Miss:
                 pass
-        return self.grads
+        return names if self.grads else []
 
     def _problem(self, values: Values, setting: _Setting, grads: bool) -> str | None:
-        floats = any(each.is_floating_point() for each in tensors_in(list(values.values())))
         # The imitation of a single op has that op's bits, and not those of its gradient.
         comparable = not (setting.imitates_cuda and self.numerics == "exact")
-        grads = grads and floats and comparable and self._has_gradient(values, setting)
+        names = self._with_gradients(values, setting) if grads and comparable else []
         try:
-            found = fault(self.standard, *self._sides(setting), values, grads)
+            found = fault(self.standard, *self._sides(setting), values, names)
         except Exception as error:
             return f"{setting}, it raised {error!r}, for {_arguments(values, None)}"
         strict = " (it has no sum to reorder, so it must be exact)" * (self.numerics != self.rule.numerics)
@@ -238,10 +228,10 @@ def _is_bfloat16(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dtype is torch.bfloat16
 
 
-def _patch(rule: Rule, pattern: Pattern, values: Values, setting: _Setting, grad: bool) -> Patch:
+def _patch(rule: Rule, pattern: Pattern, values: Values, setting: _Setting, grads: Collection[str]) -> Patch:
     """Try the rule, as the engine would, on a graph of just its pattern. Raises what stops it."""
-    graph, reals = fx.Graph(), tensors_in(list(values.values()))
-    fakes = to_fake([x.detach().requires_grad_(grad and x.is_floating_point()) for x in reals])
+    graph, reals = fx.Graph(), [(name, x) for name in values for x in tensors_in(values[name])]
+    fakes = to_fake([x.detach().requires_grad_(name in grads and x.is_floating_point()) for name, x in reals])
     inputs = [graph.placeholder(f"input{position}") for position in range(len(fakes))]
     for node, fake in zip(inputs, fakes):
         node.meta["example_value"] = fake
@@ -250,11 +240,13 @@ def _patch(rule: Rule, pattern: Pattern, values: Values, setting: _Setting, grad
         # The copies let a pattern work in place.
         given = map_values(values, lambda x: next(remaining).clone() if isinstance(x, Tensor) else x)
         result = pattern.evaluate(given)
-    root = recorder.node_of(result)
-    graph.output(None)
+    if not pattern.is_tuple and not isinstance(result, Tensor):
+        raise Miss("the pattern's result is not one tensor: unpack it, and return a tuple")
+    roots = list(map(recorder.node_of, tensors_in(result)))
+    graph.output(roots if pattern.is_tuple else None)  # or an unused item of a tuple would be dropped
     facts, backend = Facts(graph, region), setting.backend()
     identities = lambda bound: [id(x) for name in given for x in tensors_in(bound[name])]
-    for match in Matcher(pattern, facts).at(root):
+    for match in Matcher(pattern, facts).at(roots[pattern.roots.index(pattern.root)]):
         if identities(match.values()) == identities(given):  # and not with its operands commuted
             rule.check_annotations(match.values())
             with Site(facts, backend, rule.numerics == "relaxed", match, costs=False).entered():

@@ -8,6 +8,7 @@ from torch import fx
 
 from fxfuse.backends.triton.gpu import H100
 from fxfuse.compiler import Compiler
+from fxfuse.frontend.capture import capture
 from fxfuse.frontend.rewrite.definitions import Pass, Rule
 from fxfuse.frontend.rewrite.engine import MATCHED, Attempt, Engine
 from fxfuse.frontend.rewrite.facts import Region
@@ -66,6 +67,10 @@ def why(
         engine = Engine(steps, chosen, compiler.backend, watched=step)
         engine.run(gm, Region.current())
         attempts.extend(engine.attempts)
+        if late := compiler.backward_engine(gm, watched=step):
+            capture(gm, inputs, compiler.backend, chosen, _build_nothing, planning=True, backward_engine=late)
+            attempts.extend(late.attempts)
+            others.extend(late.fired)
         others.extend(engine.fired)
 
     with rehearsal(fn, args, kwargs, study, H100, chosen) as call:
@@ -75,11 +80,17 @@ def why(
     if not attempts and isinstance(step, Rule):
         ops = " or ".join(dict.fromkeys(pattern.op for pattern in step.patterns))
         misses = [f"its pattern ends in {ops}, which none of the function's {graphs} graphs has"]
+        if any(pattern.has_backward_op for pattern in step.patterns):
+            misses.append("a function has a backward only if gradients are on, and a result requires one")
     if graphs > 1 and not fired:
         misses.append(f"graph breaks cut the function into {graphs} graphs, and a match can't span them")
     if others and not fired:
         misses.append(f"other rewrites: {', '.join(dict.fromkeys(others))}")
     return Why(step.name, fired, misses)
+
+
+def _build_nothing(*graph: Any) -> Callable[..., Any]:
+    return lambda args: None
 
 
 def _nearest(attempts: list[Attempt]) -> list[str]:

@@ -30,3 +30,19 @@ def add_relu_rule(launched, overrun=0):
         return out
 
     return my_add_relu
+
+
+@triton.jit
+def butterfly_kernel(x_ptr, y_ptr, sum_ptr, difference_ptr, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x, y = tl.load(x_ptr + i, i < n), tl.load(y_ptr + i, i < n)
+    tl.store(sum_ptr + i, x + y, i < n)
+    tl.store(difference_ptr + i, x - y, i < n)
+
+
+@rule(lambda x, y: (x + y, x - y), numerics="exact")
+def sum_and_difference(x: Float, y: Float):
+    require(x.shape == y.shape and x.dtype == y.dtype and x.is_contiguous() and y.is_contiguous())
+    results, n = (torch.empty_like(x), torch.empty_like(x)), x.numel()
+    butterfly_kernel[(triton.cdiv(n, 128),)](x, y, *results, n, BLOCK=128)
+    return results
