@@ -11,7 +11,7 @@ from fxfuse._compat.aten import is_aten, is_random, name_of
 from fxfuse._compat.storage import Watch, real_tensors, tree_leaves
 
 aten = torch.ops.aten
-_MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 # It shares storage, unknown to autograd.
 view: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 is_zero_tensor = torch.Tensor._is_zerotensor  # it has no memory, as the gradient of `sgn` doesn't
@@ -49,7 +49,7 @@ def in_place_form(op: OpOverload) -> OpOverload | None:
 
 @functools.cache
 def out_form(op: Any) -> OpOverload | None:
-    return _sibling(op, name_of(op), outputs=1) if is_elementwise(op) or op in _MATMULS else None
+    return _sibling(op, name_of(op), outputs=1) if is_elementwise(op) or op in MATMULS else None
 
 
 def out_name(form: OpOverload) -> str | None:

@@ -12,6 +12,7 @@ from fxfuse._compat import bindings
 from fxfuse._compat.ownership import is_spare
 from fxfuse.ir.backend import Platform
 from fxfuse.ir.buffers import Buffer, Value, View
+from fxfuse.ir.dtypes import FLOATS
 from fxfuse.ir.launches import ArgumentTable, Launch, Pointer, RenderedKernel, Scalar
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.steps import Call, values_in
@@ -168,6 +169,9 @@ class _HostWriter(PythonPrinter):
             reused = storage.reuses and self.places[storage.reuses.value]
             self.places[call.result] = reused or self.in_arena(storage, call.result.dtype)
             kwargs[keyword] = call.result.view()
+        elif op is call.target and op in bindings.MATMULS and self.allocates_better(call.result):
+            self.allocate(self.program.storages[call.result])
+            op, kwargs["out"] = bindings.out_form(op), call.result.view()
         result, text = call.result, self.call(op, call.origin.op, call.args, kwargs)
         if isinstance(result, dict):  # as from a user's Triton kernel, by the names of what it wrote
             result, text = list(result.values()), f"map({text}.__getitem__, {self.text(list(result))})"
@@ -185,6 +189,11 @@ class _HostWriter(PythonPrinter):
             self.arrive(value, value.name)
         for value in call.mutates:  # it may have been given other memory
             self.arrive(value.storage, self.places[value.storage].holder)
+
+    def allocates_better(self, result: Any) -> bool:
+        """Whether it is a result for which the platform has more than torch's usual allocation."""
+        is_plain = isinstance(result, Buffer) and result.owned and result.dtype in FLOATS
+        return is_plain and self.platform.allocator(result) != "_empty"
 
     def launch(self, position: int, kernel: RenderedKernel) -> None:
         def argument(x: Pointer | Scalar | ArgumentTable) -> str:

@@ -55,7 +55,7 @@ def _fail(kernel: LlvmKernel, status: int) -> NoReturn:
 
 def _allocator(buffer: Buffer) -> str:
     may_be_large = buffer.nbytes >= HUGE_PAGE or not isinstance(buffer.span, int)
-    return "_empty_large" if may_be_large and _ADVICE else "_empty"
+    return "_empty_large" if may_be_large and _ADVICE and buffer.device.type == "cpu" else "_empty"
 
 
 def empty_in_huge_pages(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -106,7 +106,10 @@ def test_a_forked_process_can_run_and_build_kernels(threads):
 @pytest.mark.skipif(
     not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages"
 )
-def test_a_large_result_asks_for_huge_pages_and_is_an_ordinary_tensor():
+@pytest.mark.parametrize(
+    "fn", [lambda x: x * 2 + 1, lambda x: (x[:, :2] * 2 + 1) @ x[:2]], ids=["kernel", "matmul"]
+)
+def test_a_large_result_asks_for_huge_pages_and_is_an_ordinary_tensor(fn):
     def flags_at(address):
         for line in Path("/proc/self/smaps").read_text().splitlines():
             if "-" in (first := line.split()[0]):
@@ -115,7 +118,8 @@ def test_a_large_result_asks_for_huge_pages_and_is_an_ordinary_tensor():
                 return line.split()
 
     with fusing():
-        result = compiled(lambda x: x * 2 + 1)(torch.ones(10 << 20))
+        result = compiled(fn)(x := torch.ones(10 << 10, 1 << 10))
+    assert torch.equal(result, fn(x))
     middle = result.data_ptr() + result.nbytes // 2
     assert "hg" in flags_at(middle) and result.untyped_storage().resizable()
     del result
