@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from benchmarks.models import MODELS, Built, Model
-from benchmarks.workloads import Sizes, Workload, build
+from benchmarks.workloads import WORKLOADS, Sizes, Workload, build
 
 DTYPES = {32: torch.float32, 16: torch.bfloat16}
 # Their largest operands take 1 to 8 MB, which a last-level cache holds, and 64 MB or more, which it doesn't.
@@ -51,6 +51,8 @@ FEW = [
 ]
 # Eager's generator takes most of their time, and Inductor has one of its own.
 DROPOUT = ["dropout_layernorm_train", "softmax_dropout_train"]
+DECODING = ["decode_int8", "decode_int4", "decode_float8"]  # at full size, as a real model's weights are
+CONVERSIONS = ["norm_float8_rows", "norm_float8_tensor", "bilinear_add", "bilinear_add_train"]
 TOKENS, LARGER_BATCH = 128, 4  # of the language models' sequences; and of every model
 
 
@@ -80,6 +82,9 @@ def _sets() -> dict[str, dict[str, Workload | Model]]:
             for batch in (1, LARGER_BATCH)
             if model.batch == 1
         }
+    found["decoding"] = {name: WORKLOADS[name] for name in DECODING}
+    in_cache = build(IN_CACHE)
+    found["conversions"] = {name: in_cache[name] for name in CONVERSIONS}
     return {
         group: {f"{name}@{group}": case for name, case in cases.items()} for group, cases in found.items()
     }

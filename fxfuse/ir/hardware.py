@@ -16,6 +16,7 @@ class Hardware:
     sector_bytes: int = 64  # the least that the memory moves at a time
 
     has_quick_roots: bool = True  # `rsqrt` costs less than a division
+    has_quick_gathers: bool = False  # scattered elements load from the cache almost as fast as a run of them
 
     # What arithmetic costs in a fused kernel. With no kernels it matters little, so these are an H100's.
     op_bytes: float = 0.02  # bytes that could be moved in the time of one op: most hides under the traffic

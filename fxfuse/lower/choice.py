@@ -99,6 +99,8 @@ def _takes_float8(node: fx.Node) -> bool:
     tensors = tensors_of(node) + operand_tensors(node)
     if node.target in ELEMENTWISE:  # but not from a CPU scalar, which the host would read as a number
         return ELEMENTWISE[node.target].dtypes == STORABLE and len({each.device for each in tensors}) == 1
+    if node.target is aten.index_put.default and any(node.args[3:]):  # it accumulates
+        return False
     if node.target in _INDEXED:
         tensors = [each for each in tensors if each.dtype not in (torch.int32, torch.int64)]
     return node.target in _MOVES | _INDEXED and len({each.dtype for each in tensors}) == 1

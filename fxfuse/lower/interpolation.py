@@ -1,14 +1,18 @@
-"""Linear, bilinear and trilinear resizing, one dimension after another, as in ATen's UpSample.h."""
+"""Linear, bilinear and trilinear resizing, with the positions and weights of ATen's UpSample.h.
 
+Where it is done in steps, fusion joins them if that pays.
+"""
+
+import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from fxfuse.ir.buffers import View, row_major
+from fxfuse.ir.buffers import View, packed
 from fxfuse.ir.dtypes import FLOATS, opmath
 from fxfuse.ir.expr import Expr, apply, const, where
 from fxfuse.ir.index import number, quot, shifted, within
@@ -100,27 +104,32 @@ def _resizes(source: View, resized: View, align_corners: bool, scales: Sequence[
 
 @lowering(*(op.default for op in _FORWARD), recomputable=False)
 def interpolate(b: Builder, x: View, size: Any, align_corners: bool, *scales: Any) -> None:
-    dtype = opmath(x.dtype)
+    resizes = _resizes(x, b.out, align_corners, scales)
+    if x.strides[-1] == 1 and len(resizes) > 1 and not b.backend.hardware.has_quick_gathers:
+        # Along a row each element is a load of its own. Rows that are resized first have fewer of those.
+        rows = _next_step(b, x, resizes[-1].dim)
+        b.fill(rows, functools.partial(_blend, x, [resizes.pop()]))
+        x = rows
+    b.fill(b.out, functools.partial(_blend, x, resizes))
 
-    def blend(index: Index, resizes: Sequence[Resize]) -> Expr:
-        if not resizes:
-            return x[index].to(dtype)
-        resize, *rest = resizes
-        *ends, fraction = resize.neighbours(index[resize.dim], dtype)
-        low, high = (blend(put(index, resize.dim, within(end, resize.source)), rest) for end in ends)
-        return apply("fma", 1 - fraction, low, fraction * high)
 
-    b.fill(b.out, lambda index: blend(index, _resizes(x, b.out, align_corners, scales)))
+def _blend(x: View, resizes: Sequence[Resize], index: Index) -> Expr:
+    if not resizes:
+        return x[index].to(opmath(x.dtype))
+    resize, *rest = resizes
+    *ends, fraction = resize.neighbours(index[resize.dim], opmath(x.dtype))
+    low, high = (_blend(x, rest, put(index, resize.dim, within(end, resize.source))) for end in ends)
+    return apply("fma", 1 - fraction, low, fraction * high)
 
 
 @lowering(*(op.default for op in _BACKWARD), weight=2, recomputable=False)
 def interpolate_backward(
     b: Builder, grad: View, size: Any, input_size: Any, align_corners: bool, *scales: Any
 ) -> None:
-    """Each element collects its own gradient, so there are no atomics. Fusion may then join the steps."""
+    """Each element collects its own gradient, so there are no atomics."""
     dtype = opmath(grad.dtype)
     for resize in _resizes(b.out, grad, align_corners, scales):
-        out = b.out if resize.dim == grad.ndim - 1 else _partly_resized(b, grad, resize)
+        out = _next_step(b, grad, resize.dim)
         index = axes(out.sizes)
         here, total = shifted(index[resize.dim]).to(resize.counter), const(0, dtype)
         for at in resize.readers(index[resize.dim]):
@@ -132,12 +141,15 @@ def interpolate_backward(
         grad = out
 
 
-def _partly_resized(b: Builder, grad: View, resize: Resize) -> View:
-    """A buffer for the gradient after this step, with its dimensions in the order of the result's."""
-    sizes = tuple(resize.source if dim == resize.dim else size for dim, size in enumerate(grad.sizes))
-    order = sorted(range(grad.ndim), key=lambda dim: -hint(b.out.strides[dim]))
-    strides = dict(zip(order, row_major([sizes[dim] for dim in order])))
-    name, layout = f"{b.out.buffer.name}__{resize.dim}", tuple(strides[dim] for dim in range(grad.ndim))
-    return replace(
-        b.out.buffer, name=name, dtype=opmath(grad.dtype), sizes=sizes, strides=layout, traced_as=None
-    ).view()
+def _next_step(b: Builder, x: View, dim: int) -> View:
+    """Where x goes when that dimension is resized: the result, or an unrounded buffer in the same order."""
+    sizes = (*x.sizes[:dim], b.out.sizes[dim], *x.sizes[dim + 1 :])
+    if sizes == b.out.sizes:
+        return b.out
+    order = sorted(range(x.ndim), key=lambda each: -hint(b.out.strides[each]))
+    buffer = packed(
+        f"{b.out.buffer.name}__{dim}", [sizes[each] for each in order], opmath(x.dtype), x.buffer.device
+    )
+    return View(
+        buffer, buffer.dtype, sizes, tuple(buffer.strides[order.index(each)] for each in range(x.ndim))
+    )

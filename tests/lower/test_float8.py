@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from fxfuse.ir.dtypes import DTYPES, FLOAT8, HALVES
 from tests.support.agree import STRICT, assert_agrees, fusing, tensors, watching
@@ -60,6 +61,8 @@ def test_float8_elements_are_moved_and_written_in_place(device):
         cache[1:7:2, :3] = new[:1, :3]
         cache[7] = new[0]
         joined = torch.cat([cache[position].t(), rounded.t()]), torch.stack([rounded, cache[:2]], -1)
+        picked = F.embedding(position, cache), cache.index_select(1, position).repeat(2, 3)
+        joined += (*picked, cache.index_put((position[:1],), rounded[0]))
         return joined, (cache.view(torch.uint8) ^ 0x80).view(cache.dtype).float(), cache.t().contiguous()
 
     cache = every(torch.float8_e4m3fn, device).view(8, 32)
@@ -89,7 +92,10 @@ def test_a_gradient_passes_through_float8(device):
 
 
 def test_other_ops_on_float8_stay_in_eager(device):
-    fn = lambda x, y: torch.where(y > 0, x, torch.zeros_like(x)).float() + 1
+    def fn(x, y):
+        added = x.index_put((y.argmax()[None],), x[60:61], accumulate=True) if x.is_cpu else x
+        return torch.where(y > 0, added, torch.zeros_like(x)).float() + 1
+
     with watching() as built:
         assert_same_bits(fn, every(torch.float8_e5m2, device), torch.randn(256, device=device))
     assert built.kernels and built.eager_calls["where"] == "a float8_e5m2 tensor"

@@ -20,9 +20,9 @@ def resize(**how):
     [
         ((2, 3, 5, 6), {"scale_factor": 2}),
         ((2, 3, 5, 6), {"size": (13, 4), "align_corners": True}),
-        ((1, 2, 1, 9), {"size": (4, 1), "align_corners": True}),
+        pytest.param((1, 2, 1, 9), {"size": (4, 1), "align_corners": True}, marks=pytest.mark.sweep),
         ((2, 3, 50), {"scale_factor": 1.37}),
-        ((1, 2, 3, 4, 7), {"scale_factor": (2, 3, 0.4)}),
+        pytest.param((1, 2, 3, 4, 7), {"scale_factor": (2, 3, 0.4)}, marks=pytest.mark.sweep),
     ],
     ids=str,
 )
@@ -31,7 +31,9 @@ def test_resizing_and_its_gradient(shape, how, device):
     assert_agrees(resize(**how), (x,))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float32, marks=pytest.mark.sweep), torch.bfloat16], ids=str
+)
 def test_it_has_at_most_twice_eagers_error(dtype, device):
     fn = resize(size=(23, 90))
     x = torch.randn(2, 8, 10, 37, device=device).to(dtype, memory_format=torch.channels_last).requires_grad_()
@@ -42,6 +44,12 @@ def test_it_has_at_most_twice_eagers_error(dtype, device):
     for role in "output", "gradient":
         (a,), (b,), (c,) = got[role], want[role], exact[role]
         assert (a - c).norm() <= 2 * (b - c).norm()
+
+
+def test_a_cpu_resizes_along_rows_first():
+    x = torch.randn(2, 8, 30, 40, dtype=torch.float64, requires_grad=True)
+    built = assert_agrees(resize(size=(77, 90)), (x,), options={"interpret": False})
+    assert any(buffer.sizes == (2, 8, 30, 90) for buffer in built.tiles[0].kernel.writes)
 
 
 def test_an_image_with_few_channels_keeps_them_last(device):

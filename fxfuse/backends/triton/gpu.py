@@ -38,6 +38,7 @@ class Gpu(Hardware):
     bandwidth: float = 3.0e12  # of a large device-to-device copy
     launch_seconds: float = 2e-6  # on a busy stream
     sector_bytes: int = SECTOR
+    has_quick_gathers: bool = True
     capability: int = 90
     processors: int = 132
     registers: int = 65536  # in one multiprocessor

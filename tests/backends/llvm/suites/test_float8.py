@@ -1,0 +1,1 @@
+from tests.lower.test_float8 import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.lower.test_interpolation import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.lower.test_products import *  # noqa: F403
