@@ -24,7 +24,7 @@ WORST = {
     "cos": (1.6, 1.6),
 }
 SPECIAL = torch.tensor([0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan])
-CHUNK = 1 << 22
+CHUNK = 1 << 18
 
 
 def ulps(found, exact):
@@ -42,13 +42,11 @@ def worst_error(name, instructions, chunks):
     function = getattr(torch, name)
     compiled = lambda fn: torch.compile(fn, backend="fxfuse", options=STRICT, dynamic=False)
     ours, measure = compiled(lambda x: function(x)), compiled(ulps)
-    worst = 0.0
-    for x in chunks:
-        with compiling_for(replace(HOST, instructions=instructions)):
-            found = ours(x)
-        with compiling_for():
-            worst = max(worst, measure(found, function(x.double())).item())
-    return worst
+    first = torch.ones(CHUNK)
+    with fusing(), compiling_for(replace(HOST, instructions=instructions)):
+        ours(first)
+    with compiling_for():
+        return max(measure(ours(x), function(x.double())).item() for x in chunks)
 
 
 @pytest.mark.parametrize("name", WORST)

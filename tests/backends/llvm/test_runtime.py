@@ -117,7 +117,7 @@ def test_a_large_result_asks_for_huge_pages_and_is_an_ordinary_tensor(fn):
             elif first == "VmFlags:" and low <= address < high:
                 return line.split()
 
-    with fusing():
+    with fusing("mm"):
         result = compiled(fn)(x := torch.ones(10 << 10, 1 << 10))
     assert torch.equal(result, fn(x))
     middle = result.data_ptr() + result.nbytes // 2
