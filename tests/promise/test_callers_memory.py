@@ -151,3 +151,9 @@ def test_separate_parts_of_a_flat_buffer_stay_in_one_foreach():
 
     torch.compile(lambda x: torch._foreach_add_([x[:4], x[4:]], 1), backend=backend)(torch.ones(8))
     assert [node.target for node in graphs[0].graph.nodes].count(torch._foreach_add_) == 1
+
+
+@like_eager
+def test_a_written_argument_whose_dynamic_size_was_fixed_while_tracing(compile, device):
+    x, y = random(device, 3), random(device, 5)
+    return compile(lambda x, y: y * x.mul_(2).unbind()[1], dynamic=True)(x, y), x
