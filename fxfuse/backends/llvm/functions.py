@@ -38,6 +38,10 @@ _SIN = (-0.00019517908, 0.008332187, -0.16666655)  # (sin(r) - r) / r**3, in r**
 _COS = (2.443233e-05, -0.001388731, 0.041666646, -0.5, 1.0)  # in r**2
 _LOG_ERFC = (-6.215522e-06, 9.102022e-05, -0.0005419947, 0.0015123155, -2.0808702e-05,
              -0.019218188, 0.10279191, 0.6366183, 0.12837918)  # -log(erfc(x)) / x - 1  # fmt: skip
+_ERFINV = (2.8502942e-08, 3.4403797e-07, -3.5281396e-06, -4.4005164e-06, 0.00021859705,
+           -0.001253694, -0.004177694, 0.24664071, 1.5014094)  # fmt: skip
+_ERFINV_TAIL = (-0.00020675335, 0.00010162066, 0.0013620037, -0.0036738238, 0.0057314583,
+                -0.007622643, 0.009440699, 1.0016742, 2.8329768)  # fmt: skip
 
 
 def _inline(
@@ -175,6 +179,14 @@ def _log1p(x: Expr) -> Expr:
     return where(x.eq(0), x, _log_plus(rounded, (x - (rounded - 1)) / rounded))
 
 
+@_inline("erfinv")
+def _erfinv(x: Expr) -> Expr:
+    """As Giles found, erfinv(x) / x is smooth in w = -log(1 - x**2), and in the tails in its root."""
+    w = -apply("log", (1 - x) * (1 + x))
+    ratio = where(w < 5, _polynomial(w - 2.5, _ERFINV), _polynomial(apply("sqrt", w) - 3, _ERFINV_TAIL))
+    return where(w.eq(math.inf), math.inf, ratio) * x
+
+
 def _sine(name: str, x: Expr, quarter_turns: int) -> Expr:
     """Of x, after so many more quarter turns."""
     wide = x.to(torch.float64)
@@ -215,15 +227,15 @@ def _erfcx(given: Expr) -> Expr:
     return where(x < 25, direct, asymptotic).to(given.dtype)  # from 27, erfc underflows
 
 
-@_inline("erfinv", dtypes=WIDE_FLOATS)
-def _erfinv(given: Expr) -> Expr:
+@_inline("erfinv", dtypes=[torch.float64])
+def _precise_erfinv(given: Expr) -> Expr:
     """Winitzki's estimate, which has three digits, and then Halley's method, which triples them."""
-    y, a = apply("abs", given.to(torch.float64)), 0.147
+    y, a = apply("abs", given), 0.147
     log = apply("log", (1 - y) * (1 + y))
     middle = 2 / (math.pi * a) + log * 0.5
     x = where(y < 0.01, y, apply("sqrt", apply("sqrt", middle * middle - log / a) - middle))
-    for _ in range(2 + (given.dtype == torch.float64)):
+    for _ in range(3):
         miss = where(y < 0.5, apply("erf", x) - y, (1 - y) - apply("erfc", x))
         step = miss * apply("exp", x * x) * (math.sqrt(math.pi) / 2)
         x = x - step / (1 + x * step)
-    return apply("copysign", where(y.eq(1), math.inf, x).to(given.dtype), given)
+    return apply("copysign", where(y.eq(1), math.inf, x), given)

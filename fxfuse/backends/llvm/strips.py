@@ -253,6 +253,8 @@ class _Planner:
         native, length = self.cpu.instructions.lanes, extent(vector)
         if isinstance(length, int) and length <= native:
             return power_of_two_above(length)
+        if any(lane_stride(address, vector) is None for _, address in kernel.accesses):
+            return native  # gathers gain nothing by more, and short vectors are more often consecutive
         work = sum(self.cycles(x, vector) for x in walk(kernel.roots) if vector in x.axes)
         totals = sum(max(x.dtype.itemsize // 4, 1) for x in kernel.reductions)
         most = min(UNROLLED_CYCLES / (work or 1), self.cpu.instructions.registers / 2 / (totals or 1))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fxfuse.backends.llvm.codegen.builder import Builder, Val, constant, integers, suffix
+from fxfuse.backends.llvm.codegen.builder import Builder, Val, constant, integers, suffix, type_of
 from fxfuse.backends.llvm.cpu import MOST_LANES, SHUFFLED, InstructionSet
 
 LONGEST_ACCESS = (
@@ -78,6 +78,24 @@ class Accesses:
             )
             wide = self.load(Place(place.pointer, element, lanes * stride, 1, place.condition, spread))
             return b.shuffle(wide, wide, range(0, wide.lanes, stride))
+        return self.gather(place)
+
+    def load_if_consecutive(self, place: Place, indices: Val) -> Val:
+        """Most vectors of a rolled or padded row are, and a gather takes many times as long as to ask."""
+        b, element, lanes = self.b, place.element, place.lanes
+        expected = b.binary("add", b.lane(indices, 0), integers(range(lanes), indices.element))
+        is_consecutive = b.binary("icmp eq", indices, expected)
+        # The first lane's index means nothing unless that lane is on.
+        breaks = b.any(b.binary("xor", b.binary("and", is_consecutive, place.mask or 1), 1))
+        result = b.allocate(type_of(element, lanes), alignment=8)
+        with b.when(breaks):
+            b.store(self.gather(place), result)
+        with b.when(b.binary("xor", breaks, 1)):
+            b.store(self.load(Place(b.lane(place.pointer, 0), element, lanes, 1, place.condition)), result)
+        return b.load(result, element, lanes)
+
+    def gather(self, place: Place) -> Val:
+        b, element, lanes = self.b, place.element, place.lanes
         pointers, passed = self.each_lane(place, is_load=True), Val("zeroinitializer", element, lanes)
         arguments = [pointers, constant(1, "i32"), constant(1, "i1", lanes), passed]
         return b.call(f"llvm.masked.gather.{suffix(passed)}.{suffix(pointers)}", arguments, element, lanes)

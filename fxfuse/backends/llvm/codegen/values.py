@@ -72,7 +72,7 @@ class Values:
                 passed = torch.float64 if x.dtype.is_floating_point else torch.int64
                 return arithmetic.cast(self.parameters.number(x.attr, passed), passed, x.dtype)
             case "load":
-                return arithmetic.from_memory(self.accesses.load(self.place(x.attr, x.args[0])), x.dtype)
+                return arithmetic.from_memory(self.load(x.attr, x.args[0]), x.dtype)
             case "variable":
                 slot, lanes = self.variables[x]
                 return b.load(slot, register_type(x.dtype), lanes)
@@ -205,6 +205,16 @@ class Values:
         condition = self.arithmetic.all([each for each in conditions if not each.lanes])
         mask = self.arithmetic.all(masks + self.tail()) if lanes else None
         return Place(pointer, memory_type(buffer.dtype), lanes, stride, condition, mask, count)
+
+    def load(self, buffer: Buffer, address: Expr) -> Val:
+        place = self.place(buffer, address)
+        moving = {
+            term: stride for term, stride in strides_of(address).items() if self.vector_axis in term.axes
+        }
+        may_run_on = all(term.op in ("rem", "within") and stride == 1 for term, stride in moving.items())
+        if place.stride is None and may_run_on and self.count is None:
+            return self.accesses.load_if_consecutive(place, self[self.parameters.relative(buffer, address)])
+        return self.accesses.load(place)
 
     def store(self, buffer: Buffer, address: Expr, x: Expr) -> None:
         value = self.arithmetic.to_memory(self[x], buffer.dtype)
