@@ -15,6 +15,7 @@ from fxfuse.collection import without_collection
 from fxfuse.frontend.capture import capture
 from fxfuse.frontend.capture.backward_rules import backward_rules
 from fxfuse.frontend.capture.cleanup import clean_up
+from fxfuse.frontend.capture.constants import Constants, take_constants
 from fxfuse.frontend.capture.decompose import decompose
 from fxfuse.frontend.capture.exposure import AS_TRACED, BeforeRules, Unread
 from fxfuse.frontend.capture.fallback import guarding_overlap
@@ -27,7 +28,7 @@ from fxfuse.fusion.half_casts import elide_half_casts
 from fxfuse.fusion.peak_memory import reduce_peak_memory
 from fxfuse.fusion.split import split_reductions
 from fxfuse.fusion.unroll import unroll_packed_sums
-from fxfuse.ir.backend import Backend, Boxed
+from fxfuse.ir.backend import NO_KERNELS, Backend, Boxed
 from fxfuse.ir.steps import Graph, leaves
 from fxfuse.lower.choice import choose_eager
 from fxfuse.lower.copies import adopt_layouts, remove_copies, update_in_place
@@ -37,6 +38,7 @@ from fxfuse.options import Options
 from fxfuse.runtime.backward import CompiledBackward
 from fxfuse.runtime.compiled_graph import CompiledGraph
 from fxfuse.runtime.failures import compiled_or_eager, give_up
+from fxfuse.runtime.frozen import FrozenCall, result_layouts
 from fxfuse.runtime.graph_cache import GraphCacheEntry
 from fxfuse.schedule.memory import plan_memory
 from fxfuse.schedule.order import order_steps
@@ -64,7 +66,14 @@ class Compiler:
         def compile_graph(module: fx.GraphModule, name: str, static: Sequence[int]) -> Deferred:
             if name == "backward":  # whose kernels are built at its first call, which may never come
                 return Deferred(CompiledBackward(module, static, entry))
-            first.append(Deferred(compiled_or_eager(module, name, static, entry)))
+            constants, static = self.freeze(module, name, static)
+            planned = compiled_or_eager(module, name, static, entry)
+            if constants:  # these run once, so no kernel would repay its build
+                once = CompiledGraph(
+                    constants.module, name, (), Compiler(NO_KERNELS, Options()), entry.discard
+                )
+                planned = FrozenCall(once, planned, constants.sources, result_layouts(constants.module))
+            first.append(Deferred(planned))
             return first[-1]
 
         try:
@@ -82,7 +91,8 @@ class Compiler:
         fired, unread = self.rewrite(gm, inputs)
         for_cuda = self.backend.like_cuda or not self.backend.generates_kernels
         late = self.backward_engine(gm)
-        capture(gm, inputs, self.backend, self.options, study, unread, late, planning=for_cuda)
+        each_call = lambda module, name, static: study(module, name, self.freeze(module, name, static)[1])
+        capture(gm, inputs, self.backend, self.options, each_call, unread, late, planning=for_cuda)
         return fired + late.fired if late else fired
 
     def compile_aten(self, module: fx.GraphModule, name: str) -> Boxed:
@@ -100,6 +110,17 @@ class Compiler:
         """For the rules that name a backward op, which must wait until the graph is traced."""
         rules = backward_rules(gm, steps_for(self.options))
         return Engine(rules, self.options, self.backend, watched) if rules else None
+
+    def freeze(
+        self, module: fx.GraphModule, name: str, static: Sequence[int]
+    ) -> tuple[Constants | None, Sequence[int]]:
+        """Take out what needn't be computed on each call. Also gives the arguments that are static then."""
+        if not self.options.freeze or name != "inference":
+            return None, static
+        arguments = lambda: len(module.graph.find_nodes(op="placeholder"))
+        own = arguments()
+        constants = take_constants(module, static, self.backend, self.options.fusion_threshold)
+        return constants, [*static, *range(own, arguments())]
 
     @without_collection()
     def fuse(self, module: fx.GraphModule, name: str, failed: Mapping[fx.Node, str] = {}) -> Graph:

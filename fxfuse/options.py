@@ -31,6 +31,7 @@ class Options:
     rules: tuple[Any, ...] = ()
     disable: tuple[str, ...] = ()
     max_rewrites: int | None = None
+    freeze: bool = False
     memory: Literal["reuse", "naive", "arena"] = "reuse"
     cudagraphs: bool = False
     autotune: bool = False

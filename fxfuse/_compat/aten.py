@@ -13,6 +13,11 @@ aten = torch.ops.aten
 _SIZE_READERS = {"sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "_assert_tensor_metadata"}
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _RESIZE_STORAGE = "inductor::resize_storage_bytes_"  # how tracing spells it; its schema shows no write
+# The calls of onednn.py. Like ATen's, they have no effect and keep no argument.
+_ONEDNN = {
+    "mkldnn::_linear_pointwise", "mkldnn::_reorder_linear_weight",
+    "mkldnn::_convolution_pointwise", "mkldnn::_reorder_convolution_weight",
+}  # fmt: skip
 
 
 def is_op(x: Any) -> bool:
@@ -24,7 +29,7 @@ def is_fma(op: Any) -> bool:
 
 
 def is_aten(op: Any) -> bool:
-    return isinstance(op, OpOverload) and op.namespace in ("aten", "prims")
+    return isinstance(op, OpOverload) and (op.namespace in ("aten", "prims") or op.name() in _ONEDNN)
 
 
 def is_trusted(op: Any) -> bool:

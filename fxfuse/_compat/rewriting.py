@@ -134,5 +134,12 @@ def checkpoints(gm: fx.GraphModule) -> list[tuple[fx.Node, Any]]:
     return [(node, gm.get_submodule(node.args[0].target)) for node in calls]
 
 
+def is_static(node: fx.Node) -> bool:
+    """Whether Dynamo has marked this argument as a parameter or a buffer."""
+    return node.op == "placeholder" and bool(
+        node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    )
+
+
 def is_real(value: Any) -> bool:
     return not isinstance(value, torch.Tensor) or not (is_fake(value) or value.is_meta)

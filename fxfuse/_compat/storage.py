@@ -17,6 +17,11 @@ shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 address_of = torch._C.TensorBase.data_ptr
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """How often autograd has seen it written to. It doesn't count for a tensor made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that autograd knows it as a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base

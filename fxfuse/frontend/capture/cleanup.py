@@ -18,19 +18,19 @@ aten = torch.ops.aten
 
 
 def clean_up(graph: fx.Graph) -> None:
-    returned = _aliasing_outputs(graph)
+    returned = aliasing_outputs(graph)
     seen: dict[Hashable, fx.Node] = {}
     for node in graph.nodes:
         if node.target is aten._efficientzerotensor.default:  # it has no memory to read or reuse
             node.target = aten.zeros.default
         if schemas.is_mutable(node.target) or is_custom(node.target):
             seen.clear()
-        elif _is_repeatable(node) and node not in returned:
+        elif is_repeatable(node) and node not in returned:
             earlier = seen.setdefault(_key(node), node)
             if earlier is not node:
                 node.replace_all_uses_with(earlier)
     for node in reversed(graph.nodes):
-        if not node.users and _is_repeatable(node):
+        if not node.users and is_repeatable(node):
             graph.erase_node(node)
 
 
@@ -41,7 +41,7 @@ def _key(node: fx.Node) -> Hashable:
     return node.target, arguments, strides, node.meta.get("recompute"), node.meta.get(GATE)
 
 
-def _is_repeatable(node: fx.Node) -> bool:
+def is_repeatable(node: fx.Node) -> bool:
     op = node.target
     has_effect = schemas.is_random(op) or schemas.is_mutable(op) or schemas.returns_nothing(op)
     if has_effect or schemas.only_allocates(op) or node.meta.get("unbacked_bindings"):
@@ -49,7 +49,7 @@ def _is_repeatable(node: fx.Node) -> bool:
     return op is operator.getitem or schemas.is_aten(op)
 
 
-def _aliasing_outputs(graph: fx.Graph) -> set[fx.Node]:
+def aliasing_outputs(graph: fx.Graph) -> set[fx.Node]:
     """Equal outputs must not come to share memory, nor may equal tensors that a call may keep."""
     setters = [n for n in graph.nodes if schemas.is_mutable(n.target) and not schemas.is_trusted(n.target)]
     keepers = [graph.output_node(), *setters, *(n for n in graph.nodes if is_custom(n.target))]
