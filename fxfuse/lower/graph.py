@@ -23,6 +23,7 @@ from fxfuse.lower.nodes import is_view, users_of
 from fxfuse.lower.origins import origin_of
 from fxfuse.lower.scope import Scope
 from fxfuse.lower.size_checks import PendingChecks
+from fxfuse.lower.slice_runs import SliceRuns
 from fxfuse.lower.table import LOWERINGS, Builder, Index, need
 from fxfuse.lower.write_back import EARLY
 
@@ -41,6 +42,7 @@ class _Lowerer:
     def __init__(self, module: fx.GraphModule, backend: Backend, eager: Mapping[fx.Node, str]) -> None:
         self.module, self.backend, self.eager = module, backend, eager
         self.scope, self.uses = Scope(), Uses()
+        self.runs = SliceRuns(module.graph, self.uses)
         self.env: dict[fx.Node, Any] = {}
         self.successors: dict[Value, Any] = {}  # the next contents of each value that was written to
         self.checks = PendingChecks(module.graph, backend, eager)
@@ -65,6 +67,7 @@ class _Lowerer:
                 self.env[node] = self.visit(node, origin_of(node, position))
         outputs = tuple(self.resolve(graph.output_node().args[0]))
         self.uses.update_dead_results(set(values_in(outputs)))
+        self.runs.finish(values_in(outputs))
         saved = frozenset(value for node, value in zip(arguments, inputs) if node.meta.get(PRIVATE))
         return Graph(name, inputs, constants, symbol_bindings, tuple(self.uses.useful()), outputs, saved)
 
@@ -86,6 +89,8 @@ class _Lowerer:
                 reason = str(refusal)
         call, result = eager_call(node, origin, reason, self.scope, self.resolve)
         self.successors |= {new.overwrites: new for new in call.mutates if new.overwrites}
+        if call.mutates or call.custom:
+            self.runs.after_a_write()
         self.uses.add(call, *self.checks.ready(self.scope.symbols))
         return result
 
@@ -132,10 +137,10 @@ class _Lowerer:
         b = Builder([self.result(node, each) for each in leaves([node.meta["val"]])], self.backend, origin)
         for index, out in enumerate(b.results):
             out.buffer.traced_as = origin.position, index
-        if node.target in ELEMENTWISE:
-            b.fill(b.out, lambda index: _elementwise(b, node.target, args, kwargs, index))
-        else:
-            LOWERINGS[node.target].lower(b, *args, **kwargs)
+        if node.target not in _SEE_STORAGE:
+            args = tuple(map(self.runs.nearest, args))
+        if not self.runs.lower(node, b, args):
+            _lower_op(b, node.target, args, kwargs)
         self.uses.add(*b.kernels)
         if b.base is not None and b.base.is_whole:
             self.uses.bases[b.out.buffer] = b.base.buffer
@@ -169,6 +174,7 @@ class _Lowerer:
             b.copy(new.view(), temporary)
             self.uses.add(*b.kernels)
         self.successors[old] = new
+        self.runs.after_a_write()
         return new.view()
 
     def can_move(self, write: fx.Node) -> bool:
@@ -191,6 +197,13 @@ def _is_dense(buffer: Buffer) -> bool:
 
 def _can_bitcast(a: torch.dtype, b: torch.dtype) -> bool:
     return a == b or (a.itemsize == b.itemsize and torch.bool not in (a, b))
+
+
+def _lower_op(b: Builder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if op in ELEMENTWISE:
+        b.fill(b.out, lambda index: _elementwise(b, op, args, kwargs, index))
+    else:
+        LOWERINGS[op].lower(b, *args, **kwargs)
 
 
 def _elementwise(b: Builder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], index: Index) -> Expr:

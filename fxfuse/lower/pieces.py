@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -59,10 +59,26 @@ def _position(at: Any, size: Size) -> Size:
     raise Unsupported("a slice whose place among dynamic sizes is unknown")
 
 
-def _write_slice(b: Builder, base: View | None, source: View, dim: int, start: Any, step: Size) -> None:
-    """The result is `base`, or zeros, with `source` written over a slice."""
-    size = b.out.sizes[dim]
-    start = _position(0 if start is None else start, size)
+@dataclass(frozen=True)
+class SliceWrite:
+    """`base`, or zeros, with `source` written over a slice."""
+
+    base: View | None
+    source: View
+    dim: int
+    start: Any  # as the user gave it
+    step: Size = 1
+
+    def start_in(self, out: View) -> Size:
+        return _position(0 if self.start is None else self.start, out.sizes[self.dim])
+
+
+SLICE_WRITES: dict[Any, Callable[..., SliceWrite]] = {}  # from each such op's arguments
+
+
+def write_slice(b: Builder, write: SliceWrite) -> None:
+    base, source, dim, step = write.base, write.source, write.dim, write.step
+    size, start = b.out.sizes[dim], write.start_in(b.out)
     span = (source.sizes[dim] - 1) * step + 1
     b.base = base
 
@@ -84,24 +100,33 @@ def _write_slice(b: Builder, base: View | None, source: View, dim: int, start: A
         b.fill(b.out, interleaved)
 
 
-@lowering(aten.slice_scatter.default)
+def _writes_slice(op: Any, weight: int = 1) -> Callable[[Any], Any]:
+    def register(describe: Callable[..., SliceWrite]) -> Any:
+        SLICE_WRITES[op] = describe
+        lowering(op, weight=weight)(lambda b, *args, **kwargs: write_slice(b, describe(*args, **kwargs)))
+        return describe
+
+    return register
+
+
+@_writes_slice(aten.slice_scatter.default)
 def slice_scatter(
-    b: Builder, base: View, src: View, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1
-) -> None:
+    base: View, src: View, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1
+) -> SliceWrite:
     need(src.ndim == base.ndim, "the source has another rank")
-    _write_slice(b, base, src, base.dim(dim), start, step)
+    return SliceWrite(base, src, base.dim(dim), start, step)
 
 
-@lowering(aten.select_scatter.default)
-def select_scatter(b: Builder, base: View, src: View, dim: int, index: Any) -> None:
-    _write_slice(b, base, src.unsqueeze(base.dim(dim)), base.dim(dim), index, 1)
+@_writes_slice(aten.select_scatter.default)
+def select_scatter(base: View, src: View, dim: int, index: Any) -> SliceWrite:
+    return SliceWrite(base, src.unsqueeze(base.dim(dim)), base.dim(dim), index)
 
 
-@lowering(aten.slice_backward.default, weight=2)
-def slice_backward(b: Builder, grad: View, sizes: Any, dim: int, start: Any, end: Any, step: Size) -> None:
-    _write_slice(b, None, grad, b.out.dim(dim), start, step)
+@_writes_slice(aten.slice_backward.default, weight=2)
+def slice_backward(grad: View, sizes: Any, dim: int, start: Any, end: Any, step: Size) -> SliceWrite:
+    return SliceWrite(None, grad, dim % len(sizes), start, step)
 
 
-@lowering(aten.select_backward.default, weight=2)
-def select_backward(b: Builder, grad: View, sizes: Any, dim: int, index: Any) -> None:
-    _write_slice(b, None, grad.unsqueeze(b.out.dim(dim)), b.out.dim(dim), index, 1)
+@_writes_slice(aten.select_backward.default, weight=2)
+def select_backward(grad: View, sizes: Any, dim: int, index: Any) -> SliceWrite:
+    return SliceWrite(None, grad.unsqueeze(dim % len(sizes)), dim % len(sizes), index)

@@ -34,14 +34,16 @@ class Pruned:
 def open_regions(gm: fx.GraphModule) -> None:
     """Trace through each nested compile region with several gradients: as one call, it needs them all."""
     for module in graph_modules(gm):
-        for node in module.graph.find_nodes(op="call_function", target=joint.nested_region):
+        regions = module.graph.find_nodes(op="call_function", target=joint.nested_region)
+        for node in regions:
             results = leaves(node.meta.get("example_value"))
             if sum(isinstance(each, Tensor) and each.requires_grad for each in results) > 1:
                 with module.graph.inserting_before(node):
                     call = module.graph.call_module(str(node.all_input_nodes[0].target), node.args[2:])
                 node.replace_all_uses_with(call, propagate_meta=True)
                 module.graph.erase_node(node)
-                module.recompile()
+        if regions:
+            module.recompile()
 
 
 def without_tangents(module: fx.GraphModule, positions: Collection[int]) -> Pruned:
