@@ -22,8 +22,7 @@ def merged(
         return "the reduction is split to fill the device"
     if any(load.attr.barrier and load.attr in first.writes for load in second.loads):
         return "a barrier stands between them"
-    aligned = _aligned(first, second, regroup) or _aligned(first.coalesced(), second.coalesced(), regroup)
-    if aligned is None:
+    if (aligned := on_the_same_axes(first, second, regroup)) is None:
         return "they cover different elements"
     first, second = aligned
     both = Kernel(first.stores + _forwarded(first, second).stores)
@@ -44,6 +43,10 @@ def _forwarded(first: Kernel, second: Kernel) -> Kernel:
     second = second.crediting(lambda load: [stored[load]] if load in passed else [])
     visit = lambda x: stored[x].value if x in passed else x
     return second.with_roots(transform(second.roots, visit, lambda x: passed.isdisjoint(x.loads)))
+
+
+def on_the_same_axes(first: Kernel, second: Kernel, regroup: bool) -> tuple[Kernel, Kernel] | None:
+    return _aligned(first, second, regroup) or _aligned(first.coalesced(), second.coalesced(), regroup)
 
 
 def _aligned(first: Kernel, second: Kernel, regroup: bool) -> tuple[Kernel, Kernel] | None:

@@ -1,10 +1,12 @@
 """Lowers the peak of memory where fusion has kept large buffers alive for a small value.
 
-A U-Net's skip gradient is a slice of a much larger one, and is added in many calls later. Computing it early
-costs a store and a load, so this is done only for buffers that are live at the peak.
+A U-Net's skip gradient is a slice of a much larger one, and is added in many calls later. A weight's
+gradient is a sum with a term for each use. Computing a part early costs a store and a load, so this is done
+only for buffers that are live at the peak.
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,49 +18,72 @@ from fxfuse.ir.expr import Expr, is_lossless
 from fxfuse.ir.layouts import memory_order
 from fxfuse.ir.steps import Call, Graph, Kernel, Step, values_in
 
-ROUNDS = 3  # each moves the peak elsewhere
-SHARE = 64  # a kernel must free at least one part in this many of the peak: a judgement
+# These are judgement. Each round moves the peak elsewhere: a sum of n large terms takes nearly n of them.
+ROUNDS, MOST_ROUNDS = 3, 64
+SHARE = 64  # a kernel must free at least one part in this many of the peak
+LARGE = 16 << 20  # and after the first rounds, at least this many bytes
 
 
 def reduce_peak_memory(graph: Graph) -> Graph:
-    for _ in range(ROUNDS):
-        steps = _lighter_steps(graph)
-        if len(steps) == len(graph.steps):
+    best = latest = _Timeline(graph)
+    for turn in range(MOST_ROUNDS):
+        steps = latest.lighter_steps(least=max(latest.peak // SHARE, 0 if turn < ROUNDS else LARGE))
+        if len(steps) == len(latest.graph.steps):
             break
-        graph = replace(graph, steps=tuple(steps))
-    return graph
+        latest = _Timeline(replace(graph, steps=tuple(steps)))
+        best = min(best, latest, key=lambda each: each.peak)
+    return best.graph
 
 
-def _lighter_steps(graph: Graph) -> list[Step]:
+class _Timeline:
     """Time is counted in eager calls, which keep their order. A kernel is taken to run as soon as it can."""
-    born = dict.fromkeys(graph.saved, 0)
-    reads: dict[Value, list[int]] = {}
-    times, calls = [], 0
-    for step in graph.steps:
-        calls += isinstance(step, Call)
-        now = calls if isinstance(step, Call) else max((born.get(v, 0) for v in step.reads), default=0)
-        times.append(now)
-        born.update((value, max(now, born.get(value, 0))) for value in step.writes)
-        for value in step.reads:
-            reads.setdefault(value, []).append(now)
-    for value in values_in(graph.outputs):
-        reads.setdefault(value, []).append(calls + 1)
-    changes = [0] * (calls + 3)
-    for value in (value for value in born if not value.overwrites):
-        changes[born[value]] += memory_of([value])
-        changes[max(reads.get(value, [born[value]])) + 1] -= memory_of([value])
-    peak, when = max((live, at) for at, live in enumerate(itertools.accumulate(changes)))
 
-    steps: list[Step] = []
-    for step, now in zip(graph.steps, times):
-        if isinstance(step, Kernel) and now >= when:
-            early = lambda value: born.get(value, 0) < when
-            late = {v for v in step.reads if v in born and early(v) and sum(t >= when for t in reads[v]) == 1}
-            if memory_of(late) * SHARE > peak:
-                steps += _in_two(step, late, early, peak // SHARE)
-                continue
-        steps.append(step)
-    return steps
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.born = graph, dict.fromkeys(graph.saved, 0)
+        self.reads: dict[Value, list[int]] = defaultdict(list)
+        self.times: list[int] = []
+        born, calls = self.born, 0
+        for step in graph.steps:
+            calls += isinstance(step, Call)
+            now = calls if isinstance(step, Call) else max((born.get(v, 0) for v in step.reads), default=0)
+            self.times.append(now)
+            born.update((value, max(now, born.get(value, 0))) for value in step.writes)
+            for value in step.reads:
+                self.reads[value].append(now)
+        for value in values_in(graph.outputs):
+            self.reads[value].append(calls + 1)
+        self.peak, self.when = max((live, at) for at, live in enumerate(self.in_use(calls)))
+
+    def in_use(self, calls: int) -> list[int]:
+        owners = (value for value in self.born if not value.overwrites)
+        ends = {value: max(self.reads[value], default=self.born[value]) for value in owners}
+        changes = [0] * (calls + 3)
+        for value, end in ends.items():
+            changes[self.born[value]] += memory_of([value])
+            changes[end + 1] -= memory_of([value])
+        live = list(itertools.accumulate(changes))
+        for step, now in zip(self.graph.steps, self.times):
+            if isinstance(step, Kernel):  # its results may take the place of its operands
+                dying = [value for value in step.reads if ends.get(value) == now]
+                ends |= dict.fromkeys(dying, -1)  # no second kernel can have them
+                new = (value for value in step.writes if self.born[value] == now and not value.overwrites)
+                live[now] -= min(memory_of(dying), memory_of(new))
+        return live
+
+    def is_early(self, value: Value) -> bool:
+        return self.born.get(value, 0) < self.when
+
+    def lighter_steps(self, least: int) -> list[Step]:
+        steps: list[Step] = []
+        for step, now in zip(self.graph.steps, self.times):
+            if isinstance(step, Kernel) and now >= self.when:
+                held = (value for value in step.reads if value in self.born and self.is_early(value))
+                late = {value for value in held if sum(at >= self.when for at in self.reads[value]) == 1}
+                if memory_of(late) > least:
+                    steps += _in_two(step, late, self.is_early, least)
+                    continue
+            steps.append(step)
+        return steps
 
 
 def _in_two(kernel: Kernel, late: set[Value], early: Callable[[Value], bool], least: int) -> list[Kernel]:

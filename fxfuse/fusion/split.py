@@ -2,19 +2,22 @@
 
 The first kernel reduces each chunk on its own, and the second combines the chunks in a fixed order,
 so the result is the same on every run. A third makes the second pass over the data, if there is one.
+A total of what another reduction gives for each row, such as a softmax, takes those rows for its chunks.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fxfuse.fusion.forms import reduced_axes
+from fxfuse.fusion.forms import needs_second_pass, reduced_axes
 from fxfuse.fusion.materialize import materialize, replaced, statistics
+from fxfuse.fusion.merge import merged, on_the_same_axes
 from fxfuse.ir.backend import Backend
+from fxfuse.ir.buffers import Value
 from fxfuse.ir.dtypes import DTYPES
 from fxfuse.ir.expr import TRUE, Expr, apply, in_order, reduce, walk
 from fxfuse.ir.index import affine, axis, extent, inside, number, substitute, within
 from fxfuse.ir.layouts import memory_order
-from fxfuse.ir.reductions import centred, corrected_mean, floored, row_length, squared_distances
+from fxfuse.ir.reductions import COMBINE, centred, corrected_mean, floored, row_length, squared_distances
 from fxfuse.ir.sizes import Size, ceil_div, hint, is_early, power_of_two_below, product, symbol
 from fxfuse.ir.specialization import MULTIPLE
 from fxfuse.ir.steps import Graph, Kernel, Step, Store
@@ -26,9 +29,44 @@ FEWEST_EVEN = 2 / 3  # of the parts wanted will do, if so many divide the row ev
 
 def split_reductions(graph: Graph, backend: Backend) -> Graph:
     steps: list[Step] = []
+    unsplit: dict[Value, Kernel] = {}  # the reduction that stores each value, since the last eager call
     for step in graph.steps:
-        steps += _split(step.coalesced(), backend) if isinstance(step, Kernel) else [step]
+        if not isinstance(step, Kernel):
+            steps.append(step)
+            unsplit.clear()
+        elif len(parts := _split(step.coalesced(), backend)) == 1:
+            steps += parts
+            unsplit |= dict.fromkeys(step.writes if step.reduced else (), parts[0])
+        else:
+            stages = (_along_rows(step, unsplit[value], backend) for value in step.reads if value in unsplit)
+            found = next(filter(None, stages), None)
+            steps += [found[0], *_split(found[1], backend)] if found else parts
     return graph if len(steps) == len(graph.steps) else replace(graph, steps=tuple(steps))
+
+
+def _along_rows(total: Kernel, producer: Kernel, backend: Backend) -> tuple[Kernel, Kernel] | None:
+    """In two, with the producer's rows for chunks. The first half can then join the producer's kernel."""
+    if len(total.reduced) != 1 or len(producer.reduced) != 1:
+        return None
+    producer, total = on_the_same_axes(producer, total, regroup=False) or (producer, total)
+    (row,), (over,) = producer.reduced, total.reduced
+    is_plain = all(x.attr[0] in COMBINE and x.args[1] is TRUE for x in total.reductions)
+    if not (row < over and producer.axes == total.axes and is_plain) or needs_second_pass(total, over):
+        return None
+    order = memory_order(total, total.axes - row)
+    partials = {
+        x: materialize(total, reduce(x.attr[0], x.args[0], row), order) for x in in_order(total.reductions)
+    }
+    first = Kernel((*(store for store in total.stores if store.axes & over), *partials.values()))
+    finish = total.keeping(lambda store: not store.axes & over)
+    totals = {x: reduce(x.attr[0], store.load, over - row) for x, store in partials.items()}
+    finish = finish.with_roots(replaced(finish.roots, totals))
+    overwrites = any(value.overwrites for value in first.writes)  # which the second half might still read
+    if overwrites or isinstance(
+        merged(producer, first, lambda _: True, backend.hardware, regroup=False), str
+    ):
+        return None
+    return first, finish.substituted({each: axis(extent(each)) for each in order}).coalesced()
 
 
 def _split(kernel: Kernel, backend: Backend) -> list[Kernel]:

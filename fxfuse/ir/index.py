@@ -137,8 +137,7 @@ def rem(x: Expr, size: Size) -> Expr:
 
 def guards(address: Expr) -> list[Expr]:
     """The conditions under which an access is made. Each may take for granted those inside it."""
-    nested = [guard for term in address.args if term.dtype == INDEX for guard in guards(term)]
-    return [*nested, address.args[1]] if address.op == "within" else nested
+    return [x.args[1] for x in walk([address], lambda x: x.dtype != INDEX) if x.op == "within"]
 
 
 def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:

@@ -104,10 +104,17 @@ def locate(written: Expr, address: Expr, only_writer: bool) -> Indices | None:
 
 def fastest_first(index: Expr) -> list[Expr]:
     """The axes that an access moves along, by how little."""
-    if index.op == "axis" or index.dtype != INDEX:
-        return in_order(index.axes)[::-1]
-    terms = [term for term, _ in by_stride(index)] if index.op == "affine" else index.args[:1]
-    return list(dict.fromkeys(each for term in terms for each in fastest_first(term)))
+    found: list[Expr] = []
+    pending, seen = [index], set()  # a quotient and its remainder share an operand, however deep they nest
+    while pending:
+        if (x := pending.pop()) in seen:
+            continue
+        seen.add(x)
+        if x.op == "axis" or x.dtype != INDEX:
+            found += in_order(x.axes)[::-1]
+        else:
+            pending += [term for term, _ in by_stride(x)][::-1] if x.op == "affine" else x.args[:1]
+    return list(dict.fromkeys(found))
 
 
 def fastest(address: Expr) -> Expr:

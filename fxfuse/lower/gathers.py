@@ -96,7 +96,7 @@ def _scatter(b: Builder, base: View, index: Index, value: Expr, checks: Checks) 
     b.emit((b.out, index, checks.guard(value)))
 
 
-@lowering(aten.index_put.default, aten._unsafe_index_put.default, recomputable=False)
+@lowering(aten.index_put.default, aten._unsafe_index_put.default, weight=2, recomputable=False)
 def index_put(
     b: Builder, x: View, indices: list[View | None], values: View, accumulate: bool = False
 ) -> None:
@@ -108,14 +108,14 @@ def index_put(
     _scatter(b, x, destination, values[selection], checks)
 
 
-@lowering(aten.index_copy.default, recomputable=False)
+@lowering(aten.index_copy.default, weight=2, recomputable=False)
 def index_copy(b: Builder, x: View, dim: int, index: View, source: View) -> None:
     need(x.ndim and x.ndim == source.ndim, "indexes a 0-d tensor")
     dim, at, checks = x.dim(dim), axes(source.sizes), Checks()
     _scatter(b, x, put(at, dim, checks.index(index[at[dim : dim + 1]], x.sizes[dim])), source[at], checks)
 
 
-@lowering(aten.scatter.src, aten.scatter.value, recomputable=False)
+@lowering(aten.scatter.src, aten.scatter.value, weight=2, recomputable=False)
 def scatter(b: Builder, x: View, dim: int, index: View, src: Any) -> None:
     need(x.ndim and x.ndim == index.ndim, "indexes a 0-d tensor")
     dim, at, checks = x.dim(dim), axes(index.sizes), Checks()

@@ -100,10 +100,12 @@ def write_slice(b: Builder, write: SliceWrite) -> None:
         b.fill(b.out, interleaved)
 
 
-def _writes_slice(op: Any, weight: int = 1) -> Callable[[Any], Any]:
+def _writes_slice(op: Any) -> Callable[[Any], Any]:
+    """In eager it is two ops: a copy or a fill of the whole, and then the write."""
+
     def register(describe: Callable[..., SliceWrite]) -> Any:
         SLICE_WRITES[op] = describe
-        lowering(op, weight=weight)(lambda b, *args, **kwargs: write_slice(b, describe(*args, **kwargs)))
+        lowering(op, weight=2)(lambda b, *args, **kwargs: write_slice(b, describe(*args, **kwargs)))
         return describe
 
     return register
@@ -122,11 +124,11 @@ def select_scatter(base: View, src: View, dim: int, index: Any) -> SliceWrite:
     return SliceWrite(base, src.unsqueeze(base.dim(dim)), base.dim(dim), index)
 
 
-@_writes_slice(aten.slice_backward.default, weight=2)
+@_writes_slice(aten.slice_backward.default)
 def slice_backward(grad: View, sizes: Any, dim: int, start: Any, end: Any, step: Size) -> SliceWrite:
     return SliceWrite(None, grad, dim % len(sizes), start, step)
 
 
-@_writes_slice(aten.select_backward.default, weight=2)
+@_writes_slice(aten.select_backward.default)
 def select_backward(grad: View, sizes: Any, dim: int, index: Any) -> SliceWrite:
     return SliceWrite(None, grad.unsqueeze(dim % len(sizes)), dim % len(sizes), index)

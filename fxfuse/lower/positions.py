@@ -97,7 +97,7 @@ def repeat(b: Builder, x: View, repeats: list[Size]) -> None:
     b.emit((b.out, tiled, x[index]))
 
 
-@lowering(aten.constant_pad_nd.default)
+@lowering(aten.constant_pad_nd.default, weight=2)
 def constant_pad(b: Builder, x: View, pad: list[Size], value: Any = 0) -> None:
     before = [0] * (x.ndim - len(pad) // 2) + list(pad[::2])[::-1]
     fill = fill_value(value, x.dtype)

@@ -73,11 +73,23 @@ class _Orderer:
             chosen = [node for node in calls if self.dying([node]) > self.small and self.growth([node]) <= 0]
             kernels = [node for node in ready if isinstance(node.step, Kernel) and self.growth([node]) < 0]
             kernels += islice(reversed(self.overdue), LOOK_AHEAD)
+            kernels += self.last_readers(ready)
             if not chosen and self.growth(self.with_needs(kernels)) < -self.small:
                 chosen = kernels
             if not chosen:
                 return
             yield from self.run(chosen)
+
+    def last_readers(self, ready: list[Node]) -> Iterator[Node]:
+        """Kernels that need no eager call, and that together free a large operand of one that is ready."""
+        operands = (value for node in ready if isinstance(node.step, Kernel) for value in node.step.reads)
+        for value in dict.fromkeys(operands):
+            if value in self.made and memory_of([value]) > self.small and self.unread[value] > 1:
+                readers = [node for node in self.dependencies.readers[value] if node in self.waiting]
+                if all(
+                    isinstance(node.step, Kernel) for node in reachable(readers, self.waiting.__getitem__)
+                ):
+                    yield from readers if self.growth(self.with_needs(readers)) < -self.small else ()
 
     def with_needs(self, nodes: Iterable[Node]) -> Nodes:
         waiting = (node for node in nodes if node in self.waiting)

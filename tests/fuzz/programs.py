@@ -40,6 +40,7 @@ MOVES = """
     F.embedding(order({a}, 0).repeat(2, 1), {a}) | F.pixel_shuffle({a}, 2) | torch.diag_embed({a}) |
     torch.select_scatter({a}, {a}.select({d}, {k}) * 2, {d}, {k}) |
     {a}.scatter(-1, order({a}, -1).expand_as({a}), {b}) |
+    torch.stack([{a}.select({d}, i * {n} % {a}.size({d})) * 2 for i in range(7)]) |
     {a}.contiguous(memory_format=torch.channels_last)
 """
 ARITHMETIC = """
@@ -101,6 +102,8 @@ WRITES = """
     {a}.index_put_((order({a}, 0)[:{n}],), {a}[:{n}] * 2) | {a}.add_({a}.sum({d}, keepdim=True)) |
     {a}[:{n}, ..., 1:].copy_({a}[:{n}, ..., :-1] + 1) | {a}.add_({a}.transpose({d}, {e}).clone()) |
     {a}.masked_fill_({b} > 0, {k}) | {a}.index_copy_({d}, order({a}, {d}), {b}.clone()) |
+    ([{a}.select({d}, i).copy_({b}.select({d}, i - {n}) + 1) for i in range(6)], {a})[1] |
+    ([{a}.narrow({d}, i * {k}, {n}).add_(i) for i in range(6)], {a})[1] |
     {a}.diagonal(0, {d}, {e}).mul_(2) | {a}[..., ::{n}].neg_() |
     (torch._foreach_mul_([{a}, {b}], [{b}, {a}]), {a})[1] |
     (torch._foreach_add_([{a}, {a}], [{b}.clone(), {c}.clone()]), {a})[1]

@@ -1,4 +1,4 @@
-"""Long runs of writes to slices give eager's bits, and move what they write rather than the whole each time."""
+"""Long runs of writes to slices give eager's bits, and move only what they write."""
 
 import pytest
 import torch

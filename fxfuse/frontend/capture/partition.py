@@ -5,11 +5,13 @@ and is allowed only where it fuses, or where the user checkpointed. An argument 
 backward doesn't read can be saved only as a copy, which costs as much as a computed value of its size.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Collection
 
 import networkx
+import torch
 from torch import fx
 
 from fxfuse._compat import aten as schemas
@@ -19,6 +21,7 @@ from fxfuse.ir import symbolic
 from fxfuse.ir.hardware import DEFAULT_HARDWARE, Hardware
 from fxfuse.ir.sizes import span
 from fxfuse.ir.steps import reachable
+from fxfuse.ir.traffic import MINOR
 from fxfuse.lower.nodes import base_of, has_plain_layout, is_view, producer, tensors_of, users_of
 from fxfuse.lower.table import LOWERINGS
 
@@ -122,6 +125,7 @@ class _Cut:
         operands = (base_of(each) for call in late_calls for each in call.all_input_nodes)
         savable = (n for n in operands if n in forward and self.can_save(n) and not _is_checkpointed(n))
         self.read_by_eager = set(savable) - self.made_from_little()
+        self.shared_widely = self.find_shared_widely()
 
     def made_from_little(self) -> set[fx.Node]:
         """Large values, such as attention's mask, that are better written again than saved."""
@@ -140,8 +144,28 @@ class _Cut:
         is_value = not isinstance(traced, list | tuple) and node.op != "get_attr"
         return is_value and node not in self.overwritten and (joint.must_save(node) or not is_view(node))
 
-    def is_shared_widely(self, node: fx.Node) -> bool:
-        """Kernels on both sides of an eager call use it: it is stored, and recomputing would reach far."""
+    def find_shared_widely(self) -> set[fx.Node]:
+        """Values that the forward stores, as a residual sum is: recomputing each would reach ever further.
+
+        One that is no smaller than all that it is made from, such as an activation, is not among them.
+        """
+        found: set[fx.Node] = set()
+        size = functools.cache(_nbytes)
+        sources: dict[fx.Node, set[fx.Node]] = {}  # the large values in memory that each is computed from
+        for node in self.graph.nodes:
+            sources[node] = {node}
+            is_one_result = node.target is operator.getitem and not is_view(node)
+            if node in self.forward and self.is_cheap(node) and not is_one_result:
+                behind = (source for each in node.all_input_nodes for source in sources[each])
+                large = {source for source in behind if size(source) * MINOR > size(node)}
+                if sum(map(size, large)) > size(node) and not is_view(node) and self.spans_a_call(node):
+                    found.add(node)
+                else:
+                    sources[node] = large
+        return found
+
+    def spans_a_call(self, node: fx.Node) -> bool:
+        """Whether kernels on both sides of an eager call use it."""
         users = [user for user in users_of(node) if user in self.forward]
         beyond_a_call = (self.depth[user] > self.depth[node] for user in users if user not in self.eager)
         return len(users) > 1 and any(beyond_a_call)
@@ -155,7 +179,7 @@ class _Cut:
             return True
         if node.target is operator.getitem:
             return joint.must_recompute(node.all_input_nodes[0])
-        return self.is_cheap(node) and not self.is_shared_widely(node)
+        return self.is_cheap(node) and node not in self.shared_widely
 
     def is_cheap(self, node: fx.Node) -> bool:
         cheap = node.target not in LOWERINGS or LOWERINGS[node.target].recomputable
@@ -165,18 +189,25 @@ class _Cut:
         fused_users = lambda x: (user for user in users_of(x) if user in self.forward and self.is_fused(user))
         return not all(map(self.is_cheap, reachable(fused_users(node), fused_users)))
 
+    def is_mask_of_what_is_kept(self, node: fx.Node) -> bool:
+        """It would spare the backward a little traffic, and add to every step's peak."""
+        is_mask = node not in self.forward and [x.dtype for x in tensors_of(node)] == [torch.bool]
+        return is_mask and {*map(base_of, node.all_input_nodes)} <= self.read_by_eager
+
     def saving_cost(self, node: fx.Node) -> int:
         if not self.can_save(node):
             return UNSAVABLE
         if _is_checkpointed(node):
             return UNWANTED + _nbytes(node)
+        if self.is_mask_of_what_is_kept(node):
+            return UNWANTED
         if node in self.limits.only_as_copies:
             return _copying_cost(node, self.feeds_a_reduction(node), self.op_cost)
         users = [user for user in users_of(node) if user in self.forward or user.op == "output"]
         is_returned = any(user.op == "output" for user in users)
         kept = node.op == "placeholder" or node in self.read_by_eager or is_returned
         meets_eager = not self.is_fused(node) or any(user in self.eager for user in users)
-        stored = kept or meets_eager or self.is_shared_widely(node)
+        stored = kept or meets_eager or node in self.shared_widely
         return _nbytes(node) * (ACCESS * (2 - stored) + KEPT * (not kept))
 
     def recomputing_cost(self, node: fx.Node) -> int:

@@ -13,7 +13,7 @@ def _cast(ctx: Context, x: Argument, *_: Any, **__: Any) -> Expr:
     return float8.convert(x.value, ctx.dtype) if isinstance(x, Element) else convert(x, ctx.dtype)
 
 
-lowers("copy", STORABLE)(lambda ctx, _, source, non_blocking=False: _cast(ctx, source))
+lowers("copy", STORABLE, weight=2)(lambda ctx, _, source, non_blocking=False: _cast(ctx, source))
 lowers("zeros zeros_like new_zeros zero")(lambda ctx, *_, **__: convert(0, ctx.dtype))
 lowers("ones ones_like new_ones")(lambda ctx, *_, **__: convert(1, ctx.dtype))
 

@@ -83,7 +83,7 @@ def _condition(mask: Element) -> Expr:
 
 
 lowers("where.self")(lambda ctx, c, a, b: where(_condition(c), convert(a, ctx.dtype), convert(b, ctx.dtype)))
-lowers("masked_fill.Scalar masked_fill.Tensor")(
+lowers("masked_fill.Scalar masked_fill.Tensor", weight=2)(
     lambda ctx, x, mask, value: where(_condition(mask), checked(value, ctx.dtype), x.value)
 )
 

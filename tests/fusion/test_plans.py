@@ -1,0 +1,106 @@
+"""Common programs whose plan could be far worse than it need be: in memory, passes or compile time."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import fxfuse
+from tests.support.agree import assert_agrees
+from tests.support.gpus import SMALL, planning_for
+
+
+def meta(*size, dtype=torch.bfloat16, grad=False):
+    return torch.empty(size, dtype=dtype, device="meta", requires_grad=grad)
+
+
+def chunked_loss(x, w, targets):
+    loss = lambda rows, wanted: F.cross_entropy(F.linear(rows, w).float(), wanted)
+    chunks = zip(x.chunk(6), targets.chunk(6))
+    return torch.stack([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks]).mean()
+
+
+def test_checkpointed_chunks_hold_one_chunk_and_two_gradients_of_their_weight():
+    x, w = meta(6 * 1024, 1024, grad=True), meta(32768, 1024, grad=True)  # as large as a chunk's logits
+    report = fxfuse.explain(chunked_loss, (x, w, meta(len(x), dtype=torch.int64)), backward=True)
+    assert report.programs[0].peak_bytes < 1.1 * w.nbytes and report.peak_bytes < 3.3 * w.nbytes
+
+
+def test_checkpointed_chunks_give_eagers_gradients(device):
+    x, w = (torch.randn(n, 8, device=device, requires_grad=True) for n in (48, 8))
+    assert_agrees(chunked_loss, (x, w, torch.randint(8, (48,), device=device)), eager={"mm"})
+
+
+def kept(fn, *args):
+    """What the forward leaves in memory, its result included, in tensors like the first argument."""
+    return fxfuse.explain(fn, args, backward=True).programs[0].kept_bytes / args[0].nbytes
+
+
+def test_an_activation_on_both_sides_of_a_call_is_not_saved():
+    def excite(x, w):
+        y = F.silu(x @ w)
+        return y * (y.mean(0, keepdim=True) @ w).sigmoid()
+
+    assert kept(excite, meta(4096, 512, grad=True), meta(512, 512, grad=True)) < 2.1
+
+
+def softmax_with_statistics(x, y):
+    top = x.amax(-1, keepdim=True)
+    total = (x - top).exp().sum(-1, keepdim=True)
+    return top, total, ((x - top).exp() / total * y).sum()
+
+
+def divergence(x, y):
+    return F.kl_div(x.log_softmax(-1), y.softmax(-1), reduction="batchmean")
+
+
+def several_totals(x, y):
+    z = F.layer_norm(x, x.shape[-1:]) * y
+    return z, z.amax(), z.mean()
+
+
+def total_for_each_batch(x, y):
+    return (x.softmax(-1) * y).unflatten(0, (2, -1)).sum((1, 2))
+
+
+@pytest.mark.parametrize("fn", [softmax_with_statistics, divergence, several_totals, total_for_each_batch])
+def test_a_total_of_reduced_rows_starts_in_their_kernel(fn, device):
+    x, y = torch.randn(2, 16, 100, dtype=torch.float64, device=device)
+    with planning_for(SMALL):
+        built = assert_agrees(fn, (x, y), launches=2)
+    assert built.kernels[1].bytes_moved < x.nbytes / 10
+
+
+LONE_OPS = {
+    "select_scatter": lambda y, row, index: y.select_scatter(row, 0, 3),
+    "index_copy": lambda y, row, index: y.index_copy(0, index, row[None]),
+    "index_put": lambda y, row, index: y.index_put((index,), row),
+}
+
+
+@pytest.mark.parametrize("name", LONE_OPS)
+def test_a_lone_write_to_a_products_result_copies_nothing(name, device):
+    x, row, index = (
+        torch.randn(32, 32, device=device),
+        torch.randn(32, device=device),
+        torch.tensor([3], device=device),
+    )
+    fn = lambda x, row, index: LONE_OPS[name](x @ x, row, index)
+    built = assert_agrees(fn, (x, row, index), options={"fusion_threshold": 2}, eager={"mm"}, launches=1)
+    assert built.kernels[0].bytes_moved < x.nbytes / 4
+
+
+def test_a_lone_op_of_two_passes_gets_a_kernel():
+    x, mask = meta(64, 64), meta(64, 64, dtype=torch.bool)
+    assert not fxfuse.explain(
+        lambda x, y, mask: (F.pad(x, (1, 1)), y.masked_fill(mask, 0)), (x, x + 1, mask)
+    ).eager_calls
+
+
+def test_repeated_shuffles_compile_in_polynomial_time(device):
+    def shuffled(x):
+        for _ in range(32):  # each index is used twice by the next, so a walk of the tree would never end
+            x = x.view(8, 6, 10).transpose(1, 2).reshape(8, 60) + 1
+        return x
+
+    assert_agrees(shuffled, (torch.randn(8, 60, device=device),), exact=True, launches=1)
