@@ -61,10 +61,9 @@ def _along_rows(total: Kernel, producer: Kernel, backend: Backend) -> tuple[Kern
     finish = total.keeping(lambda store: not store.axes & over)
     totals = {x: reduce(x.attr[0], store.load, over - row) for x, store in partials.items()}
     finish = finish.with_roots(replaced(finish.roots, totals))
-    overwrites = any(value.overwrites for value in first.writes)  # which the second half might still read
-    if overwrites or isinstance(
-        merged(producer, first, lambda _: True, backend.hardware, regroup=False), str
-    ):
+    if any(value.overwrites for value in first.writes):  # the second half might still read that memory
+        return None
+    if isinstance(merged(producer, first, lambda _: True, backend.hardware, regroup=False), str):
         return None
     return first, finish.substituted({each: axis(extent(each)) for each in order}).coalesced()
 

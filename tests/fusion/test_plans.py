@@ -1,5 +1,7 @@
 """Common programs whose plan could be far worse than it need be: in memory, passes or compile time."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -104,3 +106,31 @@ def test_repeated_shuffles_compile_in_polynomial_time(device):
         return x
 
     assert_agrees(shuffled, (torch.randn(8, 60, device=device),), exact=True, launches=1)
+
+
+ODD_ROWS = {
+    "softmax": lambda x, w: x.softmax(-1),
+    "norm": lambda x, w: ((y := x + x * w), F.layer_norm(y, w.shape, w)),
+    "places": lambda x, w: (x[1:, 3:].argmax(-1), x[1:, 3:].sum(-1)),
+    "in place": lambda x, w: x.sub_(x.amax(-1, keepdim=True)),
+}
+
+
+@pytest.mark.parametrize("name", ODD_ROWS)
+def test_long_rows_that_are_out_of_line_are_peeled(name, device):
+    x, w = torch.randn(17, 303, device=device), torch.randn(303, device=device)
+    with planning_for(SMALL):
+        assert all(tile.is_peeled for tile in assert_agrees(ODD_ROWS[name], (x, w)).tiles)
+
+
+def test_peeled_rows_may_be_shorter_than_their_ends(device):
+    calls = [(torch.randn(17, length, device=device).bfloat16(),) for length in (301, 3, 9, 15)]
+    with planning_for(SMALL):
+        assert assert_agrees(lambda x: x.argmin(-1), calls, dynamic=True).tiles[0].is_peeled
+
+
+def test_an_elementwise_kernel_peels_rows_that_have_values_of_their_own(device):
+    x, scales = torch.randn(17, 4099, device=device), torch.randn(17, 1, device=device)
+    with planning_for(replace(SMALL, processors=1)):
+        (tile,) = assert_agrees(lambda x, scales: x.mul_(scales).add_(1), (x, scales), exact=True).tiles
+    assert tile.is_peeled

@@ -76,6 +76,7 @@ class _Writer:
         self.lines: list[str] = []
         self.spanned = indexing.spanned  # the dimensions that a value may have at this point
         self.eviction: str | None = None  # the cache policy of loads at this point
+        self.in_line: Expr | None = None  # the address that is `aligned + lane` at this point
         self.known: dict[Expr, _Text] = {}
         self.counts = Counter(f"{each.reduction.attr[0]}_" for each in nest.accumulators)  # of names, by stem
         self.uses = Counter([*nest.roots, *(arg for x in nest.exprs for arg in x.args)])
@@ -116,14 +117,19 @@ class _Writer:
             self.lines.append(f"{variable.attr} = {constant(first.attr, first.dtype, shape)}")
         length, block = self.indexing.length(each.dim), self.indexing.block(each.dim)
         self.lines += [f"for start in range(0, {length}, {block}):", *indented(body)]
+        if self.tiled.is_peeled:
+            self.lines += self.loop_body(each, ends=True)[0]
         for accumulator in each.accumulators:
             self.assign(accumulator.finish)
             self.known |= {x: self.known[variable] for x, variable in accumulator.results.items()}
 
-    def loop_body(self, each: Pass) -> tuple[list[str], dict[Expr, _Text]]:
-        """Its lines, and the values in its scope."""
+    def loop_body(self, each: Pass, ends: bool = False) -> tuple[list[str], dict[Expr, _Text]]:
+        """Its lines, and the values in its scope. With `ends`, for those of a peeled row."""
         inner = copy.copy(self)
         inner.lines, inner.known = self.indexing.define(each.dim, "start"), dict(self.known)
+        if self.tiled.is_peeled:
+            inner.lines = self.indexing.define_peeled(each.dim, ends)
+            inner.in_line = None if ends else self.tiled.misaligned
         if len(self.nest.passes) > 1:  # keep the row in the cache until its last pass
             inner.eviction = "evict_first" if each is self.nest.passes[-1] else "evict_last"
         for store in each.read_back:
@@ -187,6 +193,8 @@ class _Writer:
     def access(self, buffer: Buffer, address: Expr) -> tuple[_Text, _Text | None]:
         pointer, start = self.indexing.pointer(buffer)
         offset = self.affine(address, -start)
+        if address is self.in_line:  # the same value, in a form that shows Triton its alignment
+            offset = _Text(self.indexing.sum([("aligned", 1), ("lane", 1)], -start), offset.dims)
         text = pointer if offset.text == "0" else f"{pointer} + {atom(offset.text)}"
         return _Text(text, offset.dims), self.mask(address.axes, guards(address))
 

@@ -7,7 +7,7 @@ import torch
 
 from fxfuse.backends.loops.plan import is_passed_by_value
 from fxfuse.backends.triton.codegen.values import atom
-from fxfuse.backends.triton.tiling.tile import TritonTile
+from fxfuse.backends.triton.tiling.tile import TritonTile, vector_width
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.expr import Expr
 from fxfuse.ir.index import bounds, extent, is_strided, strides_of
@@ -23,7 +23,8 @@ Argument = Pointer | Scalar | Size
 def ragged_dims(tiled: TritonTile) -> list[Dim]:
     """Those that need a mask, as their last block may reach past their end."""
     spanned = [dim for dim in tiled.dims if dim.block > 1]
-    return [dim for dim in spanned if tiled.tabled or known_factor(dim.size) % dim.block != 0]
+    always = tiled.tabled or tiled.is_peeled
+    return [dim for dim in spanned if always or known_factor(dim.size) % dim.block != 0]
 
 
 class Indexing:
@@ -116,7 +117,30 @@ class Indexing:
                 number = f"{number} // {count}"
             if dim.role != "looped":
                 lines[:0] = self.define(dim, start)
-        return lines
+        return lines + self._peeling()
+
+    def _peeling(self) -> list[str]:
+        """A peeled row has a `head`, and then whole vectors: `middle` elements from the address `aligned`."""
+        address, loop = self.tiled.misaligned, self.tiled.loop
+        if not (self.tiled.is_peeled and address and loop):
+            return []
+        strides = {each: stride for each, stride in strides_of(address).items() if each not in loop.axes}
+        vector = vector_width(self.tiled.kernel)
+        return [
+            f"first = {self.sum(self.terms(strides), address.attr[0])}",
+            f"aligned = (first + {vector - 1}) // {vector} * {vector}",
+            "head = aligned - first",
+            f"middle = tl.maximum({self.length(loop)} - head, 0) // {vector} * {vector}",
+        ]
+
+    def define_peeled(self, dim: Dim, ends: bool) -> list[str]:
+        """As `define` does, for a step along the middle of a peeled row, or for the one over its ends."""
+        name, lanes = self.names[dim], f"tl.arange(0, {self.block(dim)})"
+        lanes += ".to(tl.int64)" * (self.dtype == torch.int64)
+        if ends:
+            index = f"{name} = tl.where(lane < head, lane, lane + middle)"
+            return [f"lane = {lanes}", index, f"{name}_ok = {name} < {self.length(dim)}"]
+        return [f"lane = start + {lanes}", f"{name} = head + lane", f"{name}_ok = lane < middle"]
 
     def terms(self, strides: dict[Expr, Size]) -> list[tuple[str, Size]]:
         """An index and its stride for each run of a dimension's axes that an address walks as one."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fxfuse.backends.triton.gpu import Gpu
 from fxfuse.backends.triton.tiling import elementwise, reductions
+from fxfuse.backends.triton.tiling.peeling import peeled
 from fxfuse.backends.triton.tiling.tile import MOST_PER_THREAD, TritonTile
 from fxfuse.fusion.forms import with_loop_over
 from fxfuse.ir.sizes import hint
@@ -19,7 +20,8 @@ def choose_tile(kernel: Kernel, gpu: Gpu, specialization: Specialization) -> Tri
     kernel = kernel.coalesced()
     if not kernel.reduced:
         work = elementwise.Elementwise(kernel, gpu, specialization)
-        tile = elementwise.transposed(work) or elementwise.broadcast_rows(work) or elementwise.flat(work)
+        tile = elementwise.transposed(work) or elementwise.odd_rows(work)
+        tile = tile or elementwise.broadcast_rows(work) or elementwise.flat(work)
     elif len(kernel.reduced) == 1:
         rows = reductions.Reduction(kernel, gpu, specialization)
         tile = reductions.many_rows(rows) or reductions.persistent(rows) or reductions.looped(rows)
@@ -27,6 +29,7 @@ def choose_tile(kernel: Kernel, gpu: Gpu, specialization: Specialization) -> Tri
         tile = reductions.rows_and_columns(kernel)
     if kernel.reduced:
         tile = replace(tile, kernel=with_loop_over(kernel, frozenset(tile.loop.axes if tile.loop else ())))
+        tile = peeled(tile, specialization) or tile
     return _fewer_programs(tile, gpu.max_programs) if gpu.max_programs else _within_thread_limit(tile)
 
 

@@ -1,9 +1,10 @@
-"""The schedules of a kernel that reduces nothing: flat, broadcast rows and transposed."""
+"""The schedules of a kernel that reduces nothing: flat, odd rows, broadcast rows and transposed."""
 
 import itertools
 import math
 
 from fxfuse.backends.triton.gpu import Gpu
+from fxfuse.backends.triton.tiling.peeling import peeled
 from fxfuse.backends.triton.tiling.tile import (
     LARGE,
     PROGRAMS_TO_FILL,
@@ -29,6 +30,7 @@ IN_FLIGHT = 32  # Judged: bytes of loads for each thread; at full occupancy, twi
 MOST_VECTORS = 4  # Judged: of each tensor in a thread, however narrow its loads are
 SHARING_ROWS, FEW_LOADS = 2, 2  # Judged: a thread uses a broadcast load for two rows, if it loads little else
 PADDING = 1 / 16  # Judged: the share of a row's lanes that may be idle
+ROWS_TO_BALANCE = 16  # Judged: for each processor, so that the last to start leave few idle for long
 SIDE = 64  # Fact: a transposed tile of this side has whole 128-byte lines of 16-bit elements, both ways
 SIDE_BYTES = 4  # Judged: loaded for each element of such a tile; with more, it shrinks to spare the registers
 SHORT_RUN = SIDE // 4  # Judged: a sector of 16-bit elements; a longer run that all share isn't transposed
@@ -70,6 +72,16 @@ def flat(work: Elementwise) -> TritonTile:
     ragged_end = is_odd and work.expected >= work.gpu.processors * block
     dims, loads_once = present(Dim(work.axes, block)), block >= work.one_vector_each
     return TritonTile(work.kernel, dims, USUAL_WARPS, "flat", loads_once, ragged_end)
+
+
+def odd_rows(work: Elementwise) -> TritonTile | None:
+    """Many long rows that are out of line, with values for each. A program loops along one, and peels it."""
+    if len(work.axes) < 2 or not work.broadcast or work.rows_share_a_load:
+        return None
+    rows, row = Dim(work.axes[:-1], 1), Dim(work.axes[-1:], work.elements(), "looped")
+    if hint(rows.size) < work.gpu.processors * ROWS_TO_BALANCE:
+        return None
+    return peeled(TritonTile(work.kernel, (rows, row), USUAL_WARPS, "odd rows"), work.specialization)
 
 
 def broadcast_rows(work: Elementwise) -> TritonTile | None:

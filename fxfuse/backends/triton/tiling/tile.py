@@ -31,6 +31,14 @@ class TritonTile(Tiled):
     loads_once: bool = False  # it is elementwise, and has too many elements for threads to repeat a load
     ragged_end: bool = False  # it is flat, and only its last program keeps it from wide accesses
     tabled: bool = False  # it shares its source with kernels of other sizes
+    misaligned: Expr | None = None  # the address of the rows that it loops along, if they are worth peeling
+
+    @property
+    def is_peeled(self) -> bool:
+        """It takes one row, and a step has room for both of its ends."""
+        if self.misaligned is None or self.loop is None or self.tabled:
+            return False
+        return self.elements == self.loop.block >= 2 * vector_width(self.kernel)
 
     @property
     def elements_per_thread(self) -> int:

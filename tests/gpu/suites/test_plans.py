@@ -1,0 +1,1 @@
+from tests.fusion.test_plans import *  # noqa: F403

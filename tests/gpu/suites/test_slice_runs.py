@@ -1,0 +1,1 @@
+from tests.lower.test_slice_runs import *  # noqa: F403
