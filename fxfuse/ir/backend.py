@@ -10,7 +10,7 @@ from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.hardware import DEFAULT_HARDWARE, Hardware
 from fxfuse.ir.launches import Launch, RenderedKernel
 from fxfuse.ir.specialization import Specialization
-from fxfuse.ir.steps import Kernel
+from fxfuse.ir.steps import Call, Kernel
 
 # Ops traced under `torch.fx.traceback.annotate({WORTH_A_KERNEL: True})` ignore `fusion_threshold`.
 WORTH_A_KERNEL = "fxfuse_worth_a_kernel"
@@ -28,6 +28,7 @@ class Platform:
     )
     table: Callable[[int, str], str] = lambda at, entries: f"_table(({entries}))"
     allocator: Callable[[Buffer], str] = lambda buffer: "_empty"  # the name of the function to call
+    substitute: Callable[[Any, Call], Any] = lambda op, call: op  # what to call for this form of a call's op
     by_address: bool = False  # kernels take addresses, not tensors
     enter: Sequence[str] = ()
     leave: Sequence[str] = ()

@@ -172,7 +172,10 @@ class _HostWriter(PythonPrinter):
         elif op is call.target and op in bindings.MATMULS and self.allocates_better(call.result):
             self.allocate(self.program.storages[call.result])
             op, kwargs["out"] = bindings.out_form(op), call.result.view()
-        result, text = call.result, self.call(op, call.origin.op, call.args, kwargs)
+        result, text = (
+            call.result,
+            self.call(self.platform.substitute(op, call), call.origin.op, call.args, kwargs),
+        )
         if isinstance(result, dict):  # as from a user's Triton kernel, by the names of what it wrote
             result, text = list(result.values()), f"map({text}.__getitem__, {self.text(list(result))})"
         self.lines.append(f"{_pattern(result)} = {text}")

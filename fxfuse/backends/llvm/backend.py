@@ -1,10 +1,12 @@
 """The LLVM back end, for CPU tensors."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from fxfuse.backends.llvm import launch, tiling
+import torch
+
+from fxfuse.backends.llvm import launch, matmul, tiling
 from fxfuse.backends.llvm.codegen.kernel import LlvmKernel, write_kernel
 from fxfuse.backends.llvm.cpu import Cpu
 from fxfuse.ir.backend import Backend, Platform
@@ -36,4 +38,11 @@ class LlvmBackend(Backend):
         return write_kernel(launch, overwriting, specialization, self.cpu)
 
     def load(self, kernels: Mapping[int, Any]) -> Platform:
-        return launch.platform(kernels, self.cpu.instructions)
+        platform = launch.platform(kernels, self.cpu.instructions)
+        # A lower precision lets eager multiply in bfloat16, which is faster still.
+        is_exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+        return (
+            replace(platform, substitute=matmul.substitute)
+            if self.cpu.outruns_blas and is_exact
+            else platform
+        )

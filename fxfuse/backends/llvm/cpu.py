@@ -5,9 +5,12 @@ The costs are in cycles for one vector of float32, counted from the instructions
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -66,6 +69,7 @@ class Cpu(Hardware):
     has_quick_roots: bool = False
     instructions: InstructionSet = AVX2
     cores: int = FEWEST_CORES
+    outruns_blas: bool = False  # our float32 matmul is faster here than torch's
     block_bytes: int = 1 << 14  # of a block's own values, which stay in the L1 cache: half of the smallest
     row_bytes: int = 1 << 18  # of a row's values that stay in the L2 cache. They are on the stack
     least_shared: float = 20e3  # cycles: the least work that is worth handing to another thread
@@ -81,7 +85,12 @@ class Cpu(Hardware):
         else:
             raise ToolchainError(f"it has no back end for {machine} on {platform.system()}")
         cores = max(power_of_two_above(os.cpu_count() or 1), FEWEST_CORES)
-        return Cpu(f"a CPU with {instructions.name}", instructions=instructions, cores=cores)
+        return Cpu(
+            f"a CPU with {instructions.name}",
+            instructions=instructions,
+            cores=cores,
+            outruns_blas=instructions == AVX512 and _blas_is_held_back(),
+        )
 
     def seconds(self, kernel: Kernel) -> float:
         moved = traffic(kernel) + sum(self._wasted_bytes(kernel))
@@ -159,6 +168,14 @@ class Cpu(Hardware):
         if x.op in PRIMITIVES and not PRIMITIVES[x.op].basic:
             return INLINE_FUNCTION if (x.op, x.dtype) in INLINE else LIBRARY_FUNCTION * width
         return SIMPLE * width
+
+
+@functools.cache
+def _blas_is_held_back() -> bool:
+    """MKL uses AVX-512 only on Intel's CPUs. AMD's do twice the work with it from Zen 5, their family 26."""
+    info = Path("/proc/cpuinfo")
+    amd = re.search(r"AuthenticAMD\s+cpu family\s*: (\d+)", info.read_text() if info.exists() else "")
+    return bool(amd and int(amd[1]) >= 26 and torch.backends.mkl.is_available())
 
 
 def vector_run(kernel: Kernel, along: Expr) -> tuple[Expr, ...]:

@@ -188,16 +188,5 @@ class Body:
             return [b.offset(first, source.element, b.binary("mul", stride, line)) for line in range(side)]
 
         rows = [b.load(at, source.element, side) for at in lines(source.pointer, load.args[0], copy.along)]
-        half = side // 2
-        for _ in range(
-            side.bit_length() - 1
-        ):  # each round interleaves the top half of the rows with the bottom
-            zipped = [
-                [lane + offset for lane in range(start, start + half) for offset in (0, side)]
-                for start in (0, half)
-            ]
-            rows = [
-                b.shuffle(top, bottom, lanes) for top, bottom in zip(rows, rows[half:]) for lanes in zipped
-            ]
-        for row, at in zip(rows, lines(target.pointer, store.address, copy.across)):
+        for row, at in zip(b.transposed(rows), lines(target.pointer, store.address, copy.across)):
             b.store(row, at)

@@ -146,6 +146,15 @@ class Builder:
         low, high = self.join(parts[: (len(parts) + 1) // 2]), self.join(parts[(len(parts) + 1) // 2 :])
         return self.shuffle(low, self.take(high, 0, low.lanes), range(low.lanes + high.lanes))
 
+    def transposed(self, rows: Sequence[Val]) -> Sequence[Val]:
+        """Of a square. Each round interleaves the top half of the rows with the bottom half."""
+        side, half = len(rows), len(rows) // 2
+        low = [lane + offset for lane in range(half) for offset in (0, side)]
+        high = [lane + half for lane in low]
+        for _ in range(side.bit_length() - 1):
+            rows = [self.shuffle(*pair, lanes) for pair in zip(rows, rows[half:]) for lanes in (low, high)]
+        return rows
+
     def lane(self, x: Val, position: int) -> Val:
         return self.emit(f"extractelement {x}, i32 {position}", x.element)
 

@@ -1,4 +1,4 @@
-"""The LLVM module of one launch: a body that takes steps of the grid, and an entry that shares them out."""
+"""The LLVM module of one launch."""
 
 import functools
 import math
@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from fxfuse.backends.llvm.codegen.body import Body
 from fxfuse.backends.llvm.codegen.builder import Builder, Val, constant
+from fxfuse.backends.llvm.codegen.module import BEGIN, END, write_module
 from fxfuse.backends.llvm.codegen.parameters import Parameters
 from fxfuse.backends.llvm.codegen.values import Values
 from fxfuse.backends.llvm.cpu import CLOCK, MOST_LANES, Cpu
-from fxfuse.backends.llvm.strips import Loops, plan_strips
+from fxfuse.backends.llvm.strips import plan_strips
 from fxfuse.backends.llvm.tiling import CpuTile, choose_tile, scatters
 from fxfuse.backends.naming import QUOTED_LINES, describe
 from fxfuse.ir.buffers import Buffer, Value
@@ -20,10 +21,6 @@ from fxfuse.ir.sizes import power_of_two_above, product, symbol
 from fxfuse.ir.specialization import Specialization
 from fxfuse.ir.steps import volume
 from fxfuse.ir.traffic import nbytes
-
-# A body gets the arguments and a status. Large scratch buffers must not jump over the stack's guard page.
-_UNPACK = ["%arguments = load ptr, ptr %context", "%status = getelementptr i64, ptr %context, i64 1"]
-_ATTRIBUTES = 'attributes #0 = { nounwind "probe-stack"="inline-asm" }'
 
 
 @dataclass(frozen=True)
@@ -52,14 +49,12 @@ def write_kernel(
         return Body(Values(b, Parameters(b, tile.kernel, arguments), cpu.instructions, buffers, narrow))
 
     body, entry = function(scratch), function({})
-    body.b.entry[:0] = _UNPACK
-    body.share(grid, Val("%begin", "i64"), Val("%end", "i64"))
-    status = _share_out(entry, grid, tile, cpu)
-    functions = [
-        body.b.text("private void @body(i64 %begin, i64 %end, ptr %context) noinline"),
-        entry.b.text("i32 @run(ptr %arguments)", str(status)),
-    ]
-    module = "\n".join([*functions, *declarations, _ATTRIBUTES, ""])
+    body.share(grid, BEGIN, END)
+    steps = functools.reduce(
+        functools.partial(entry.b.binary, "mul"), map(entry.steps, grid.ranges), constant(1)
+    )
+    grain = _grain(entry, steps, tile, cpu) if grid.ranges and not scatters(tile.kernel) else None
+    module = write_module(body.b, entry.b, steps, grain)
     name, ops, lines = describe(launch, given.kernel)
     shape = "x".join(str(dim.block) for dim in given.dims if dim.block > 1)
     label, messages = f"{given.schedule} {shape}".strip(), tuple(body.values.messages)
@@ -81,33 +76,13 @@ def _of_any_length(tile: CpuTile, cpu: Cpu) -> CpuTile:
     return choose_tile(tile.kernel.substituted({tile.vector_axis: axis(any_length)}), cpu)
 
 
-def _share_out(entry: Body, grid: Loops, tile: CpuTile, cpu: Cpu) -> Val:
-    """Call the body on torch's threads if each would have enough to do, and else on this one."""
-    b = entry.b
-    context = b.allocate("[2 x i64]")
-    b.store(Val("%arguments", "ptr"), context)
-    status = b.offset(context, "i64", 1)
-    b.store(constant(0, "i32"), status)
-    steps = functools.reduce(functools.partial(b.binary, "mul"), map(entry.steps, grid.ranges), constant(1))
-    alone = b.variable(constant(1, "i1"))
-    if grid.ranges and not scatters(tile.kernel):
-        cycles_each = (cpu.seconds(tile.kernel) - cpu.launch_seconds) * CLOCK / volume(tile.kernel.axes)
-        least = power_of_two_above(math.ceil(cpu.least_shared / cycles_each))
-        elements = entry.values.size(product(map(extent, tile.kernel.axes)))
-        b.declarations["@parallel_for = external global ptr"] = None  # null in a forked process
-        with b.when(b.binary("icmp sge", elements, 2 * least)):
-            parallel_for = b.load(Val("@parallel_for", "ptr"), "ptr")
-            with b.when(b.binary("icmp ne", parallel_for, Val("null", "ptr"))):
-                grain = b.binary("udiv", b.binary("mul", steps, least), elements)
-                error = b.effect(
-                    f"call i32 {parallel_for.text}(i64 0, {steps}, {grain}, ptr @body, {context})", "i32"
-                )
-                b.store(constant(0, "i1"), alone)
-                with b.when(b.binary("icmp ne", error, 0), rarely=True):
-                    b.store(constant(-1, "i32"), status)
-    with b.when(b.load(alone, "i1")):
-        b.lines.append(f"call void @body(i64 0, {steps}, {context})")
-    return b.load(status, "i32")
+def _grain(entry: Body, steps: Val, tile: CpuTile, cpu: Cpu) -> Val:
+    """The fewest steps that are worth a thread."""
+    b, kernel = entry.b, tile.kernel
+    cycles_each = (cpu.seconds(kernel) - cpu.launch_seconds) * CLOCK / volume(kernel.axes)
+    least = power_of_two_above(math.ceil(cpu.least_shared / cycles_each))  # elements
+    elements = b.intrinsic("smax", entry.values.size(product(map(extent, kernel.axes))), 1)
+    return b.binary("add", b.binary("udiv", b.binary("mul", steps, least), elements), 1)
 
 
 def _bytes_moved(tile: CpuTile) -> int:
