@@ -15,6 +15,10 @@ from tests.support.agree import assert_agrees, assert_same, observe, watching
 MODES = ["naive", "reuse", "arena"]
 
 
+def without_kernels(fn):
+    return torch.compile(fn, backend="fxfuse", options={"fuse": False})
+
+
 def network(x, w):
     for _ in range(3):
         x = x + F.gelu(F.layer_norm(x, x.shape[-1:]) @ w) * 2
@@ -74,7 +78,7 @@ def test_peak_bytes_is_what_is_allocated(memory, interpret, interpreter):
 
 def test_an_eager_chain_runs_in_place():
     x = torch.randn(512, 512)
-    compiled = torch.compile(chain, backend="fxfuse")
+    compiled = without_kernels(chain)
     assert torch.equal(compiled(x), chain(x))
     assert measured_peak(compiled, (x,)) <= 2.01 * x.nbytes < measured_peak(chain, (x,))
 
@@ -114,7 +118,7 @@ def test_a_channels_last_group_norm_is_not_copied():
     image = torch.randn(2, 8, 16, 16).contiguous(memory_format=torch.channels_last)
     fn = lambda x: F.silu(F.group_norm(x, 2))
     assert eager_ops(fn, image) == ["native_group_norm", "silu"]
-    assert measured_peak(torch.compile(fn, backend="fxfuse"), (image,)) < 2 * image.nbytes
+    assert measured_peak(without_kernels(fn), (image,)) < 2 * image.nbytes
 
 
 def test_eager_calls_update_an_argument_in_place():
@@ -126,7 +130,7 @@ def test_eager_calls_update_an_argument_in_place():
 
     args = torch.randn(4096, 32), torch.randn(2, 32), torch.tensor([7, 1])
     assert eager_ops(fn, *args) == ["scale", "add", "index_put", "scale", "copy", "sum"]
-    assert measured_peak(torch.compile(fn, backend="fxfuse"), args) < args[0].nbytes / 10
+    assert measured_peak(without_kernels(fn), args) < args[0].nbytes / 10
 
 
 def test_a_loss_in_chunks_holds_one_chunk_at_a_time():

@@ -195,7 +195,8 @@ def test_explain_prints_the_plan_and_on_request_the_source_and_program(run):
 def test_a_built_in_example_checks_the_generated_kernels_without_a_gpu(run, tmp_path, name):
     pytest.importorskip("triton")
     argv = ["--backward", "--device", "cpu", "--budget", "0", "--backends", "fxfuse", "-o", "report.json"]
-    status, out, _ = run("compare", name, *argv)
+    status, out, _ = run("compare", name, "--interpret", *argv)
+    assert formats.load(tmp_path / "report.json")["fxfuse"].plan.device == "cpu"
     arm = formats.load(tmp_path / "report.json")["fxfuse"]
     assert status == 0 and arm.interpreted.launches >= 2 and arm.interpreted.agreement.correct
     assert any("examples.py" in line for step in arm.plan.steps if step.source for line in step.lines)
@@ -212,4 +213,4 @@ def test_the_bare_command_compares_three_correct_arms():
         [sys.executable, "-m", "fxfuse", "compare"], capture_output=True, text=True, check=True
     )
     assert done.stdout.count(" correct ") == 3 and "compiling" in done.stderr
-    assert ("GPU time" if torch.cuda.is_available() else "Triton's interpreter") in done.stdout
+    assert ("GPU time" if torch.cuda.is_available() else "this CPU") in done.stdout
