@@ -70,7 +70,7 @@ INTEGERS = """
     {a} << {b} | {a} >> {b} | {a} ^ {b} | {a}.long() << ({b}.long() << 32) + 1 | {a}.long() >> {b} * 2**32 |
     ({a} * {b}).to({t}) | ({a} * ramp({a}, {d})).to({t}) | ({a}.view(torch.uint8) ^ 1).to({t}) |
     {a}.float() @ torch.eye({a}.size(-1), device={a}.device) | {a}.copy_(places({a}) % {w}) |
-    {a}.copy_((ramp({a}, {d}) - {m}).fmod({w}))
+    {a}.copy_((ramp({a}, {d}) - {m}).fmod({w})) |
     torch.stack([{a}.float() * 0 + 0.1] * 2, -1).var({d} % {a}.ndim, correction=0) == 0
 """
 QUANTISED = """
