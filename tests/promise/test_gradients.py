@@ -254,6 +254,16 @@ def test_arguments_and_results_may_be_refilled_before_the_backward(fuse, dynamic
     assert_like_eager(scenario, reads_neither, dynamic, fuse=fuse)
 
 
+def test_an_argument_that_only_an_unused_result_needs_may_be_refilled(device):
+    def scenario(fn):
+        w, x = leaf(device, 5, 6), torch.randn(5, 6, device=device)
+        _, loss = fn(w, x)
+        x.data.fill_(7)
+        return torch.autograd.grad(loss, w)
+
+    assert_like_eager(scenario, lambda w, x: (w * x, (w + x).sin().sum()))
+
+
 def refilling_the_second_row(device):
     def scenario(fn):
         w, x = leaf(device, 6), torch.randn(2, 6, device=device)

@@ -5,6 +5,7 @@ on another stream and with no reference, so the backward never overwrites it.
 """
 
 import operator
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor, fx
 
 from fxfuse._compat import aten as schemas
 from fxfuse._compat import joint
-from fxfuse._compat.autograd_nodes import saved_tensors
+from fxfuse._compat.autograd_nodes import Tangents, saved_tensors, tangents_behind
 from fxfuse._compat.storage import storage_of, view_base
 from fxfuse.frontend.capture.overlap import parts_in, storages_in
 from fxfuse.frontend.nodes import value_of
@@ -27,7 +28,7 @@ from fxfuse.lower.nodes import has_plain_layout, is_view, nodes_in, tensors_of
 from fxfuse.lower.table import LOWERINGS
 
 Footprint = str  # the elements of a storage that a tensor covers
-Reads = dict[Hashable, set[Footprint]]  # for each block of memory
+Footprints = dict[Hashable, set[Footprint]]  # for each block of memory
 Positions = tuple[int, ...]
 
 
@@ -62,7 +63,7 @@ class BeforeRules:
         differentiable = [x for x in bases if x.grad_fn]
         if not differentiable:
             return AS_TRACED
-        read: Reads = {}
+        read: Footprints = {}
         for part in parts_in([list(saved_tensors(differentiable)), self.unknown]):
             read.setdefault(storage_of(part), set()).add(_footprint(part))
         footprints_of = lambda x: set().union(*(read.get(storage, ()) for storage in storages_in(x)))
@@ -116,8 +117,8 @@ class _Blocks:
     def of(self, nodes: Iterable[Any]) -> set[Hashable]:
         return {block for node in nodes if isinstance(node, fx.Node) for block in self.blocks[node]}
 
-    def footprints(self, nodes: Iterable[fx.Node]) -> Reads:
-        found: Reads = {}
+    def footprints(self, nodes: Iterable[fx.Node]) -> Footprints:
+        found: Footprints = {}
         for node in set(nodes):
             for block in self.blocks[node]:
                 found.setdefault(block, set()).update(_footprints(node.meta["val"]))
@@ -129,17 +130,42 @@ def _is_reader(node: fx.Node) -> bool:
     return not (passes_on or schemas.reads_only_sizes(node.target))
 
 
+def _tangents_served(graph: fx.Graph) -> dict[fx.Node, Tangents]:
+    """For each node, the outputs' gradients of which any one makes the backward need its value."""
+    served: dict[fx.Node, Tangents] = {}
+    for node in graph.nodes:
+        served[node] = tangents_behind(node, served)
+    for node in reversed(graph.nodes):
+        users = (
+            user for user in node.users if user.op != "output" and not schemas.reads_only_sizes(user.target)
+        )
+        served[node] = served[node] or frozenset().union(*map(served.__getitem__, users))
+    return served
+
+
+@dataclass(frozen=True)
+class Reads:
+    """Of each block that eager's backward uses: which elements, and for which outputs' gradients."""
+
+    footprints: Footprints
+    tangents: dict[Hashable, set[str]]
+
+
 def read_by_backward(graph: fx.Graph, unread: Unread) -> Reads:
-    """The memory that eager's backward uses, from a joint graph in which no op has been decomposed."""
-    memory = _Blocks(graph)
+    """From a joint graph in which no op has been decomposed."""
+    memory, served = _Blocks(graph), _tangents_served(graph)
     steps = [node for node in graph.nodes if joint.is_in_backward(node) or joint.must_recompute(node)]
     read = memory.footprints(each for node in filter(_is_reader, steps) for each in node.all_input_nodes)
+    tangents: dict[Hashable, set[str]] = defaultdict(set)
+    for node in filter(_is_reader, steps):
+        for block in memory.of(node.all_input_nodes):
+            tangents[block] |= served[node]
     only_after_rules = memory.of(joint.nodes_at(graph, unread.arguments, unread.results))
     for arguments, results, footprints in unread.but_for:
         blocks = memory.of(joint.nodes_at(graph, arguments, results))
         only_after_rules |= {block for block in blocks if not read.get(block, set()).issubset(footprints)}
     kept = {block: footprints for block, footprints in read.items() if block not in only_after_rules}
-    return kept | memory.footprints(joint.written_in_backward(graph))
+    return Reads(kept | memory.footprints(joint.written_in_backward(graph)), tangents)
 
 
 @dataclass(frozen=True)
@@ -147,13 +173,13 @@ class Limits:
     """What keeps a backward from reading more than eager's."""
 
     only_as_copies: frozenset[fx.Node] = frozenset()  # eager's backward reads none of their memory
-    only_in_forward: frozenset[fx.Node] = frozenset()  # these read a slice that it doesn't
-    partly_read: frozenset[fx.Node] = frozenset()  # the tensors that have such a slice, and their views
+    only_in_forward: frozenset[fx.Node] = frozenset()  # these read another slice, or for another output
+    partly_read: frozenset[fx.Node] = frozenset()  # the tensors that they read, and their views
 
 
-def off_limits(graph: fx.Graph, returned: int, read: Reads) -> Limits:
+def off_limits(graph: fx.Graph, returned: int, reads: Reads) -> Limits:
     """The first `returned` outputs are the forward's."""
-    memory = _Blocks(graph)
+    memory, served, read = _Blocks(graph), _tangents_served(graph), reads.footprints
     exposed = memory.of(_exposed(graph, returned))
 
     def is_read(node: fx.Node, block: Hashable) -> bool:
@@ -170,7 +196,8 @@ def off_limits(graph: fx.Graph, returned: int, read: Reads) -> Limits:
         for node in filter(_is_reader, graph.nodes)
         for operand in node.all_input_nodes
         for block in memory.blocks[operand]
-        if block in exposed and block in read and not is_read(operand, block)
+        if block in exposed and block in read
+        if not (is_read(operand, block) and served[node] <= reads.tangents[block])
     ]
     return Limits(
         only_as_copies=within(exposed - read.keys()),
