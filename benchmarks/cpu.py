@@ -71,6 +71,7 @@ def _sets() -> dict[str, dict[str, Workload | Model]]:
             ("cache", IN_CACHE, MEMORY_BOUND),
             ("memory", IN_MEMORY[bits], FEW),
             ("dropout", IN_CACHE, DROPOUT),
+            ("flex", IN_CACHE, ["flex_alibi"]),
         ]:
             built = build(replace(sizes, dtype=dtype))
             found[f"{kind}{bits}"] = {name: built[name] for name in names}

@@ -187,8 +187,9 @@ def plan(case: Case) -> dict[str, Any]:
         ):
             wrapper = graph.codegen()[0].value
         start = time.perf_counter()
-        # For an eager call, this is Inductor's own estimate of its operands and results.
-        eager = sum(node.get_read_write_buffers_sizes() for node in graph.scheduler.nodes if node.is_extern())
+        # For an eager call or a template, this is Inductor's own estimate of its operands and results.
+        opaque = [node for node in graph.scheduler.nodes if node.is_extern() or node.is_template()]
+        eager = sum(node.get_read_write_buffers_sizes() for node in opaque)
         result["bytes"] += traffic.total() + eager
         wrappers.read(wrapper, _nbytes)
         graphs, counting = graphs + 1, counting + time.perf_counter() - start

@@ -7,9 +7,12 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import flex_attention as flex
 from torch.optim.adamw import adamw
 
 Tensors = list[Tensor]
+# torch refuses meta tensors, on which the workloads are planned.
+flex._validate_device = lambda q, k, v, check=flex._validate_device: q.is_meta or check(q, k, v)
 
 
 def bias_gelu(x: Tensor, b: Tensor) -> Tensor:
@@ -186,6 +189,15 @@ def dropout_layernorm(x: Tensor, residual: Tensor, w: Tensor, b: Tensor) -> Tens
 def softmax_dropout(scores: Tensor, bias: Tensor) -> Tensor:
     """Attention between its matmuls, as T5 writes it."""
     return F.dropout((scores + bias).float().softmax(-1).type_as(scores), 0.1)
+
+
+def flex_alibi(q: Tensor, k: Tensor, v: Tensor, w: Tensor, slopes: Tensor) -> Tensor:
+    """Causal attention with normalised queries and keys, and a bias that grows with distance."""
+
+    def alibi(score: Tensor, batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return torch.where(i >= j, score + slopes[head] * (j - i), -torch.inf)
+
+    return flex.flex_attention(rmsnorm(q, w), rmsnorm(k, w), v, alibi)
 
 
 def cat_activations(a: Tensor, b: Tensor, c: Tensor) -> Tensor:

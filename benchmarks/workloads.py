@@ -161,6 +161,9 @@ def build(s: Sizes) -> dict[str, Workload]:
     kv_heads, angles = s.heads // 4, [t(s.seq, s.head), t(s.seq, s.head)]
     q, k = g(s.batch, s.seq, s.heads, s.head), g(s.batch, s.seq, kv_heads, s.head)
     both("rope", layers.rope, [q, k, *angles], (2, 3))
+    heads = [t(s.batch, s.heads, s.seq, s.head) for _ in range(3)]
+    add("flex_alibi", layers.flex_alibi, [*heads, t(s.head), t(s.heads, dtype=f32, fill=positive)])
+
     cell = D // 4
     gates = [g(N, 4 * cell), g(N, 4 * cell), g(4 * cell), g(N, cell)]
     both("lstm_cell", layers.lstm_cell, gates, range(4), shared=(1,))

@@ -32,6 +32,7 @@ from fxfuse.ir.backend import NO_KERNELS, Backend, Boxed
 from fxfuse.ir.steps import Graph, leaves
 from fxfuse.lower.choice import choose_eager
 from fxfuse.lower.copies import adopt_layouts, remove_copies, update_in_place
+from fxfuse.lower.flex import UNFUSED, FusedAttention, build_fused, choose_fused
 from fxfuse.lower.graph import lower
 from fxfuse.lower.write_back import make_writes_real
 from fxfuse.options import Options
@@ -63,7 +64,10 @@ class Compiler:
         # The graph now holds all that the other rules did, and they can't be pickled.
         entry = GraphCacheEntry(replace(self, options=replace(self.options, rules=())), context=unread)
 
+        attention: list[FusedAttention] = []
+
         def compile_graph(module: fx.GraphModule, name: str, static: Sequence[int]) -> Deferred:
+            attention.extend(choose_fused(module, self.backend))
             if name == "backward":  # whose kernels are built at its first call, which may never come
                 return Deferred(CompiledBackward(module, static, entry))
             constants, static = self.freeze(module, name, static)
@@ -82,6 +86,8 @@ class Compiler:
         except Exception as error:
             give_up(error, self.options)
             return gm.forward
+        # Only now, as Inductor traces too, and must not see our patches of torch.
+        build_fused(attention, lambda error: give_up(error, self.options, UNFUSED))
         for graph in first:
             graph.start()
         return guarded(compiled)

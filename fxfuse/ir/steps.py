@@ -217,6 +217,7 @@ class Call:
     trusted: bool = True  # an ATen op: its results have the traced sizes, and it keeps no argument
     custom: bool = False  # it may touch any memory that the caller or such a call has seen
     ours: bool = False  # a function of fxfuse's, whose results need no check
+    scratch_bytes: int = 0  # that it is known to hold while it runs
     exact_layout: bool = False  # it stands for a part of another op, whose layout it must give
 
     @cached_property

@@ -14,6 +14,7 @@ from fxfuse.ir import symbolic
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.steps import Call, Origin, leaves, values_in
 from fxfuse.lower.choice import GENERATED
+from fxfuse.lower.flex import as_chosen
 from fxfuse.lower.nodes import is_view, passes_memory_on, tensors_of
 from fxfuse.lower.scope import Scope
 
@@ -51,7 +52,7 @@ def eager_call(
         custom=is_custom(op),
         exact_layout=bool(node.meta.get(GENERATED)),
     )
-    return call, _nested_like(traced, map(scope.operand, values, results))
+    return as_chosen(node, call), _nested_like(traced, map(scope.operand, values, results))
 
 
 def _note_sharing(node: fx.Node, value: Value, traced: Any, resolve: Callable[[Any], Any]) -> None:

@@ -54,7 +54,8 @@ def _key(elements: int, threads: int, *, device: torch.device) -> Tensor:
 @torch.library.impl(_library, "philox_mask", "CompositeExplicitAutograd")
 def _mask(key: Tensor, size: list[int], stride: list[int], width: int, threads: int, below: int) -> Tensor:
     positions = torch.arange(torch.Size(size).numel(), device=key.device)
-    bits = philox(*key, positions // WORDS, positions % WORDS, width // WORDS, threads, operator.floordiv)
+    group, word = positions // WORDS, positions % WORDS
+    bits = philox(key[0], key[1], group, word, width // WORDS, threads, operator.floordiv)
     return (bits < below).as_strided(size, stride)
 
 

@@ -22,8 +22,8 @@ def compiled_or_eager(
         return lambda: lambda args: module(*args)
 
 
-def give_up(error: Exception, options: Options) -> None:
+def give_up(error: Exception, options: Options, what: str = "a graph") -> None:
     if options.on_error == "raise" or is_for_dynamo(error):
         raise error
     cause = f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
-    warn_once(f"fxfuse runs a graph in eager instead (on_error='raise' shows why): {cause}")
+    warn_once(f"fxfuse runs {what} in eager instead (on_error='raise' shows why): {cause}")

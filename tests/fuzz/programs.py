@@ -81,6 +81,13 @@ QUANTISED = """
     times(torch.cat([{a}.long() & 3, {a}.long() >> 2 & 3], -1).bfloat16() - 1, {n}) |
     times(({a}.long()[..., None] >> torch.arange(4, device={a}.device) & 1).flatten(-2).double(), {n})
 """
+DROPOUTS = """
+    F.dropout({a}.float() + 1, 0.5) | F.dropout({a}.to({t}) * 1.0, 0.75) |
+    F.dropout({a} * 2.0, 0.5, inplace=True) |
+    F.dropout(torch.stack([{a}] * 8, {d}).bfloat16(), 0.5).amax({d}) | F.dropout1d({a}.float(), 0.5) |
+    F.dropout(torch.cat([{a}.half()] * 4, {d}).transpose({d}, {e}), 0.5) |
+    F.dropout(torch.stack([{a}.float()] * 4, -1)[{n}:], 0.75) | torch.empty_like({a}).bernoulli_(0.3)
+"""
 SMOOTH = """
     {a}.tanh() | {a}.sigmoid() * {b} | F.gelu({a}) | F.silu({a}) | {a}.softmax({d}) |
     {a}.log_softmax({d}) | {a}.logsumexp({d}) | {a}.mean({d}, keepdim=True) | {a}.var({d}, correction=0) |
@@ -162,7 +169,7 @@ class Program:
 
     @property
     def draws(self):
-        return any("rand(" in line or "dropout" in line for line in self.lines)
+        return any("rand(" in line or "dropout" in line or "bernoulli" in line for line in self.lines)
 
     def function(self):
         scope = {"torch": torch, "F": F, "order": order, "ramp": ramp, "places": places, "times": times}
@@ -267,7 +274,7 @@ def generate(random):
     program = Program(random.random() < 0.4, shapes)
     for _ in range(random.randint(1, 4)):
         program.arguments.append(_argument(random, program))
-    own = [SMOOTH] * 2 if program.smooth else [EXACT, INTEGERS] * 2 + [QUANTISED]
+    own = [SMOOTH] * 2 if program.smooth else [EXACT, INTEGERS] * 2 + [QUANTISED, DROPOUTS]
     kinds = [VIEWS, VIEWS, MOVES, MOVES, ARITHMETIC, ARITHMETIC, SUMS, WRITES, *own]
     wanted, runs = random.randint(2, 12), [program.inputs(shape) for shape in shapes]
     for _ in range(wanted * 4):

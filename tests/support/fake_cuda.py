@@ -28,6 +28,7 @@ import torch  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 from triton.compiler import CompiledKernel  # noqa: E402
 
+from fxfuse._compat import flex  # noqa: E402
 from fxfuse.backends.triton.build import Binary  # noqa: E402
 from fxfuse.backends.triton.interpreter.memory import raw  # noqa: E402
 from fxfuse.backends.triton.source import KernelSource  # noqa: E402
@@ -305,6 +306,7 @@ def remember_binaries(init=Binary.__init__):
 ctypes.c_void_p.in_dll(library, "hook").value = ctypes.cast(hook, ctypes.c_void_p).value
 sys.setswitchinterval(10)  # a real driver call is never interrupted by another Python thread
 remember_binaries()
+flex.compile_region = lambda module: module  # unfused, as this driver can't load Inductor's kernels
 with warnings.catch_warnings(action="ignore"):  # of overriding kernels
     overrides = override_aten()
 

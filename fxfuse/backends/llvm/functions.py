@@ -210,7 +210,7 @@ for _name in ("sinh", "cosh", "asinh", "acosh"):  # Sleef's float32 forms overfl
     _inline(_name)(lambda x, name=_name: apply(name, x.to(torch.float64)).to(x.dtype))
 
 
-_inline("philox", dtypes=[torch.int64])(lambda *operands: philox(*operands, partial(apply, "quotient")))
+_inline("philox", dtypes=[torch.int64])(partial(philox, quotient=partial(apply, "quotient")))
 
 
 # No library has the last two. They are computed in float64.

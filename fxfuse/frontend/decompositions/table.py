@@ -12,6 +12,7 @@ Decompositions = dict[Any, Callable[..., Any]]
 
 DECOMPOSITIONS: Decompositions = {}
 RANDOM_DECOMPOSITIONS: Decompositions = {}  # for numerics="fast"; each takes a seed first
+TRIVIAL_DECOMPOSITIONS: Decompositions = {}  # of ops that stay in eager unless they have nothing to do
 CPU_DECOMPOSITIONS: Decompositions = {}  # where the CPU's kernel gives other values than CUDA's
 
 
@@ -24,7 +25,7 @@ def decomposes(*ops: Any, table: Decompositions = DECOMPOSITIONS) -> Callable[[A
 
 
 def decompositions_for(backend: Backend) -> Decompositions:
-    return DECOMPOSITIONS if backend.like_cuda else DECOMPOSITIONS | CPU_DECOMPOSITIONS
+    return DECOMPOSITIONS | TRIVIAL_DECOMPOSITIONS | ({} if backend.like_cuda else CPU_DECOMPOSITIONS)
 
 
 def wide(x: Tensor) -> Tensor:

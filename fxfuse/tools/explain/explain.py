@@ -12,6 +12,7 @@ from fxfuse._compat.fakes import laid_out_as_by_cudnn
 from fxfuse.backends.llvm.cpu import Cpu
 from fxfuse.backends.triton.gpu import H100, Gpu
 from fxfuse.compiler import Compiler
+from fxfuse.lower.flex import choose_fused
 from fxfuse.options import Options, check_choice
 from fxfuse.schedule.plan import Plan
 from fxfuse.tools.explain.rehearsal import rehearsal
@@ -46,6 +47,7 @@ def explain(
         def record(module: fx.GraphModule, name: str, static: Sequence[int]) -> Callable[..., Any]:
             nonlocal seconds
             start = time.perf_counter()
+            choose_fused(module, compiler.backend)
             plans.append(compiler.specialize(compiler.fuse(module, name)))
             seconds += time.perf_counter() - start
             return lambda args: None

@@ -1,0 +1,1 @@
+from tests.promise.test_flex_attention import *  # noqa: F403
