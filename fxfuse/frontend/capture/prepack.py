@@ -15,9 +15,9 @@ from fxfuse.lower.nodes import has_plain_layout, operand_tensors
 
 aten = torch.ops.aten
 PACKED = "a packed weight"  # its traced value: no fake tensor can stand for one
-# Both are from timings on a Zen 5. A call of oneDNN costs some 10 µs more than one of MKL, and with fewer
-# rows a matmul only streams its weight, in whatever order.
-FEWEST_PRODUCTS, FEWEST_ROWS = 1 << 21, 4
+# Both are from timings on a Zen 5. A call of oneDNN costs some 10 µs more than one of MKL, and one row in
+# float32 only streams the weight, in whatever order.
+FEWEST_PRODUCTS, FEWEST_ROWS = 1 << 21, 2
 
 
 def prepack(graph: fx.Graph, constants: Collection[fx.Node], eager: Collection[fx.Node]) -> None:
