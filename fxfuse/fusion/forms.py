@@ -4,11 +4,12 @@
 - A reduction over one set of axes: a store covers every axis, or those that are left.
 - Rows and columns: reductions along a persistent row, which is held whole, and others over all the rows.
   Nothing in the kernel can use a column's total, but to finish and store it.
+- A reduction over one axis, with scans along it. Only stores and other scans use those.
 """
 
 from collections.abc import Callable, Sequence
 
-from fxfuse.ir.expr import Expr, in_order, walk
+from fxfuse.ir.expr import Expr, in_order, is_scan, walk
 from fxfuse.ir.hardware import Hardware
 from fxfuse.ir.index import extent, transform
 from fxfuse.ir.reductions import in_registers, one_pass
@@ -25,10 +26,14 @@ def fusion_illegal_reason(kernel: Kernel, hardware: Hardware) -> str | None:
     """Why one kernel can't compute these stores."""
     sets = kernel.reduced
     covers = {kernel.axes} | {kernel.axes - over for over in sets}
-    if len(sets) > 1 and (len(sets) > 2 or not sets <= covers):
+    if len(sets) > 1 and (len(sets) > 2 or not sets <= covers or kernel.has_segments):
         return "they reduce over different axes"
     if any(store.axes not in covers for store in kernel.stores):
         return "one is broadcast into the other"
+    if kernel.scans and (len(sets) > 1 or splits_a_scan(kernel)):
+        return "a scan runs along one axis"
+    if any(is_scan(inner) for x in kernel.reductions if not is_scan(x) for inner in x.args[0].reductions):
+        return "one reduces what the other scans"
     if len(sets) == 2:
         row = row_of(kernel)
         if row is None:
@@ -38,6 +43,11 @@ def fusion_illegal_reason(kernel: Kernel, hardware: Hardware) -> str | None:
         if not static or strided or not hardware.row_fits(kernel, row, power_of_two_above(volume(row))):
             return "the row is too long to hold beside the column totals"
     return None
+
+
+def splits_a_scan(kernel: Kernel) -> bool:
+    """Its axes would then have no order."""
+    return any(len(x.attr[1]) > 1 for x in kernel.scans)
 
 
 def oversized(kernel: Kernel) -> str | None:
@@ -79,7 +89,8 @@ def with_loop_over(kernel: Kernel, looped: frozenset[Expr]) -> Kernel:
 def needs_second_pass(kernel: Kernel, over: frozenset[Expr]) -> bool:
     """Whether anything that is computed along the axes needs a reduction's result."""
     stored = [store.value for store in kernel.stores if store.axes & over]
-    return any(x.reductions for x in [*stored, *(each.args[0] for each in kernel.reductions)])
+    along = [*stored, *(each.args[0] for each in kernel.reductions)]
+    return any(not is_scan(each) for x in along for each in x.reductions)
 
 
 def frontier(roots: Sequence[Expr], wanted: Callable[[Expr], bool]) -> list[Expr]:

@@ -194,6 +194,8 @@ class _Fuser:
 
     def can_cut(self, node: Node) -> bool:
         """The seams of many buffers would multiply its parts."""
+        if node.kernel.combines or node.kernel.has_segments:
+            return False
         return sum(len(self.pieces(value)) > 1 for value in node.step.reads) <= MOST_PIECES
 
     def rewritten(self, readers: Iterable[Node], sources: Sources, select: bool) -> list[Replacements]:

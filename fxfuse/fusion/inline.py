@@ -4,12 +4,13 @@ import functools
 import operator
 from collections.abc import Mapping, Sequence
 
+from fxfuse.fusion.forms import splits_a_scan
 from fxfuse.ir.buffers import MOST_PIECES, Buffer
 from fxfuse.ir.expr import TRUE, Expr, where
 from fxfuse.ir.index import affine, axis, bounds, extent, inside, shifted, substitute, transform, within
 from fxfuse.ir.layouts import Refine, by_stride, coordinates, locate
 from fxfuse.ir.sizes import Size, at_most, exact_quotient, hint, product
-from fxfuse.ir.steps import Kernel, Store
+from fxfuse.ir.steps import Kernel, Store, volume
 
 Sources = Mapping[Buffer, Sequence[Store]]  # all the stores to each buffer, with no reduction in them
 Box = list[tuple[Size, Size]]  # where a piece starts and ends, in each dimension
@@ -32,6 +33,10 @@ def inlined(kernel: Kernel, sources: Sources, select: bool) -> list[Kernel] | No
     try:
         done = [_inline(part, sources) for part in parts or ()]
     except _Stuck:
+        return None
+    if kernel.combines and [volume(part.axes) for part in done] != [volume(kernel.axes)]:
+        return None  # a constant message to a constant place would be sent only once
+    if any(map(splits_a_scan, done)):
         return None
     kept = (part.keeping(lambda store: not store.changes_nothing) for part in done)
     return parts and [part.coalesced() for part in kept if part.stores]

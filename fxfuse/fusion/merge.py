@@ -20,6 +20,8 @@ def merged(
     """
     if first.partial or second.partial:
         return "the reduction is split to fill the device"
+    if first.combines or second.combines:
+        return "a scatter accumulates in a kernel of its own"
     if any(load.attr.barrier and load.attr in first.writes for load in second.loads):
         return "a barrier stands between them"
     if (aligned := on_the_same_axes(first, second, regroup)) is None:

@@ -76,7 +76,7 @@ class _Timeline:
     def lighter_steps(self, least: int) -> list[Step]:
         steps: list[Step] = []
         for step, now in zip(self.graph.steps, self.times):
-            if isinstance(step, Kernel) and now >= self.when:
+            if isinstance(step, Kernel) and now >= self.when and not (step.combines or step.has_segments):
                 held = (value for value in step.reads if value in self.born and self.is_early(value))
                 late = {value for value in held if sum(at >= self.when for at in self.reads[value]) == 1}
                 if memory_of(late) > least:

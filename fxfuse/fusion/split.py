@@ -69,7 +69,7 @@ def _along_rows(total: Kernel, producer: Kernel, backend: Backend) -> tuple[Kern
 
 
 def _split(kernel: Kernel, backend: Backend) -> list[Kernel]:
-    if not kernel.reduced:
+    if not kernel.reduced or kernel.has_segments or kernel.scans:
         return [kernel]
     over, _ = reduced_axes(kernel)
     early = frozenset(x for x in kernel.reductions if x.attr[1] == over and _is_first_pass(x, over))

@@ -55,6 +55,8 @@ class Backend:
     generates_kernels: ClassVar[bool] = False
     runs_triton: ClassVar[bool] = False  # a rule's replacement may launch a Triton kernel
     needs_alignment: ClassVar[bool] = True  # its code depends on which addresses and strides are aligned
+    # It runs a store that combines for one element after another. Otherwise no two may have one address.
+    scatters_in_order: ClassVar[bool] = False
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     like_cuda: bool = False  # give CUDA eager's bits where they differ from CPU eager's
     fast: bool = False  # numerics="fast"

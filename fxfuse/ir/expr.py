@@ -13,6 +13,7 @@ Nothing is promoted implicitly: operands have one dtype, and every rounding is a
 | reduce     | x, counted    | (kind, axes)   | x combined over the axes, where `counted` holds  |
 | a primitive| operands      |                | see primitives.py                                |
 
+A reduction of a kind in SCANS has one axis, and keeps it: it combines x up to each position.
 The ops that make addresses are in index.py.
 """
 
@@ -33,6 +34,7 @@ from fxfuse.ir.printer import Names, Printer
 
 INDEX = torch.uint32  # stands for a kernel's signed index type; no fused tensor has this dtype
 EXACT = "exact"  # marks a cast that narrows a value which is known to fit
+SCANS = {"cumsum": "sum", "cumprod": "prod", "logcumsumexp": "logsumexp"}  # and how each one combines
 
 Number = bool | int | float
 _NOTHING: frozenset[Expr] = frozenset()
@@ -70,7 +72,7 @@ class Expr:
             elif op == "load":
                 loads = loads | {self}
             elif op == "reduce":
-                axes, reductions = axes - attr[1], reductions | {self}
+                axes, reductions = axes | attr[1] if attr[0] in SCANS else axes - attr[1], reductions | {self}
             self.axes, self.loads, self.reductions = axes, loads, reductions
             _interned[key] = self
             return self
@@ -227,6 +229,10 @@ def reduce(kind: str, x: Expr, axes: Iterable[Expr], counted: Expr = TRUE) -> Ex
     """The sum, prod, max or min of x over the axes. NaN wins in max and min."""
     over = frozenset(axes)
     return Expr("reduce", (x, counted), x.dtype, (kind, over)) if over else x
+
+
+def is_scan(x: Expr) -> bool:
+    return x.op == "reduce" and x.attr[0] in SCANS
 
 
 def walk(roots: Iterable[Expr], skip: Callable[[Expr], bool] | None = None) -> list[Expr]:

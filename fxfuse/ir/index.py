@@ -2,7 +2,7 @@
 
 | op     | args      | attr              | value                                               |
 |--------|-----------|-------------------|-----------------------------------------------------|
-| axis   |           | (size, id)        | 0 to size - 1                                       |
+| axis   |           | (size, id)        | 0 to size - 1. A segment's also has its usual length |
 | affine | terms     | (offset, strides) | the offset plus each term times its stride          |
 | inside | x         | size              | whether 0 <= x < size                               |
 | assert | condition | message           | the condition; the launch fails where it is false   |
@@ -51,6 +51,16 @@ ZERO = affine(0)
 def axis(size: Size) -> Expr:
     """A new axis, or ZERO if it would have only one position."""
     return ZERO if size == 1 else Expr("axis", (), INDEX, (size, next(_ids)))
+
+
+def segment(longest: Size, usual: int) -> Expr:
+    """An axis that is only reduced over, as far as a length that is loaded. Costs go by the `usual` one."""
+    return Expr("axis", (), INDEX, (longest, next(_ids), max(usual, 1)))
+
+
+def usual_length(each: Expr) -> int | None:
+    """Of an axis that is a segment."""
+    return each.attr[2] if each.op == "axis" and len(each.attr) > 2 else None
 
 
 def shifted(x: Expr, offset: Size = 0, scale: Size = 1) -> Expr:
@@ -138,6 +148,12 @@ def rem(x: Expr, size: Size) -> Expr:
 def guards(address: Expr) -> list[Expr]:
     """The conditions under which an access is made. Each may take for granted those inside it."""
     return [x.args[1] for x in walk([address], lambda x: x.dtype != INDEX) if x.op == "within"]
+
+
+def presence(x: Expr) -> list[Expr]:
+    """The conditions under which a value is real: behind a padding or another piece, it isn't."""
+    is_combined = lambda each: each.op in ("reduce", "lanes")  # which counts only real values
+    return [each.args[1] for each in walk([x], is_combined) if each.op == "within"]
 
 
 def rebuild(x: Expr, args: tuple[Expr, ...]) -> Expr:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import torch
 
+from fxfuse.ir.dtypes import opmath
 from fxfuse.ir.expr import TRUE, Expr, apply, bitcast, const, reduce, where
 from fxfuse.ir.index import ZERO, extent, number, transform
 from fxfuse.ir.sizes import Size, at_most, product
@@ -34,11 +35,32 @@ BFLOAT16_ROOM, FLOAT16_ROOM = 2**16, 2**13
 
 
 def identity(kind: str, dtype: torch.dtype) -> Expr:
+    if kind == "logsumexp":
+        return const(-math.inf, dtype)
     if kind in ("sum", "prod"):
         return const(kind == "prod", dtype)
     if dtype.is_floating_point:
         return const(-math.inf if kind == "max" else math.inf, dtype)
     return const(torch.iinfo(dtype).min if kind == "max" else torch.iinfo(dtype).max, dtype)
+
+
+def widened(x: Expr) -> Expr:
+    """In a type that a back end can reduce."""
+    narrow = not x.dtype.is_floating_point and x.dtype.itemsize < 4
+    return x.to(torch.int32 if narrow else opmath(x.dtype))
+
+
+def combine(kind: str, total: Expr, term: Expr) -> Expr:
+    """One step of a reduction, rounded to the total's dtype."""
+    if kind == "logsumexp":
+        high, low = apply("maximum", total, term), apply("minimum", total, term)
+        return where(apply("abs", high).eq(math.inf), high, apply("log1p", apply("exp", low - high)) + high)
+    return apply(COMBINE[kind], widened(total), widened(term)).to(total.dtype)
+
+
+def segment_length(x: Expr) -> Expr:
+    """Of a reduction over a segment. What it counts is always `position < length`."""
+    return x.args[1].args[1]
 
 
 def centre_of(x: Expr) -> Expr:

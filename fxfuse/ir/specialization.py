@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.expr import walk
-from fxfuse.ir.index import bounds, extent
+from fxfuse.ir.index import bounds, extent, usual_length
 from fxfuse.ir.sizes import Size, exact_quotient, is_early, known_factor, magnitude, product
 from fxfuse.ir.steps import Kernel
 
@@ -43,7 +43,7 @@ class Specialization:
 
 def index_bounds(kernel: Kernel) -> set[Size]:
     """Bounds on every index that the kernel computes."""
-    found = {product(map(extent, kernel.axes))}
+    found = {product(extent(each) for each in kernel.axes if not usual_length(each))}
     for x in walk(kernel.roots):
         if x.op == "affine":
             found.update(map(magnitude, bounds(x)))

@@ -13,9 +13,10 @@ import torch
 from torch.fx.node import map_aggregate
 
 from fxfuse.ir.buffers import Buffer, Value, View
-from fxfuse.ir.expr import Expr, in_order, walk
-from fxfuse.ir.index import ZERO, axis, extent, is_strided, strides_of, substitute
+from fxfuse.ir.expr import Expr, in_order, is_scan, walk
+from fxfuse.ir.index import ZERO, axis, extent, is_strided, strides_of, substitute, usual_length
 from fxfuse.ir.printer import Names, Printer
+from fxfuse.ir.reductions import combine
 from fxfuse.ir.sizes import Size, hint, product
 from fxfuse.ir.text import indented
 
@@ -39,6 +40,8 @@ class Store:
     address: Expr
     value: Expr
     origins: frozenset[Origin]
+    # The kind of reduction by which the value joins what is there by then. See `scatters_in_order`.
+    combines: str | None = None
 
     @property
     def axes(self) -> frozenset[Expr]:
@@ -48,6 +51,13 @@ class Store:
     def load(self) -> Expr:
         """Of what it stores."""
         return Expr("load", (self.address,), self.buffer.held_as, self.buffer)
+
+    def spelled_out(self) -> Store:
+        """One that combines, as a load and a plain store. No other element may come between the two."""
+        if not self.combines:
+            return self
+        old = Expr("load", (self.address,), self.buffer.dtype, self.buffer.overwrites)
+        return replace(self, value=combine(self.combines, old, self.value), combines=None)
 
     @property
     def is_whole(self) -> bool:
@@ -89,6 +99,19 @@ class Kernel:
     @cached_property
     def axes(self) -> frozenset[Expr]:
         return frozenset().union(*(root.axes for root in self.roots), *self.reduced)
+
+    @cached_property
+    def combines(self) -> bool:
+        """Such a kernel keeps its one store and its elements: operands are recomputed in it, and no more."""
+        return any(store.combines for store in self.stores)
+
+    @cached_property
+    def has_segments(self) -> bool:
+        return any(usual_length(each) for over in self.reduced for each in over)
+
+    @cached_property
+    def scans(self) -> list[Expr]:
+        return in_order(filter(is_scan, self.reductions))
 
     @cached_property
     def accesses(self) -> list[tuple[Buffer, Expr]]:
@@ -140,7 +163,8 @@ class Kernel:
 
     def with_roots(self, roots: Sequence[Expr]) -> Kernel:
         pairs = zip(self.stores, roots[::2], roots[1::2])
-        return replace(self, stores=tuple(Store(s.buffer, at, value, s.origins) for s, at, value in pairs))
+        stores = (Store(s.buffer, at, value, s.origins, s.combines) for s, at, value in pairs)
+        return replace(self, stores=tuple(stores))
 
     def substituted(self, indices: Mapping[Expr, Expr]) -> Kernel:
         return self.with_roots(substitute(self.roots, indices)) if indices else self
@@ -175,7 +199,10 @@ class Kernel:
         declared = [value.declaration(names) for value in (*self.reads, *self.writes) if value not in names]
         printer = Printer(walk(self.roots), self.roots, names)
         text = printer.text
-        stores = [f"{names[each.buffer]}[{text(each.address)}] = {text(each.value)}" for each in self.stores]
+        stores = [
+            f"{names[each.buffer]}[{text(each.address)}] {each.combines or ''}= {text(each.value)}"
+            for each in self.stores
+        ]
         ranges = lambda axes: ", ".join(f"{text(each)} < {extent(each)}" for each in axes)
         axes = "; ".join(f"{ranges(group)}: {note}" for group, note in groups) or ranges(printer.axes)
         return [*declared, f"kernel({axes}):", *indented([*printer.lines, *stores])]
@@ -186,7 +213,7 @@ class Kernel:
 
 def volume(axes: Iterable[Expr]) -> int:
     """How many positions the axes have, at the sizes seen while tracing."""
-    return math.prod([max(hint(each.attr[0]), 1) for each in axes])
+    return math.prod([(usual_length(each) or max(hint(each.attr[0]), 1)) for each in axes])
 
 
 @dataclass(frozen=True)

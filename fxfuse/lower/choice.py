@@ -12,7 +12,17 @@ from fxfuse._compat import aten as schemas
 from fxfuse.ir.backend import WORTH_A_KERNEL, Backend
 from fxfuse.ir.dtypes import DTYPES, FLOAT8, STORABLE
 from fxfuse.ir.symbolic import is_zero, stride_hints
-from fxfuse.lower import barrier, dropout, gathers, interpolation, pieces, positions, reductions, windows  # noqa: F401  for LOWERINGS
+from fxfuse.lower import (  # noqa: F401  for LOWERINGS
+    barrier,
+    dropout,
+    gathers,
+    interpolation,
+    pieces,
+    positions,
+    reductions,
+    scans,
+    windows,
+)
 from fxfuse.lower.elementwise import ELEMENTWISE
 from fxfuse.lower.nodes import (
     base_of,
@@ -45,7 +55,7 @@ _LIBRARY_WORDS = {
     "attention: flash attention is the right tool": ("attention",),
     "reads a number on the host": ("local",),
     "an accumulating scatter: it needs atomics or a sort": ("dense", "put", "scatter", "index"),
-    "a scan": ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"),
+    "a scan": ("cummax", "cummin"),
     "a sort": ("sort", "topk", "median", "kthvalue", "unique"),
 }
 

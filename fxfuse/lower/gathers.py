@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,10 +10,15 @@ import torch
 from fxfuse.ir.buffers import View
 from fxfuse.ir.expr import Expr, where
 from fxfuse.ir.index import after, asserted, extent, inside, number, within
+from fxfuse.ir.reductions import widened
 from fxfuse.ir.sizes import Size, at_most
+from fxfuse.lower.scatters import accumulate_into
+from fxfuse.lower.segments import Messages
 from fxfuse.lower.table import Builder, Index, axes, fill_value, lowering, need, put
 
 aten = torch.ops.aten
+_KINDS = {"amax": "max", "amin": "min"}  # the other reductions have the names that torch gives them
+_accumulating = functools.partial(lowering, recomputable=False)
 
 
 class Checks:
@@ -100,12 +106,14 @@ def _scatter(b: Builder, base: View, index: Index, value: Expr, checks: Checks) 
 def index_put(
     b: Builder, x: View, indices: list[View | None], values: View, accumulate: bool = False
 ) -> None:
-    need(not accumulate, "an accumulating scatter")
     checks = Checks()
     selection, destination = _advanced(x, indices, checks)
     need(values.ndim <= len(selection), "the values have extra dimensions")
     _need_known_broadcast(values, selection)
-    _scatter(b, x, destination, values[selection], checks)
+    if accumulate:
+        accumulate_into(b, x, Messages("sum", selection, destination, values[selection]), stepwise=True)
+    else:
+        _scatter(b, x, destination, values[selection], checks)
 
 
 @lowering(aten.index_copy.default, weight=2, recomputable=False)
@@ -121,3 +129,48 @@ def scatter(b: Builder, x: View, dim: int, index: View, src: Any) -> None:
     dim, at, checks = x.dim(dim), axes(index.sizes), Checks()
     value = src[at] if isinstance(src, View) else fill_value(src, x.dtype)
     _scatter(b, x, put(at, dim, checks.index(index[at], x.sizes[dim])), value, checks)
+
+
+def _messages(kind: str, x: View, dim: int, index: View, source: View, by_slice: bool) -> Messages:
+    """An index sends either a whole slice of the source, or one element."""
+    need(x.ndim and x.ndim == source.ndim and (by_slice or x.ndim == index.ndim), "indexes a 0-d tensor")
+    dim, at = x.dim(dim), axes(source.sizes if by_slice else index.sizes)
+    place = Checks().index(index[at[dim : dim + 1] if by_slice else at], x.sizes[dim])
+    return Messages(_KINDS.get(kind, kind), at, put(at, dim, place), source[at])
+
+
+@_accumulating(aten.index_add.default)
+def index_add(b: Builder, x: View, dim: int, index: View, source: View, *, alpha: Any = 1) -> None:
+    messages = _messages("sum", x, dim, index, source, by_slice=True)
+    if alpha != 1:
+        is_fma = x.dtype.is_floating_point and not b.backend.like_cuda and alpha != -1
+        need(not is_fma, "the CPU adds the product before it is rounded")
+        scaled = widened(messages.value) * widened(fill_value(alpha, x.dtype))
+        messages = replace(messages, value=scaled.to(x.dtype))
+    accumulate_into(b, x, messages)
+
+
+@_accumulating(aten.index_reduce.default)
+def index_reduce(
+    b: Builder, x: View, dim: int, index: View, source: View, reduce: str, *, include_self: bool = True
+) -> None:
+    accumulate_into(b, x, _messages(reduce, x, dim, index, source, by_slice=True), include_self)
+
+
+@_accumulating(aten.scatter_add.default, aten.scatter_reduce.two)
+def scatter_reduce(
+    b: Builder, x: View, dim: int, index: View, src: View, reduce: str = "sum", *, include_self: bool = True
+) -> None:
+    accumulate_into(b, x, _messages(reduce, x, dim, index, src, by_slice=False), include_self)
+
+
+@_accumulating(aten.embedding_dense_backward.default)
+def embedding_backward(
+    b: Builder, grad: View, indices: View, rows: Size, padding: Size, scale_by_frequency: bool
+) -> None:
+    need(not scale_by_frequency, "scales by frequency")
+    at, checks = axes(grad.sizes), Checks()
+    row = checks.index(token := indices[at[:-1]], rows)
+    if padding != -1:
+        row = within(token, rows, checks.made[0] & token.to(torch.int64).ne(number(padding, torch.int64)))
+    accumulate_into(b, None, Messages("sum", at, [row, at[-1]], grad[at]), stepwise=True)

@@ -45,6 +45,7 @@ class _Lowerer:
         self.runs = SliceRuns(module.graph, self.uses)
         self.env: dict[fx.Node, Any] = {}
         self.successors: dict[Value, Any] = {}  # the next contents of each value that was written to
+        self.shared: dict[Any, Any] = {}  # between lowerings: see Builder
         self.checks = PendingChecks(module.graph, backend, eager)
         self.returned = module.graph.output_node().all_input_nodes
 
@@ -88,6 +89,8 @@ class _Lowerer:
             except Unsupported as refusal:
                 reason = str(refusal)
         call, result = eager_call(node, origin, reason, self.scope, self.resolve)
+        if call.custom:  # it may have written to anything
+            self.shared = {}
         self.successors |= {new.overwrites: new for new in call.mutates if new.overwrites}
         if call.mutates or call.custom:
             self.runs.after_a_write()
@@ -135,6 +138,7 @@ class _Lowerer:
         if node.target is BARRIER and args[0].buffer.source != "kernel" and self.passes_through(node):
             return args[0]
         b = Builder([self.result(node, each) for each in leaves([node.meta["val"]])], self.backend, origin)
+        b.shared.update(self.shared)  # a copy, as the lowering may yet give up
         for index, out in enumerate(b.results):
             out.buffer.traced_as = origin.position, index
         if node.target not in _SEE_STORAGE:
@@ -142,6 +146,7 @@ class _Lowerer:
         if not self.runs.lower(node, b, args):
             _lower_op(b, node.target, args, kwargs)
         self.uses.add(*b.kernels)
+        self.shared = b.shared
         if b.base is not None and b.base.is_whole:
             self.uses.bases[b.out.buffer] = b.base.buffer
         return b.out if isinstance(node.meta["val"], Tensor) else b.results

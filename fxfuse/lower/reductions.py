@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from fxfuse.ir.buffers import View
-from fxfuse.ir.dtypes import opmath
 from fxfuse.ir.expr import Expr, apply, bitcast, const, reduce, where
 from fxfuse.ir.index import affine, after, asserted, flatten, number, substitute
-from fxfuse.ir.reductions import COMBINE, corrected_mean
+from fxfuse.ir.reductions import COMBINE, corrected_mean, widened
 from fxfuse.ir.sizes import at_most, product
 from fxfuse.lower.table import ALWAYS, Builder, axes, lowering, need, scalar
 
@@ -59,15 +58,9 @@ def reduction(*ops: Any) -> Callable[[Any], Any]:
     return lowering(*ops, weight=ALWAYS, recomputable=False)
 
 
-def _widened(x: Expr) -> Expr:
-    """In a type that the GPU can reduce."""
-    narrow = not x.dtype.is_floating_point and x.dtype.itemsize < 4
-    return x.to(torch.int32 if narrow else opmath(x.dtype))
-
-
 def _accumulate(kind: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False, **_: Any) -> None:
     over = Over(b, x, dim)
-    over.give(over(kind, _widened(over.x.to(b.out.dtype))))
+    over.give(over(kind, widened(over.x.to(b.out.dtype))))
 
 
 reduction(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_accumulate, "sum"))
@@ -80,20 +73,20 @@ reduction(aten.min.default, aten.amin.default)(functools.partial(_accumulate, "m
 def nansum(b: Builder, x: View, dim: Dims = None, keepdim: bool = False, **_: Any) -> None:
     need(x.dtype.is_floating_point == b.out.dtype.is_floating_point, "changes the kind of number")
     over = Over(b, x, dim)
-    value = _widened(over.x.to(b.out.dtype))
+    value = widened(over.x.to(b.out.dtype))
     over.give(over("sum", where(value.ne(value), 0, value)))
 
 
 @reduction(aten.mean.default, aten.mean.dim)
 def mean(b: Builder, x: View, dim: Dims = None, keepdim: bool = False, **_: Any) -> None:
     over = Over(b, x, dim)
-    over.give(over.mean(_widened(over.x.to(b.out.dtype))))
+    over.give(over.mean(widened(over.x.to(b.out.dtype))))
 
 
 @reduction(aten.aminmax.default)
 def aminmax(b: Builder, x: View, *, dim: Dims = None, keepdim: bool = False) -> None:
     over = Over(b, x, dim)
-    over.give(over("min", _widened(over.x)), over("max", _widened(over.x)))
+    over.give(over("min", widened(over.x)), over("max", widened(over.x)))
 
 
 @reduction(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
@@ -114,7 +107,7 @@ reduction(aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_trut
 
 def _place_of(kind: str, over: Over) -> Expr:
     """The position of the first NaN, or else of the first extreme value."""
-    x, position = _widened(over.x), over.position.to(torch.int64)
+    x, position = widened(over.x), over.position.to(torch.int64)
     if x.dtype.itemsize == 8 or not at_most(over.count, 2**32):
         found = x.eq(over(kind, x)) | x.ne(x)
         return over("min", where(found, position, torch.iinfo(torch.int64).max))
@@ -132,7 +125,7 @@ def _place_of(kind: str, over: Over) -> Expr:
 
 def _extreme(kind: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False) -> None:
     over = Over(b, x, dim)
-    values = [over(kind, _widened(over.x))] * (len(b.results) - 1)
+    values = [over(kind, widened(over.x))] * (len(b.results) - 1)
     over.give(*values, _place_of(kind, over))
 
 
@@ -142,7 +135,7 @@ reduction(aten.argmin.default, aten.min.dim)(functools.partial(_extreme, "min"))
 
 def _spread(root: bool, b: Builder, x: View, dim: Dims = None, *, correction: Any = None, **_: Any) -> None:
     over = Over(b, x, dim)
-    value = _widened(over.x) if b.backend.like_cuda else over.x.to(torch.float64)  # as each device's kernel
+    value = widened(over.x) if b.backend.like_cuda else over.x.to(torch.float64)  # as each device's kernel
     center = over("mean", value)
     variance = over("sum", (value - center) * (value - center))
     count = number(over.count, value.dtype)
@@ -159,7 +152,7 @@ reduction(aten.std.correction, aten.std_mean.correction)(functools.partial(_spre
 def vector_norm(b: Builder, x: View, ord: Any = 2, dim: Dims = None, keepdim: bool = False, **_: Any) -> None:
     need(isinstance(ord, int | float), "a symbolic order")
     over = Over(b, x, dim)
-    value = _widened(over.x.to(b.out.dtype))
+    value = widened(over.x.to(b.out.dtype))
     size = apply("abs", value)
     if ord == 0:
         over.give(over("sum", value.ne(0).to(value.dtype)))
@@ -181,12 +174,12 @@ def binary_cross_entropy(
     """Lowered, not decomposed, so that it keeps eager's check."""
     need(x.sizes == target.sizes and x.dtype == target.dtype, "its operands differ")
     over = Over(b, x, None)
-    p, y = _widened(over.x), _widened(target[over.index])
+    p, y = widened(over.x), widened(target[over.index])
     valid = asserted((p >= 0) & (p <= 1) & (y >= 0) & (y <= 1), "probabilities must be between 0 and 1")
     log_p, log_q = (apply("maximum", log, -100) for log in (apply("log", p), apply("log1p", -p)))
     loss = after((y - 1) * log_q - y * log_p, valid)
     if weight is not None:  # eager rounds the product, which may overflow
-        loss = _widened((loss * weight[over.index].to(loss.dtype)).to(x.dtype))
+        loss = widened((loss * weight[over.index].to(loss.dtype)).to(x.dtype))
     if reduction == 0:
         b.emit((b.out, over.index, loss))
     else:

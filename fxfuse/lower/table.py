@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from fxfuse.ir.backend import Backend
-from fxfuse.ir.buffers import Buffer, View
+from fxfuse.ir.buffers import View, packed
 from fxfuse.ir.expr import Expr, bitcast, const, host
 from fxfuse.ir.index import axis, number
 from fxfuse.ir.sizes import Poly, Size
-from fxfuse.ir.steps import Kernel, Origin, Python, Step, Store
+from fxfuse.ir.steps import Call, Kernel, Origin, Python, Step, Store
 from fxfuse.lower.elementwise import Element
 from fxfuse.lower.elementwise.table import checked, need
 from fxfuse.lower.float8 import as_bytes
@@ -29,6 +29,7 @@ class Builder:
     backend: Backend
     origin: Origin
     kernels: list[Step] = field(default_factory=list)
+    shared: dict[Any, Any] = field(default_factory=dict)  # what earlier nodes made, that this one may use
     base: View | None = None  # the operand that the result is an updated copy of
 
     @property
@@ -45,6 +46,26 @@ class Builder:
         )
         self.kernels.append(Kernel(tuple(made)).coalesced())
 
+    def combine(self, address: Expr, value: Expr, kind: str) -> None:
+        """One kernel that joins values to what the result holds, by a kind of reduction."""
+        store = Store(self.out.buffer, address, value.to(self.out.dtype), frozenset([self.origin]), kind)
+        self.kernels.append(Kernel((store,)).coalesced())
+
+    def temporary(
+        self, role: str, sizes: Sequence[Size], dtype: torch.dtype, strides: Sequence[Size] | None = None
+    ) -> View:
+        buffer = packed(f"{self.out.buffer.name}__{role}", sizes, dtype, self.out.buffer.device)
+        buffer.strides = tuple(strides or buffer.strides)
+        return buffer.view()
+
+    def call(self, op: Any, args: tuple, kwargs: dict[str, Any], *results: View, reason: str) -> None:
+        """An ATen op in eager, whose results are these temporaries."""
+        for view in results:
+            view.buffer.source, view.buffer.owned = "call", True
+        made = tuple(view.buffer for view in results)
+        origin = replace(self.origin, op=op.overloadpacket.__name__)
+        self.kernels.append(Call(op, args, kwargs, made if len(made) > 1 else made[0], origin, reason))
+
     def fill(self, view: View, element: Callable[[Index], Expr]) -> None:
         if 0 not in view.sizes:
             index = axes(view.sizes)
@@ -55,12 +76,9 @@ class Builder:
 
     def start_from(self, base: View) -> None:
         """Let the result begin as a copy of `base`, so that later stores may cover only a part of it."""
-        out = self.out.buffer
-        first = Buffer(
-            f"{out.name}__base", dtype=out.dtype, device=out.device, sizes=out.sizes, strides=out.strides
-        )
-        self.copy(first.view(), base)
-        out.overwrites, self.base = first, base
+        first = self.temporary("base", self.out.sizes, self.out.dtype, self.out.strides)
+        self.copy(first, base)
+        self.out.buffer.overwrites, self.base = first.buffer, base
 
 
 @dataclass(frozen=True)

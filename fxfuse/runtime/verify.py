@@ -46,7 +46,10 @@ class KernelVerifier:
             results = map(_copy, written)
             nested = command.result and fx.node.map_aggregate(command.result, lambda _: next(results))
             node = self.nodes[command.origin.position]
-            self.known[node] = key_from(*nested) if node.target is PHILOX_KEY else nested
+            if node.target is PHILOX_KEY:
+                self.known[node] = key_from(*nested)
+            elif node.target is command.target:  # and not a step of it, as a scatter's sort is
+                self.known[node] = nested
             return
         checked = []
         for buffer, got in zip(command.writes, written):

@@ -174,9 +174,9 @@ def test_a_cache_is_updated_in_place(device):
     def fn(keys, values, new, position):
         keys[:, position] = new * 2
         values[:1, 5:6] = new[:1] + 1
-        return keys.cumsum(1), values.cumsum(1)
+        return keys.cummax(1)[0], values.cummax(1)[0]
 
     cache = whole(2, 4000, 16, device=device)
     args = cache, cache.clone(), whole(2, 1, 16, device=device), torch.tensor([7], device=device)
-    built = assert_agrees(fn, args, exact=True, eager={"cumsum"}, launches=1)
+    built = assert_agrees(fn, args, exact=True, eager={"cummax"}, launches=1)
     assert built.kernels[0].bytes_moved < cache.nbytes / 100

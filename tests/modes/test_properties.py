@@ -20,7 +20,7 @@ def seeds(quick, long):
 def assert_the_rest_is_generated(built, case):
     unfused = case.kind == "contract" and case.keywords.get("alpha") == 0  # as a matmul, by plain torch
     assert built.kernels or built.eager_calls or unfused, case
-    expected = {"mm", "bmm", "addmm", "baddbmm", "new_empty", "diagonal_backward", "cumprod"}
+    expected = {"mm", "bmm", "addmm", "baddbmm", "new_empty", "diagonal_backward"}
     if any(0 in x.stride() for x in case.tensors):
         expected.add("clone")  # no kernel writes an expanded copy
     assert set(built.eager_calls) <= expected, (case, built.eager_calls)

@@ -99,7 +99,7 @@ def test_a_custom_op_sees_any_partial_write_to_an_argument(compile, device):
     def multiplied(x, state):
         state[:2] = x[:2] @ state
         first = add_held(x)
-        state[2:] = first[:2].cumsum(1)
+        state[2:] = first[:2].cummax(1)[0]
         return add_held(first)
 
     def masked(x, state):

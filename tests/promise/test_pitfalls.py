@@ -9,8 +9,6 @@ from tests.support.agree import assert_same, observe, watching
 CASES = {
     name.removeprefix("case_"): case for name, case in vars(pitfalls).items() if name.startswith("case_")
 }
-# Every op in these is a scan or an accumulating scatter, or stands alone beside one.
-FEW_FUSED = {"cumsum_result_dtype"}
 
 
 def check(name, device, options):
@@ -31,7 +29,7 @@ def check(name, device, options):
 @pytest.mark.parametrize("threshold", [1, 2])
 def test_agrees_in_generated_kernels(name, threshold, device):
     built = check(name, device, {"interpret": True, "on_error": "raise", "fusion_threshold": threshold})
-    assert built.kernels or (threshold > 1 and name in FEW_FUSED)
+    assert built.kernels
 
 
 @pytest.mark.parametrize("name", CASES)

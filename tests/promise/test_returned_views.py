@@ -19,7 +19,7 @@ def test_each_element_of_an_overlapping_result_has_its_own_gradient(name, device
     assert_agrees(
         lambda x: (VIEWS[name](x.sin() * 3), x.cos()),
         (x,),
-        eager={"unfold_backward", "index_add", "index_put"},
+        eager={"unfold_backward", "index_add", "index_put", "sort", "searchsorted"},
     )
 
 

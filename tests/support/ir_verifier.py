@@ -28,11 +28,15 @@ def kernel_faults(kernel: Kernel) -> Iterator[str]:
     for store in kernel.stores:
         if store.value.dtype != store.buffer.held_as:
             yield f"a {store.value.dtype} is stored in {store.buffer}"
-        if is_strided(store.address):  # the user's indices may collide, as they do in eager
+        if store.combines and (len(kernel.stores) > 1 or not store.buffer.overwrites):
+            yield f"the store that combines into {store.buffer} isn't alone, or has nothing to start from"
+        if is_strided(store.address) and not store.combines:  # the user's indices may collide
             if not store.value.axes <= store.address.axes:
                 yield f"the value for {store.buffer} has an axis that is out of scope"
             if _repeats(store.buffer, store.address):
                 yield f"two elements are stored at one address of {store.buffer}"
+    if any(len(x.attr[1]) != 1 for x in kernel.scans):
+        yield "a scan has several axes"
     if kernel.races() and _simplified(kernel).races():
         yield "a store races with another access"
 

@@ -13,7 +13,7 @@ from tests.support.gpus import SMALL, planning_for
 
 def block(x, w, bias):
     hidden = torch.relu(x @ w + bias) * 2
-    return hidden.t().cumsum(0)
+    return hidden.t().renorm(2, 0, 1)
 
 
 def arguments(device):
@@ -28,13 +28,13 @@ def test_the_report_lists_kernels_and_eager_calls(device):
     assert "test_explain.py:15  hidden = torch.relu(x @ w + bias) * 2" in kernel.source
     assert [(call.op, call.reason) for call in report.eager_calls] == [
         ("aten.mm.default", "a matmul: cuBLAS is the right tool"),
-        ("aten.cumsum.default", "a scan"),
+        ("aten.renorm.default", "has no lowering"),
     ]
     hidden = 64 * 128 * 4
     assert report.launches == 3 and report.peak_bytes == 2 * hidden
     assert report.bytes_moved == (64 * 32 + 32 * 128 + 1) * 4 + 5 * hidden
     assert all(
-        text in str(report) for text in (kernel.name, "cumsum", "a scan", "test_explain.py:16", "H100")
+        text in str(report) for text in (kernel.name, "renorm", "no lowering", "test_explain.py:16", "H100")
     )
     assert all(text in str(report.program) for text in ("launch add relu scale", "call mm", str(hidden)))
 

@@ -20,6 +20,7 @@ from fxfuse.ir.steps import Kernel
 class LlvmBackend(Backend):
     generates_kernels = True
     needs_alignment = False
+    scatters_in_order = True
     cpu: Cpu
 
     @property

@@ -110,6 +110,10 @@ class Cpu(Hardware):
         """The axis whose elements are the lanes of a vector. ZERO, if the kernel has none."""
         order = memory_order(kernel, kernel.axes)
         candidates = dict.fromkeys([*fast_axes(kernel)[:2], *order[:-3:-1]])
+        if kernel.combines:  # two lanes must never have one address
+            terms = kernel.stores[0].address.args
+            apart = [each for each in candidates if [term for term in terms if each in term.axes] == [each]]
+            candidates = dict.fromkeys([*apart, ZERO])
         if len(candidates) < 2:
             return next(iter(candidates), ZERO)
         return min(candidates, key=lambda each: self.cycles(kernel, each))

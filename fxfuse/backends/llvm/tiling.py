@@ -53,7 +53,7 @@ class CpuPacker:
 
 def scatters(kernel: Kernel) -> bool:
     """Then indices may repeat, and as in eager the last must win."""
-    return any(store.address.loads for store in kernel.stores)
+    return kernel.combines or any(store.address.loads for store in kernel.stores)
 
 
 def choose_tile(kernel: Kernel, cpu: Cpu) -> CpuTile:
@@ -62,6 +62,8 @@ def choose_tile(kernel: Kernel, cpu: Cpu) -> CpuTile:
     order = [each for each in memory_order(kernel, kernel.axes) if each is not vector] + list(vector.axes)
     if kernel.reduced:
         return _column_totals(kernel, order, cpu) or _rows(kernel, order)
+    if kernel.combines and vector is ZERO:
+        return CpuTile(kernel, tuple(_loops(order)), "rows", ZERO)
     if scatters(kernel) or len(order) < 2:
         return _rows(kernel, order)
     return _transposed(kernel, order, cpu) or _shared_columns(kernel, order, cpu) or _rows(kernel, order)

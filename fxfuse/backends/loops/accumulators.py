@@ -5,8 +5,9 @@ import math
 import torch
 
 from fxfuse.backends.loops.nest import Accumulator, Assignment
-from fxfuse.ir.expr import Expr, apply, const, where
-from fxfuse.ir.reductions import COMBINE, centre_of, corrected_mean, identity
+from fxfuse.ir.expr import SCANS, Expr, apply, bitcast, const, where
+from fxfuse.ir.index import affine, rem, shifted
+from fxfuse.ir.reductions import COMBINE, SAME_WIDTH, centre_of, combine, corrected_mean, identity
 
 
 def accumulator(x: Expr, name: str, counted: Expr) -> Accumulator:
@@ -19,6 +20,18 @@ def accumulator(x: Expr, name: str, counted: Expr) -> Accumulator:
         "m2": _welford,
     }
     return special.get(x.attr[0], _plain)(x, name, counted)
+
+
+def running(x: Expr, name: str, block: int) -> tuple[Expr, Accumulator]:
+    """A scan's value in a block of lanes, and then the update of what it carries to the next block."""
+    kind, term, carry = SCANS[x.attr[0]], x.args[0], _variable(name, x.dtype)
+    value = last = combine(kind, carry, term)
+    if block > 1:
+        lane = shifted(rem(*x.attr[1], block))
+        value = _lanes(x.attr[0], where(lane.eq(affine(0)), value, term), x)
+        bits = bitcast(value, SAME_WIDTH.get(x.dtype, x.dtype))  # a sum of these keeps the sign of zero
+        last = bitcast(_lanes("sum", where(lane.eq(affine(block - 1)), bits, 0), x), x.dtype)
+    return value, Accumulator(x, ((carry, identity(kind, x.dtype)),), ((carry, last),), (), {})
 
 
 def _plain(x: Expr, name: str, counted: Expr) -> Accumulator:

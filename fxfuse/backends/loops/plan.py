@@ -1,13 +1,14 @@
 """From a tiled kernel to its loop IR."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 
-from fxfuse.backends.loops.accumulators import accumulator
+from fxfuse.backends.loops.accumulators import accumulator, running
 from fxfuse.backends.loops.nest import Accumulator, AwaitLoads, Evaluate, LoopNest, Pass, Statement
 from fxfuse.ir.buffers import Buffer, Value
-from fxfuse.ir.expr import INDEX, TRUE, Expr, walk
-from fxfuse.ir.index import is_strided
+from fxfuse.ir.expr import INDEX, TRUE, Expr, is_scan, walk
+from fxfuse.ir.index import is_strided, transform
 from fxfuse.ir.launches import Dim, Tiled
 from fxfuse.ir.reductions import CENTRE, centre_of
 from fxfuse.ir.steps import Kernel, Store
@@ -26,6 +27,8 @@ def plan_loops(
     The last block of a `ragged` dimension may reach past its end. A `crowded` tile has no registers to spare.
     What is stored in a `scratch` buffer is there to be read back.
     """
+    if tiled.kernel.combines:
+        tiled = replace(tiled, kernel=Kernel(tuple(store.spelled_out() for store in tiled.kernel.stores)))
     planner = _Planner(tiled, overwriting, ragged, crowded, scratch)
     passes = planner.passes(tiled.loop) if tiled.loop else []
     rest = planner.rest()
@@ -52,7 +55,7 @@ class _Planner:
         self.touched: Counter[tuple[int | None, str, Buffer]] = Counter()
 
     def is_looped(self, x: Expr) -> bool:
-        return x.op == "reduce" and bool(x.attr[1] & self.loop_axes)
+        return x.op == "reduce" and bool(x.attr[1] & self.loop_axes) and not is_scan(x)
 
     def is_in_place(self, store: Store) -> bool:
         return store.buffer in self.overwriting or any(
@@ -97,8 +100,31 @@ class _Planner:
         accumulators = [self.accumulate(x) for x in reductions if x not in found_on_the_way]
         self.finished.update(x for each in accumulators for x in each.results)
         self.kept |= self.finished
-        body = *self.early_loads(computed), *accumulators, *self.in_order(stores)
+        stores, carries = self.with_running_scans(stores, dim, is_at_hand)
+        body = *self.early_loads(computed), *accumulators, *self.in_order(stores), *carries
         return Pass(dim, tuple(hoisted), tuple(read_back), body)
+
+    def with_running_scans(
+        self, stores: list[Store], dim: Dim, is_at_hand: Callable[[Expr], bool]
+    ) -> tuple[list[Store], list[Accumulator]]:
+        """Each pass that stores what needs a scan runs it anew."""
+        carries = []
+
+        def visit(x: Expr) -> Expr:
+            if not is_scan(x):
+                return x
+            value, carry = running(x, self.name(x.attr[0]), dim.block)
+            carries.insert(0, carry)  # a scan of this one needs the old carry for its own update
+            return value
+
+        kernel = Kernel(tuple(stores))
+        if kernel.scans:
+            kernel = kernel.with_roots(transform(kernel.roots, visit, is_at_hand))
+        return list(kernel.stores), carries
+
+    def name(self, kind: str) -> str:
+        self.accumulators[kind] += 1
+        return f"{kind}_{self.accumulators[kind] - 1}"
 
     def hoist(self, needed: list[Expr]) -> list[Expr]:
         """The operands of the loop's work that don't change in it."""
@@ -114,8 +140,7 @@ class _Planner:
         (kind, over), counted = x.attr, x.args[1]
         if counted is not TRUE or any(dim.axes[0] in over for dim in self.ragged):
             counted = Expr("counted", (counted,), counted.dtype, over)
-        self.accumulators[kind] += 1
-        return accumulator(x, f"{kind}_{self.accumulators[kind] - 1}", counted)
+        return accumulator(x, self.name(kind), counted)
 
     def rest(self) -> list[Statement]:
         stores = [store for store in self.kernel.stores if not store.axes & self.loop_axes]

@@ -11,7 +11,7 @@ import torch
 
 from fxfuse.backends.triton.primitives import TRITON_PRIMITIVES
 from fxfuse.ir.buffers import Buffer
-from fxfuse.ir.expr import Expr, walk
+from fxfuse.ir.expr import Expr, is_scan, walk
 from fxfuse.ir.hardware import Hardware
 from fxfuse.ir.index import ZERO, extent, strides_of
 from fxfuse.ir.layouts import by_stride, fastest
@@ -105,8 +105,8 @@ def live_words(kernel: Kernel, row: frozenset[Expr]) -> float:
     """Registers that each element of a row occupies while the row is being reduced."""
     live: set[Expr] = set()
     for x in walk(kernel.roots):
-        if x.op == "reduce" and x.attr[1] != row:
-            live.add(x)  # an accumulator for each column
+        if x.op == "reduce" and (x.attr[1] != row or is_scan(x)):
+            live.add(x)  # an accumulator for each column, or a result for each element
         elif x.axes & row and any(each.attr[1] == row for each in x.reductions):
             live.update(arg for arg in x.args if arg.axes & row and not arg.reductions and arg.loads)
     reduced = {load for each in kernel.reductions for load in each.loads}

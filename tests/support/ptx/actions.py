@@ -142,16 +142,18 @@ def _require_value(i, threads, operand, value, active):
 
 
 def _shuffle(i):
-    i.allow("sync", "bfly", "idx")
+    i.allow("sync", "bfly", "idx", "up")
     if len(i.targets) > 1:
         raise UnknownInstruction(i.text)
 
     def action(threads, active):
-        _require_value(i, threads, i.sources[2], WARP - 1, active)
+        _require_value(i, threads, i.sources[2], 0 if "up" in i.modifiers else WARP - 1, active)
         _require_value(i, threads, i.sources[3], 2**WARP - 1, active)
         registers, own = threads.registers, np.arange(threads.count)
         lane = registers.read_defined(i.sources[1], WORD, active) % WARP
         source = own ^ lane if "bfly" in i.modifiers else own & -WARP | lane
+        if "up" in i.modifiers:  # a thread with none so far below it in the warp keeps its own value
+            source = np.where(own % WARP >= lane, own - lane, own)
         value, mask = registers.read(i.sources[0], WORD), registers.undefined(i.sources[0], WORD)
         return [tuple(x if x is None else threads.each(x).take(source) for x in (value, mask))]
 

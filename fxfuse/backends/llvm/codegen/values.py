@@ -12,9 +12,9 @@ from fxfuse.backends.llvm.codegen.parameters import Parameters
 from fxfuse.backends.llvm.codegen.primitives import Arithmetic, literal, memory_type, register_type
 from fxfuse.backends.llvm.cpu import AVX512, InstructionSet, lane_stride
 from fxfuse.ir.buffers import Buffer
-from fxfuse.ir.expr import EXACT, INDEX, TRUE, Expr, walk, where
-from fxfuse.ir.index import ZERO, guards, strides_of
-from fxfuse.ir.reductions import identity
+from fxfuse.ir.expr import EXACT, INDEX, SCANS, TRUE, Expr, walk, where
+from fxfuse.ir.index import ZERO, guards, presence, strides_of
+from fxfuse.ir.reductions import combine, identity
 from fxfuse.ir.sizes import Size, Symbol
 
 _PASS_NANS_ON = {
@@ -110,6 +110,8 @@ class Values:
                 return b.binary("icmp ult", operands[0], b.resize(self.size(x.attr), operands[0].element))
             case "counted":
                 return arithmetic.all([*self.conditions(x.args), *self.tail()]) or operands[0]
+            case "lanes" if x.attr[0] in SCANS:
+                return self.scanned(SCANS[x.attr[0]], x.dtype, b.splat(operands[0], self.lanes))
             case "lanes":
                 return arithmetic.across_lanes(x.attr[0], x.dtype, b.splat(operands[0], self.lanes))
             case "folded":
@@ -140,6 +142,17 @@ class Values:
         if not any(value.lanes for value in values):
             return values
         return [self.b.resize(v, self.vector_index) if x.dtype == INDEX else v for v, x in zip(values, exprs)]
+
+    def scanned(self, kind: str, dtype: torch.dtype, terms: Val) -> Val:
+        """One lane after another, which gives eager's bits."""
+        b, results, total = self.b, terms, self.b.lane(terms, 0)
+        operands = [Expr("variable", (), dtype, name) for name in ("total", "term")]
+        for lane in range(1, terms.lanes):
+            with b.scope():
+                b.known.update(zip(operands, (total, b.lane(terms, lane))))
+                total = self[combine(kind, *operands)]
+            results = b.emit(f"insertelement {results}, {total}, i32 {lane}", terms.element, terms.lanes)
+        return results
 
     # Indices
 
@@ -225,8 +238,7 @@ class Values:
     def check(self, x: Expr) -> Val:
         """A failure is noted and the kernel goes on, as all that needs the condition is guarded by it."""
         b, holds = self.b, self[x.args[0]]
-        # Lanes behind a padding or another piece hold no real index.
-        real = self.conditions(each.args[1] for each in walk(x.args) if each.op == "within")
+        real = self.conditions(presence(x))
         fails = self.arithmetic.all([b.binary("xor", holds, 1), *real, *(self.tail() if holds.lanes else [])])
         if x.attr not in self.messages:
             self.messages.append(x.attr)

@@ -1,6 +1,7 @@
 """The Triton statements of one tiled kernel, printed from its loop IR."""
 
 import copy
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -18,16 +19,17 @@ from fxfuse.backends.loops.nest import (
 )
 from fxfuse.backends.loops.plan import is_passed_by_value, plan_loops
 from fxfuse.backends.triton.codegen.indexing import Argument, Indexing, ragged_dims
-from fxfuse.backends.triton.codegen.reductions import combined, masked
+from fxfuse.backends.triton.codegen.reductions import combined, masked, scanned
 from fxfuse.backends.triton.codegen.values import atom, constant, fill_in, literal, type_text
 from fxfuse.backends.triton.primitives import TRITON_PRIMITIVES
 from fxfuse.backends.triton.tiling.reductions import PER_THREAD
 from fxfuse.backends.triton.tiling.tile import TritonTile
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.dtypes import HALVES, INTEGERS
-from fxfuse.ir.expr import INDEX, TRUE, Expr, walk
-from fxfuse.ir.index import bounds, guards, strides_of
+from fxfuse.ir.expr import INDEX, SCANS, TRUE, Expr, is_scan, walk
+from fxfuse.ir.index import bounds, guards, presence, strides_of
 from fxfuse.ir.launches import Dim, Scalar
+from fxfuse.ir.reductions import segment_length
 from fxfuse.ir.sizes import at_most
 from fxfuse.ir.steps import Store
 from fxfuse.ir.text import indented
@@ -116,12 +118,21 @@ class _Writer:
             shape = self.indexing.shape(inside[variable].dims)
             self.lines.append(f"{variable.attr} = {constant(first.attr, first.dtype, shape)}")
         length, block = self.indexing.length(each.dim), self.indexing.block(each.dim)
+        if self.kernel.has_segments:  # the loop may stop where the longest does
+            longest = dict.fromkeys(self.longest(segment_length(one.reduction)) for one in each.accumulators)
+            length = self.named(functools.reduce("tl.maximum({}, {})".format, longest), "longest")
         self.lines += [f"for start in range(0, {length}, {block}):", *indented(body)]
         if self.tiled.is_peeled:
             self.lines += self.loop_body(each, ends=True)[0]
         for accumulator in each.accumulators:
             self.assign(accumulator.finish)
             self.known |= {x: self.known[variable] for x, variable in accumulator.results.items()}
+
+    def longest(self, length: Expr) -> str:
+        """Of the tile's segments."""
+        found, mask = self.tensor(length), self.mask(length.axes, [])
+        text = f"tl.where({mask.text}, {found.text}, 0)" if mask else found.text
+        return f"tl.max({text})" if found.dims else text
 
     def loop_body(self, each: Pass, ends: bool = False) -> tuple[list[str], dict[Expr, _Text]]:
         """Its lines, and the values in its scope. With `ends`, for those of a peeled row."""
@@ -134,6 +145,9 @@ class _Writer:
             inner.eviction = "evict_first" if each is self.nest.passes[-1] else "evict_last"
         for store in each.read_back:
             inner.keep(store.value, inner.load(store.buffer, store.address), "x")
+        for scan in (one for one in each.accumulators if is_scan(one.reduction)):  # stores use it first
+            ((carry, _),), rows = scan.start, (dim for dim in self.spanned if dim is not each.dim)
+            inner.known[carry] = _Text(carry.attr, frozenset(rows))
         inner.write_statements(each.body)
         return inner.lines, inner.known
 
@@ -142,6 +156,8 @@ class _Writer:
             match statement:
                 case Evaluate(value):
                     self.value(value)
+                case Accumulator(reduction) if is_scan(reduction):
+                    self.assign(statement.update)
                 case Accumulator():
                     self.update(statement)
                 case AwaitLoads(stores) if not all(map(self.follows_its_loads, stores)):
@@ -255,6 +271,8 @@ class _Writer:
                 return self.affine(x)
             case "affine":
                 return _Text(f"tl.full([], {self.affine(x).text}, {type_text(self.indexing.dtype)})")
+            case "reduce" if is_scan(x):  # the lanes that are masked come last
+                return self.across(x, self.tensor(x.args[0]))
             case "reduce":
                 operand, mask = self.operand(x)
                 text = masked(x.attr[0], x.dtype, operand.text, mask.text if mask else None)
@@ -313,8 +331,7 @@ class _Writer:
     def check(self, x: Expr) -> _Text:
         condition = self.tensor(x.args[0])
         name = self.named(condition.text, "ok")
-        # Lanes behind a padding or another piece hold no real index.
-        mask = self.mask(x.axes, (each.args[1] for each in walk(x.args) if each.op == "within"))
+        mask = self.mask(x.axes, presence(x))
         self.lines.append(f"tl.device_assert({name}{f' | ~{atom(mask.text)}' if mask else ''}, {x.attr!r})")
         return _Text(name, condition.dims)
 
@@ -329,6 +346,8 @@ class _Writer:
         reduced, spanned = self.reduced_dims(x), self.indexing.spanned
         text = operand.text if reduced <= operand.dims else self.broadcast(operand, reduced).text
         axes = sorted(map(spanned.index, reduced))
+        if x.attr[0] in SCANS:
+            return _Text(scanned(x.attr[0], text, *axes) if axes else text, operand.dims | reduced)
         return _Text(combined(x.attr[0], x.dtype, text, axes, len(spanned)), operand.dims - reduced)
 
 

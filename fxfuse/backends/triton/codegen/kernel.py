@@ -21,7 +21,6 @@ from fxfuse.backends.triton.tiling.tile import WARP, TritonTile
 from fxfuse.ir.buffers import Value
 from fxfuse.ir.index import is_strided
 from fxfuse.ir.launches import ArgumentTable, Pointer, RenderedKernel, Scalar
-from fxfuse.ir.reductions import COMBINE
 from fxfuse.ir.sizes import Size
 from fxfuse.ir.specialization import Specialization
 from fxfuse.ir.text import indented
@@ -189,9 +188,9 @@ class _Module:
         main = _definition(header, [*(f"# {line}" for line in quoted), *self.lines])
         functions = [f"@triton.jit\ndef {function}{rest}" for rest, function in self.functions.items()]
         code = "".join([*self.functions, *self.lines])
-        helpers = [text + "\n" for kind, text in HELPERS.items() if f"{COMBINE[kind]}_of" in code]
+        helpers = [text + "\n" for helper, text in HELPERS.items() if helper in code]
         imports = "import triton\nimport triton.language as tl\n"
-        if "libdevice." in code:
+        if "libdevice." in "".join([code, *helpers]):
             imports += "from triton.language.extra import libdevice\n"
         if "opaque(" in code:
             helpers.append(_OPAQUE)

@@ -8,10 +8,21 @@ from fxfuse.ir.reductions import COMBINE, identity
 
 # tl.max and tl.min skip NaN, where torch's return it.
 HELPERS = {
-    kind: f"@triton.jit\ndef {COMBINE[kind]}_of(a, b):\n    return "
+    f"{COMBINE[kind]}_of": f"@triton.jit\ndef {COMBINE[kind]}_of(a, b):\n    return "
     + fill_in(TRITON_PRIMITIVES[COMBINE[kind]].template(torch.float32, False), ["a", "b"])
     for kind in ("prod", "max", "min")
 }
+HELPERS["logaddexp_of"] = """@triton.jit
+def logaddexp_of(a, b):
+    high = tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+    rest = libdevice.log1p(libdevice.exp(tl.minimum(a, b) - high))
+    return tl.where(tl.abs(high) == float("inf"), high, rest + high)"""
+
+
+def scanned(kind: str, text: str, axis: int) -> str:
+    if kind == "logcumsumexp":
+        return f"tl.associative_scan({text}, {axis}, logaddexp_of)"
+    return f"tl.{kind}({text}, {axis})"
 
 
 def combined(kind: str, dtype: torch.dtype, text: str, axes: list[int], rank: int) -> str:

@@ -113,6 +113,7 @@ class Evaluator:
             tl.range: self.range,
             tl.static_range: lambda *bounds, step=None: range(*bounds, *([step] if step else [])),
             tl.reduce: self.reduce,
+            tl.associative_scan: self.scan,
             tl.core._reduce_with_indices: self.reduce_with_indices,
             tl.multiple_of: self.multiple_of,
             tl.max_contiguous: lambda x, values: x,
@@ -209,6 +210,21 @@ class Evaluator:
                 result = self._apply(combine_fn, *(x for half in halves for x in half))
                 input = (result,) if isinstance(result, tl.tensor) else result
         return tuple(x if keep_dims else _like(x, x.handle.data.squeeze(tuple(axes))) for x in input)
+
+    def scan(self, input: Any, axis: int, combine_fn: Any, reverse: bool = False) -> Any:
+        """Each step combines every element with the one that is twice as far before it."""
+        if isinstance(input, tl.tensor):
+            return self.scan((input,), axis, combine_fn, reverse)[0]
+        arrays = [np.array(x.handle.data) for x in input]
+        rows = [np.moveaxis(each, axis, 0)[:: -1 if reverse else 1] for each in arrays]  # views
+        for gap in (1 << step for step in range((len(rows[0]) - 1).bit_length())):
+            sides = slice(None, -gap), slice(gap, None)
+            # Blocks keep their size, which must be a power of two.
+            pairs = [(x, np.resize(row[side], row.shape)) for side in sides for x, row in zip(input, rows)]
+            result = self._apply(combine_fn, *(_like(*pair) for pair in pairs))
+            for row, new in zip(rows, (result,) if isinstance(result, tl.tensor) else result):
+                row[gap:] = new.handle.data[:-gap]
+        return tuple(map(_like, input, arrays))
 
     def reduce_with_indices(self, input: Any, axis: int, combine_fn: Any, keep_dims: bool = False) -> Any:
         index = np.indices(input.handle.data.shape, np.int32)[axis]

@@ -6,11 +6,11 @@ from dataclasses import replace
 from fxfuse.backends.triton.gpu import Gpu
 from fxfuse.backends.triton.tiling import elementwise, reductions
 from fxfuse.backends.triton.tiling.peeling import peeled
+from fxfuse.backends.triton.tiling.segments import segments
 from fxfuse.backends.triton.tiling.tile import MOST_PER_THREAD, TritonTile
 from fxfuse.fusion.forms import with_loop_over
-from fxfuse.ir.sizes import hint
 from fxfuse.ir.specialization import Specialization
-from fxfuse.ir.steps import Kernel
+from fxfuse.ir.steps import Kernel, volume
 
 LARGEST_TILE = 1 << 20  # Fact: Triton's limit on the elements of a tensor
 INTERPRETED_STEPS = 2  # Judged: the fewest with which a loop still carries its totals from step to step
@@ -22,6 +22,8 @@ def choose_tile(kernel: Kernel, gpu: Gpu, specialization: Specialization) -> Tri
         work = elementwise.Elementwise(kernel, gpu, specialization)
         tile = elementwise.transposed(work) or elementwise.odd_rows(work)
         tile = tile or elementwise.broadcast_rows(work) or elementwise.flat(work)
+    elif kernel.has_segments:
+        tile = segments(kernel)
     elif len(kernel.reduced) == 1:
         rows = reductions.Reduction(kernel, gpu, specialization)
         tile = reductions.many_rows(rows) or reductions.persistent(rows) or reductions.looped(rows)
@@ -46,7 +48,7 @@ def _fewer_programs(tile: TritonTile, limit: int) -> TritonTile:
     dims = list(tile.dims)
     for role, most in (("grid", limit), ("looped", INTERPRETED_STEPS)):
         while math.prod(dim.block for dim in dims) < LARGEST_TILE:
-            steps = [math.ceil(hint(dim.size) / dim.block) if dim.role == role else 1 for dim in dims]
+            steps = [math.ceil(volume(dim.axes) / dim.block) if dim.role == role else 1 for dim in dims]
             if math.prod(steps) <= most:
                 break
             longest = steps.index(max(steps))

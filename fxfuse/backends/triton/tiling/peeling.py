@@ -19,6 +19,8 @@ def peeled(tile: TritonTile, specialization: Specialization) -> TritonTile | Non
     kernel, loop = tile.kernel, tile.loop
     if not (loop and len(loop.axes) == 1 and hint(loop.size) >= FEWEST_STEPS * loop.block):
         return None
+    if kernel.scans:  # which take a row's elements in order
+        return None
     streams = [(buffer, address) for buffer, address in major_accesses(kernel) if address.axes == kernel.axes]
     if len({address for _, address in streams}) != 1 or len(kernel.axes) == 1:
         return None

@@ -1,0 +1,1 @@
+from tests.lower.test_scans import *  # noqa: F403

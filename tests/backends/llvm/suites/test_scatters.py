@@ -1,0 +1,1 @@
+from tests.lower.test_scatters import *  # noqa: F403
