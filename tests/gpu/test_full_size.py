@@ -94,7 +94,7 @@ def assert_as_close_to_float32_as_eager(workload, has_kernels):
     pairs = zip(ours[0], exact[0]) if workload.train else ()
     seeds = [torch.randn_like(a).masked_fill_(at_kink(a.detach(), b.detach()), 0) for a, b in pairs]
     for got, eager, want in zip(finish(*ours), finish(*forward(workload.fn)), finish(*exact), strict=True):
-        error, allowed = ((each.detach().float() - want.detach()).norm() for each in (got, eager))
+        error, allowed = ((each.detach().float() - want.detach().float()).norm() for each in (got, eager))
         assert got.dtype == eager.dtype and error <= 2 * allowed + 1e-5 * want.detach().float().norm()
 
 
