@@ -140,9 +140,9 @@ class Compiler:
         eager = {**choose_eager(module.graph, self.backend, self.options.fusion_threshold), **failed}
         graph = lower(module, name, self.backend, eager)
         log.debug("after lowering:\n%s", graph)
-        graph = fuse(graph, self.backend)
+        graph = fuse(graph, self.backend, policy=self.options.policy)
         if (split := split_reductions(unroll_packed_sums(graph), self.backend)) is not graph:
-            graph = fuse(split, self.backend, regroup=False)
+            graph = fuse(split, self.backend, regroup=False, policy=self.options.policy)
         if self.options.fast:
             graph = elide_half_casts(graph)
         graph = reduce_peak_memory(graph)

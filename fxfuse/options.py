@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 MODES: dict[str, dict[str, Any]] = {
@@ -32,6 +32,7 @@ class Options:
     disable: tuple[str, ...] = ()
     max_rewrites: int | None = None
     freeze: bool = False
+    policy: Callable[[Any], bool | None] | None = field(default=None, repr=False)  # it has an address
     memory: Literal["reuse", "naive", "arena"] = "reuse"
     cudagraphs: bool = False
     autotune: bool = False
@@ -40,13 +41,13 @@ class Options:
     on_error: Literal["eager", "raise"] = "eager"
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            name, value = field.name, getattr(self, field.name)
+        for option in fields(self):
+            name, value = option.name, getattr(self, option.name)
             if name in _CHOICES:
                 check_choice(f"value for {name!r}:", value, _CHOICES[name])
-            elif isinstance(field.default, bool):
+            elif isinstance(option.default, bool):
                 _expect(isinstance(value, bool), name, "True or False", value)
-            elif isinstance(field.default, tuple):
+            elif isinstance(option.default, tuple):
                 _expect(isinstance(value, list | tuple), name, "a list", value)
                 object.__setattr__(self, name, tuple(value))
         threshold, limit = self.fusion_threshold, self.max_rewrites
@@ -54,6 +55,7 @@ class Options:
         counts = limit is None or (type(limit) is int and limit >= 0)
         _expect(counts, "max_rewrites", "None or an integer from 0", limit)
         _expect(all(isinstance(name, str) for name in self.disable), "disable", "names", self.disable)
+        _expect(self.policy is None or callable(self.policy), "policy", "None or a function", self.policy)
 
     @property
     def fast(self) -> bool:
@@ -69,7 +71,7 @@ class Options:
         mode = "default" if mode is None else mode
         check_choice("mode", mode, MODES)
         for name in options or ():
-            check_choice("option", name, [field.name for field in fields(Options)])
+            check_choice("option", name, [option.name for option in fields(Options)])
         return Options(**{**MODES[mode], **(options or {})})
 
 

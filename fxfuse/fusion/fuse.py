@@ -1,23 +1,25 @@
 """Fusion: merge kernels that cover the same elements, recompute what is cheaper than storing, repeat.
 
 Kernels merge unless `merged` gives a reason against it, or that `costs_memory`. A value is recomputed if
-that `pays`, by the hardware's estimates.
+that `pays`, by the hardware's estimates. A user's policy may overrule `costs_memory` and `pays`.
 """
 
 import functools
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from fxfuse.fusion.dependencies import DependencyGraph, Node
 from fxfuse.fusion.forms import oversized
 from fxfuse.fusion.inline import Sources, cut, inlined
 from fxfuse.fusion.materialize import detached, reading_stored
 from fxfuse.fusion.merge import merged
+from fxfuse.fusion.policy import Arbiter
 from fxfuse.fusion.unroll import as_unrolled
 from fxfuse.ir.backend import Backend
 from fxfuse.ir.buffers import MOST_PIECES, Buffer, Value, memory_of
+from fxfuse.ir.decisions import Policy
 from fxfuse.ir.hardware import Hardware
 from fxfuse.ir.index import is_strided
 from fxfuse.ir.steps import Call, Graph, Kernel, Store
@@ -30,11 +32,12 @@ ROUNDS = 6  # each needs the one before to have changed something; real models s
 KEPT_FOR_EACH_SAVED = 3  # bytes that a merge may keep in memory for longer, for each byte of traffic saved
 KEPT_FREELY = 1 << 16  # bytes too few to matter
 DOUBT = 0.03  # a launch is certain to cost host time, so estimates must differ by this much to keep one
+COSTS_MEMORY = "its operands would stay in memory across eager calls, for little gain"
 Replacements = dict[Node, list[Kernel]]
 
 
-def fuse(graph: Graph, backend: Backend, regroup: bool = True) -> Graph:
-    fuser = _Fuser(graph, backend.hardware, regroup)
+def fuse(graph: Graph, backend: Backend, regroup: bool = True, policy: Policy | None = None) -> Graph:
+    fuser = _Fuser(graph, backend.hardware, regroup, policy)
     fuser.dependencies.drop_unused()
     # A copy for the backward keeps its launch, so a cast that had joined it would not be worth recomputing.
     copies = set(filter(fuser.copies_an_argument, fuser.kernels())) if graph.name == "forward" else set()
@@ -51,15 +54,17 @@ def fuse(graph: Graph, backend: Backend, regroup: bool = True) -> Graph:
         if first in live and second in live and not set(first.step.writes).isdisjoint(second.step.reads)
     ]
     steps = tuple(node.step for node in fuser.dependencies.in_order())
-    return replace(graph, steps=steps, apart=graph.apart + tuple(apart))
+    decisions = (*graph.decisions, *fuser.arbiter.decisions)
+    return replace(graph, steps=steps, apart=graph.apart + tuple(apart), decisions=decisions)
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, hardware: Hardware, regroup: bool) -> None:
+    def __init__(self, graph: Graph, hardware: Hardware, regroup: bool, policy: Policy | None) -> None:
         self.dependencies, self.hardware, self.regroup = DependencyGraph(graph), hardware, regroup
         self.refused: dict[tuple[Node, Node], str] = {}
         self.weighed: set[tuple[object, ...]] = set()
         self.kernel_seconds = functools.cache(lambda kernel: hardware.seconds(as_unrolled(kernel)))
+        self.arbiter = Arbiter(policy, graph.name, self.kernel_seconds)
 
     def kernels(self) -> Iterator[Node]:
         """Those that are replaced meanwhile are left out."""
@@ -101,8 +106,10 @@ class _Fuser:
             self.refused[first, second] = "another step must run between them"
             return
         result = self.try_merge(first, second, second.kernel)
-        if isinstance(result, Kernel) and self.costs_memory(first, second, result, hoisted):
-            result = "its operands would stay in memory across eager calls, for little gain"
+        if isinstance(result, Kernel):
+            costly = self.costs_memory(first, second, result, hoisted)
+            if not self.arbiter.allows("merge", [first.kernel, second.kernel], [result], not costly):
+                result = COSTS_MEMORY if costly else "the policy refused"
         if isinstance(result, str):
             self.refused[first, second] = result
         else:
@@ -178,7 +185,10 @@ class _Fuser:
             if pieces:
                 choices += self.rewritten(readers, dict(sources), select=True)
         replacements = min((kept | replacements for replacements in choices), key=self.seconds, default=None)
-        if replacements is None or not self.pays(replacements):
+        if replacements is None:
+            return False
+        old, new = (node.kernel for node in replacements), chain.from_iterable(replacements.values())
+        if not self.arbiter.allows("recompute", old, new, self.pays(replacements)):
             return False
         after = frozenset().union(*(writer.after for writer in writers))
         for node, kernels in replacements.items():

@@ -13,6 +13,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from fxfuse.ir.buffers import Buffer, Value, View
+from fxfuse.ir.decisions import Decision
 from fxfuse.ir.expr import Expr, in_order, is_scan, walk
 from fxfuse.ir.index import ZERO, axis, extent, is_strided, strides_of, substitute, usual_length
 from fxfuse.ir.printer import Names, Printer
@@ -284,6 +285,7 @@ class Graph:
     outputs: tuple[Any, ...]
     saved: frozenset[Value] = frozenset()  # inputs that the forward made, and that a backward frees
     apart: tuple[tuple[Origin, Origin, str], ...] = ()  # neighbouring kernels, and why they weren't merged
+    decisions: tuple[Decision, ...] = ()  # those of the user's policy
 
     def __repr__(self) -> str:
         names = Names()

@@ -18,6 +18,7 @@ from fxfuse import __version__, cache
 from fxfuse._compat.aten import is_op
 from fxfuse._compat.storage import real_tensors
 from fxfuse.ir import index
+from fxfuse.ir.decisions import Decision, Policy
 from fxfuse.ir.expr import Expr
 from fxfuse.runtime.compiled_graph import Planner
 
@@ -44,7 +45,10 @@ class GraphCacheEntry:
     context: Any = None  # whatever else the plan depends on, which its `repr` must show
 
     def find(self, description: str) -> Any:
-        setting = SOURCE, sys.version, self.planner, self.context
+        # A policy's name gives it a place of its own. Its answers are checked when the entry is read.
+        policy = self.planner.options.policy
+        name = policy and getattr(policy, "__qualname__", type(policy).__qualname__)
+        setting = SOURCE, sys.version, self.planner, name, self.context
         self.key = cache.digest(repr(setting) + description)
         return self.read()
 
@@ -53,7 +57,7 @@ class GraphCacheEntry:
         if (data := cache.read(KIND, self.key)) is None:
             return None
         try:
-            entry = loads(data)
+            entry = loads(data, self.planner.options.policy)
         except Exception as error:
             log.info("a cached graph could not be read: %r", error)
             return None
@@ -63,7 +67,7 @@ class GraphCacheEntry:
     def keep(self, entry: Any) -> None:
         assert self.key is not None
         try:
-            data = dumps(entry)
+            data = dumps(entry, self.planner.options.policy)
         except Exception as error:
             log.info("the graph is not cached: %r", error)
         else:
@@ -74,15 +78,17 @@ class GraphCacheEntry:
             cache.remove(KIND, self.key)
 
 
-def dumps(entry: Any) -> bytes:
+def dumps(entry: Any, policy: Policy | None = None) -> bytes:
+    file = io.BytesIO()
+    pickler = _GraphPickler(file, pickle.HIGHEST_PROTOCOL) if policy is None else _PolicyPickler(file, policy)
     with real_tensors():
-        _GraphPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(entry)
+        pickler.dump(entry)
     return file.getvalue()
 
 
-def loads(data: bytes) -> Any:
+def loads(data: bytes, policy: Policy | None = None) -> Any:
     with real_tensors():
-        return pickle.loads(data)
+        return _PolicyUnpickler(io.BytesIO(data), policy).load()
 
 
 class _GraphPickler(pickle.Pickler):
@@ -97,3 +103,28 @@ class _GraphPickler(pickle.Pickler):
         if isinstance(x, fx.Node | torch.nn.Module) or (isinstance(x, torch.Tensor) and x.requires_grad):
             raise pickle.PicklingError(f"it holds a {type(x).__name__}")
         return NotImplemented
+
+
+class _PolicyPickler(_GraphPickler):
+    """Not even its source says what a policy does, so an entry holds its questions and answers."""
+
+    def __init__(self, file: io.BytesIO, policy: Policy) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.policy = policy
+
+    def persistent_id(self, x: Any) -> Any:
+        return (x.candidate, x.answer) if type(x) is Decision else "policy" if x is self.policy else None
+
+
+class _PolicyUnpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, policy: Policy | None) -> None:
+        super().__init__(file)
+        self.policy = policy
+
+    def persistent_load(self, saved: Any) -> Any:
+        assert self.policy is not None
+        if saved == "policy":
+            return self.policy
+        if (decision := Decision(*saved)) != Decision.of(self.policy, decision.candidate):
+            raise pickle.UnpicklingError(f"the policy has changed its mind since it {decision}")
+        return decision

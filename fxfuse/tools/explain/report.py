@@ -19,6 +19,7 @@ from fxfuse.backends.triton.codegen.kernel import TritonKernel
 from fxfuse.backends.triton.gpu import Gpu
 from fxfuse.backends.triton.source import KernelSource
 from fxfuse.ir.buffers import Buffer, View
+from fxfuse.ir.decisions import Decision
 from fxfuse.ir.hardware import Hardware
 from fxfuse.ir.launches import ArgumentTable, Launch
 from fxfuse.ir.sizes import hint
@@ -117,6 +118,11 @@ class Report:
         return [step for step in self.steps if isinstance(step, EagerCall)]
 
     @property
+    def decisions(self) -> list[Decision]:
+        """Each move that the `policy` option's function was asked about."""
+        return [decision for program in self.programs for decision in program.graph.decisions]
+
+    @property
     def launches(self) -> int:
         return len(self.steps)
 
@@ -149,6 +155,7 @@ class Report:
         fired = [f"{name} x{self.rewrites.count(name)}" for name in dict.fromkeys(self.rewrites)]
         if fired:
             notes.append(f"Rewrites: {', '.join(fired)}")
+        notes += [f"The policy {decision}" for decision in self.decisions if decision.overrules]
         return "\n".join([table, "", *dict.fromkeys(notes), summary])
 
     __repr__ = __str__
