@@ -47,7 +47,7 @@ class GraphCacheEntry:
     def find(self, description: str) -> Any:
         # A policy's name gives it a place of its own. Its answers are checked when the entry is read.
         policy = self.planner.options.policy
-        name = policy and getattr(policy, "__qualname__", type(policy).__qualname__)
+        name = getattr(policy, "__qualname__", type(policy).__qualname__)
         setting = SOURCE, sys.version, self.planner, name, self.context
         self.key = cache.digest(repr(setting) + description)
         return self.read()

@@ -46,8 +46,8 @@ def _is_a_row(bias: fx.Node | None, length: int) -> bool:
 
 
 def _pack_matmul(node: fx.Node, constants: Collection[fx.Node]) -> None:
-    operands: Any = node.args
-    bias, x, weight = (None, *operands)[-3:]
+    operands: Any = (None, *node.args)
+    bias, x, weight = operands[-3:]
     (rows, terms), columns = _sizes(x.meta["val"]), _sizes(weight.meta["val"])[1]
     pays = rows >= FEWEST_ROWS and rows * terms * columns >= FEWEST_PRODUCTS
     if pays and weight in constants and not node.kwargs and _is_a_row(bias, columns):

@@ -128,8 +128,8 @@ class Matcher:
         info = facts.info[got]
         nodes = (*nodes, got)
         if want in self.pattern.roots:
-            taken = any(bound.get(root) is got for root in self.pattern.roots if root is not want)
-            if bound.get(want, got) is not got or taken:
+            taken = got in [bound.get(root) for root in self.pattern.roots if root is not want]
+            if taken or (want in bound and bound[want] is not got):
                 return self._miss(nodes, got, "each of the pattern's results must be one node of its own")
             if RETIRED in got.meta:
                 return self._miss(nodes, got, "it can no longer be replaced")
