@@ -227,3 +227,32 @@ def small_chain(x: Tensor, layers: list[tuple[Tensor, Tensor, Tensor]]) -> Tenso
 def small_towers(features: Tensors, scales: Tensors) -> Tensors:
     """Small kernels that do not depend on each other, as in a recommender's feature towers."""
     return [torch.tanh(x * scale + 1) for x, scale in zip(features, scales)]
+
+
+def graph_layer(x: Tensor, matrix: Tensor, source: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+    """A graph convolution. Each edge sends a weighted row from its source to its target."""
+    h = x @ matrix
+    return torch.zeros_like(h).index_add(0, target, h[source] * weight[:, None]).relu()
+
+
+def mixture_of_experts(x: Tensor, up: Tensor, down: Tensor, token: Tensor, gate: Tensor) -> Tensor:
+    """Each expert has a fixed number of slots. The router has given each slot a token and a weight."""
+    y = F.silu(x[token].view(len(up), -1, x.size(1)) @ up) @ down
+    return x.index_add(0, token, y.flatten(0, 1) * gate[:, None])
+
+
+def embeddings(tokens: Tensor, kinds: Tensor, words: Tensor, types: Tensor, w: Tensor, b: Tensor) -> Tensor:
+    """BERT's. There are only two types, so half of all the tokens add to one row of their gradient."""
+    return layernorm(F.embedding(tokens, words, padding_idx=0) + F.embedding(kinds, types), w, b)
+
+
+def nucleus_filter(sorted_logits: Tensor) -> Tensor:
+    """Top-p sampling keeps the likeliest tokens, until their probabilities add up to p."""
+    probabilities = sorted_logits.float().softmax(-1)
+    return sorted_logits.masked_fill(probabilities.cumsum(-1) - probabilities > 0.9, -1e4)
+
+
+def decayed_average(gates: Tensor, values: Tensor) -> Tensor:
+    """A gated recurrence along dimension 1, in its parallel form, as in a minimal GRU."""
+    decay = F.logsigmoid(-gates).cumsum(1)
+    return (decay + (F.logsigmoid(gates) + F.logsigmoid(values) - decay).logcumsumexp(1)).exp()

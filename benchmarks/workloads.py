@@ -208,6 +208,20 @@ def build(s: Sizes) -> dict[str, Workload]:
     widths = [16 + 8 * i for i in range(count)]
     add("small_towers", layers.small_towers, [[t(32, w) for w in widths], [t(w) for w in widths]])
 
+    nodes, edges = 10 * N, 150 * N
+    with_hubs: Fill = lambda x: x.copy_(torch.rand(x.shape).square() * (nodes - 1))
+    inputs = [g(nodes, s.head, dtype=f32), g(s.head, s.head, dtype=f32), indices(edges, below=nodes)]
+    inputs += [t(edges, dtype=torch.int64, fill=with_hubs), t(edges, dtype=f32)]
+    both("graph_layer", layers.graph_layer, inputs, range(5))
+    experts, slots = 8, 8 * max(N // 4, 1)  # two for each token
+    inputs = [g(N, cell), *(g(experts, *shape) for shape in [(cell, s.head), (s.head, cell)])]
+    inputs += [indices(slots, below=N), g(slots)]
+    found["moe_train"] = Workload(layers.mixture_of_experts, inputs, True, range(5))
+    inputs = [indices(N, below=s.vocab // 4), indices(N, below=2), g(s.vocab // 4, cell), g(2, cell)]
+    found["embeddings_train"] = Workload(layers.embeddings, [*inputs, g(cell), g(cell)], True, range(5))
+    add("nucleus_filter", layers.nucleus_filter, [t(max(N // 4, 1), s.vocab // 4)])
+    add("min_gru", layers.decayed_average, [t(s.images, s.seq // 8, cell, dtype=f32) for _ in range(2)])
+
     model, kv = s.heads * s.head, kv_heads * s.head
     sizes = {"q": (model, model), "k": (kv, model), "v": (kv, model), "o": (model, model)}
     sizes |= {"gate": (s.ffn, model), "up": (s.ffn, model), "down": (model, s.ffn)}

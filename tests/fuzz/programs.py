@@ -52,13 +52,21 @@ ARITHMETIC = """
 SUMS = """
     {a}.sum({d}) | {a}.sum({d}, keepdim=True) | {a}.sum(({d}, {e})) | {a}.sum() |
     {a} - {a}.sum({d}, keepdim=True) | ({a} * {b}).sum({d}, keepdim=True) * {a} |
-    {a}.flatten(0, -2).sum(0)
+    {a}.flatten(0, -2).sum(0) | {a}.cumsum({d}) - {b} | {a}.flip({d}).cumsum({d}).flip({d}) |
+    ({a} * {b}).cumsum({d}) - {a}.sum({d}, keepdim=True) | {a}.flatten({d}).cumsum(-1).view({a}.shape) |
+    {a}.index_add({d}, order({a}, {d}) // {n}, {b}) | {a}.index_add_(0, order({a}, 0) % {n}, {b} * 2) |
+    {a}[:{n}].index_add(0, order({a}, 0) % {n}, {a}[order({a}, 0)]) |
+    {a}.index_put((order({a}, 0)[:{n}] // 2 - 1,), {b}[:{n}], accumulate=True) |
+    {a}.scatter_add({d}, (ramp({a}, {d}) // {n}).expand_as({a}), {b}) |
+    {a}.scatter_reduce({d}, places({a}) % {a}.size({d}) // 2, {b}, "sum", include_self=False)
 """
 EXACT = """
     {a}.relu() | {a}.abs() | {a}.clamp(-{n}, {n}) | torch.maximum({a}, {b}) | {a} > {b} | {a} == {k} |
     ~{a} | {a} & {b} | {a} // {n} | {a} % {n} | torch.where({a} > 0, {b}, {c}) |
     {a}.masked_fill({b} < 0, {n}) | {a}.to({t}) | {a}.amax({d}) | {a} == {a}.amin({d}, keepdim=True) |
     {a}.argmax({d}) | {a}.min({d})[1] | {a}.any({d}) | {a}.max() | F.max_pool2d({a}, {n}, 2, {n} // 2) |
+    {a}.sign().cumprod({d}) | {a}.scatter_reduce(0, (ramp({a}, 0) % {n}).expand_as({a}), {b}, "amax") |
+    {a}.scatter_reduce({d}, (ramp({a}, {d}) // 3).expand_as({a}), {b}, "amin", include_self=False) |
     {a} * 0.3 | {a} + 0.7
 """
 INTEGERS = """
@@ -102,6 +110,9 @@ SMOOTH = """
     F.rms_norm({a}, {a}.shape[-1:], {b}, 0.1) | F.glu({a}, {d}) | F.adaptive_avg_pool2d({a}, {n}) |
     F.linear(torch.cat([{a}, {b}], -1), torch.cat([{c}, {c}], -1)) | F.linear({a}, {b}) + {c} |
     torch.einsum("...i,...i->...", {a}, {b}) | torch.var_mean({a}, {d}, correction=0)[{k}] |
+    {a}.logcumsumexp({d}) | {a}.softmax({d}).cumsum({d}) | {a}.tanh().cumprod({d}) |
+    {a}.scatter_reduce(0, (ramp({a}, 0) // {n}).expand_as({a}), {b}, "mean", include_self={k} > 0) |
+    F.embedding(order({a}, 0) // {n}, {a}, padding_idx=0) |
     F.dropout({a}, 0.5) | torch.lerp({a}, {b}, 0.25) | ({a} * {a} + 1).norm(dim={d})
 """
 WRITES = """
@@ -246,7 +257,7 @@ def _statement(random, program, kind, runs):
     a, b, c = (random.choice([count - 1, random.randrange(count), random.randrange(count)]) for _ in range(3))
     rank = max(runs[0][a].ndim, 1)
     template = random.choice(_templates(kind))
-    adds = "sum" in template and not program.smooth
+    adds = (kind is SUMS or "sum" in template) and not program.smooth
     if adds and not all(_adds_exactly(run[a]) and _adds_exactly(run[b]) for run in runs):
         return None
     numbers = {"d": random.randrange(rank), "e": random.randrange(rank), "n": random.randint(1, 4)}
