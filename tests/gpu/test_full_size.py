@@ -64,10 +64,11 @@ def test_a_workload_is_right_in_its_full_size_schedule(name):
 )
 def test_a_workload_is_right_at_sizes_that_divide_nothing(name):
     workload = shrunk(name, SIZES["odd"], 32)
-    assert_as_close_to_float32_as_eager(workload, has_kernels=bool(planned(workload)))
+    # Only a dropout whose size is a multiple of 4 is fused.
+    assert_as_close_to_float32_as_eager(workload, bool(planned(workload)), eager_ops={"native_dropout"})
 
 
-def assert_as_close_to_float32_as_eager(workload, has_kernels):
+def assert_as_close_to_float32_as_eager(workload, has_kernels, eager_ops=()):
     def forward(fn, widen=False):
         torch.manual_seed(0)
         wide = lambda x: x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
@@ -87,7 +88,8 @@ def assert_as_close_to_float32_as_eager(workload, has_kernels):
     with watching() as built:
         ours = forward(torch.compile(workload.fn, backend="fxfuse", options=OPTIONS))
     assert built.plans and bool(built.kernels) == has_kernels
-    assert all(is_library_call(op) or "accumulating" in reason for op, reason in built.eager_calls.items())
+    expected = lambda op, reason: is_library_call(op) or "accumulating" in reason or op in eager_ops
+    assert all(expected(*call) for call in built.eager_calls.items()), built.eager_calls
     exact = forward(workload.fn, widen=True)
     # A ReLU's gradient jumps where a last bit puts its operand on the other side of zero.
     at_kink = lambda a, b: ((a == 0) != (b == 0)) & ((a - b).abs() < 1e-5)
