@@ -98,9 +98,9 @@ def test_a_matmul_accumulates_in_place():
 
 
 def eager_ops(fn, *args):
-    """Those that run on the CPU, once the results are known to be eager's."""
+    """Those that run with no kernels, once the results are known to be eager's."""
     with watching() as built:
-        got = observe(torch.compile(fn, backend="fxfuse"), copy.deepcopy(args))
+        got = observe(without_kernels(fn), copy.deepcopy(args))
     assert_same(got, observe(fn, copy.deepcopy(args)), exact=True)
     return [call.origin.op for call in built.plans[0].program.commands]
 

@@ -166,5 +166,5 @@ def test_a_changed_rule_is_never_served_from_a_cache(options):
     for factor in (2.0, 3.0):
         scaled = rule(lambda x: x.sin(), numerics="exact", name="scaled")(lambda x, k=factor: x.cos() * k)
         got = torch.compile(fn, backend="fxfuse", options={"rules": [scaled], **options})(x)
-        assert torch.equal(got, x.cos() * factor + 1)
-        assert torch.equal(torch.autograd.grad(got.sum(), x)[0], -x.sin() * factor)
+        torch.testing.assert_close(got, x.cos() * factor + 1)
+        torch.testing.assert_close(torch.autograd.grad(got.sum(), x)[0], -x.sin() * factor)

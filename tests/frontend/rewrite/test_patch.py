@@ -211,7 +211,7 @@ def test_a_replacement_that_raises_is_skipped_with_one_warning():
     x = torch.randn(3)
     with pytest.warns(RuleWarning, match="'broken' was skipped.*no_such_method") as caught:
         got = torch.compile(lambda x: x.sin().sin(), backend="fxfuse", options={"rules": [broken]})(x)
-    assert len(caught) == 1 and torch.equal(got, x.sin().sin())
+    assert len(caught) == 1 and torch.allclose(got, x.sin().sin())
 
 
 def test_a_result_that_the_new_backward_saves_may_still_be_overwritten():

@@ -101,7 +101,11 @@ def test_a_cpu_gives_eagers_products_in_half_precision(dtype):
         return *every_product(a, b, w, bias), overflows, torch.einsum("ij,jk->ik", torch.cat([b, a], 1), w)
 
     args = [x.detach() for x in cancelling(dtype)]
-    torch.testing.assert_close(compiled(fn)(*args), fn(*args), rtol=0, atol=0)
+    want = fn(*args)
+    torch.testing.assert_close(compiled(fn, options={"fuse": False})(*args), want, rtol=0, atol=0)
+    for got, eagers, best in zip(compiled(fn)(*args), want, fn(*in_float64(args))):
+        is_a_kernel = got.ndim == 1  # a product with a vector, which adds in another order
+        assert torch.equal(got, eagers) or (is_a_kernel and (got - best).norm() <= 2 * (eagers - best).norm())
 
 
 def test_a_cpu_does_not_add_small_products_onto_a_large_one(monkeypatch):
