@@ -101,21 +101,19 @@ def _overwrite_operands(
 
 
 def _launch_pairs(launch: Launch) -> Iterator[tuple[Buffer, Buffer]]:
-    """Each result, and an operand whose elements are only ever loaded where the result's are stored."""
-    stores, loads = defaultdict(list), defaultdict(list)
+    """Each result, and an operand whose elements are only ever loaded where the result's are stored.
+
+    A result's other pieces go to elements that this launch doesn't load.
+    """
+    loads = defaultdict(list)
     for member in launch.members:
-        for store in member.kernel.stores:
-            stores[store.buffer].append((member.kernel, store.address))
         for load in member.kernel.loads:
             loads[load.attr].append((member.kernel, load.args[0]))
-    written_at = {places[0]: buffer for buffer, places in stores.items() if len(places) == 1}
     for old, places in loads.items():
         kernel, address = places[0]
         # A store's address is another for each element, unless it comes from a tensor of indices.
-        if len(places) == 1 and places[0] in written_at and not address.loads and address.axes == kernel.axes:
-            for store in kernel.stores:
-                if store.address is address and len(stores[store.buffer]) == 1:
-                    yield store.buffer, old
+        if len(places) == 1 and not address.loads and address.axes == kernel.axes:
+            yield from ((store.buffer, old) for store in kernel.stores if store.address is address)
 
 
 def _call_pairs(call: Call) -> Iterator[tuple[Buffer, Buffer]]:
