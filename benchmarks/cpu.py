@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from benchmarks import algebra
 from benchmarks.models import MODELS, Built, Model
 from benchmarks.workloads import WORKLOADS, Sizes, Workload, build
 
@@ -86,6 +87,7 @@ def _sets() -> dict[str, dict[str, Workload | Model]]:
     found["decoding"] = {name: WORKLOADS[name] for name in DECODING}
     in_cache = build(IN_CACHE)
     found["conversions"] = {name: in_cache[name] for name in CONVERSIONS}
+    found["algebra32"] = algebra.cases(DTYPES[32])
     return {
         group: {f"{name}@{group}": case for name, case in cases.items()} for group, cases in found.items()
     }

@@ -38,7 +38,7 @@ class Task(nn.Module):
         return F.cross_entropy(out.float().flatten(0, -2), targets.flatten())
 
 
-def _language(kind: str, head: str, batch: int, tiny: bool, full: dict[str, int], **settings: Any) -> Built:
+def language(kind: str, head: str, batch: int, tiny: bool, full: dict[str, int], **settings: Any) -> Built:
     import transformers
 
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 1, "vocab_size": 200}
@@ -51,17 +51,17 @@ def _language(kind: str, head: str, batch: int, tiny: bool, full: dict[str, int]
 def llama(batch: int, tiny: bool) -> Built:
     full = {"hidden_size": 2048, "num_attention_heads": 32, "vocab_size": 32000}
     settings = {"intermediate_size": 96 if tiny else 8192, "num_key_value_heads": 2 if tiny else 8}
-    return _language("llama", "AutoModelForCausalLM", batch, tiny, full, **settings)
+    return language("llama", "AutoModelForCausalLM", batch, tiny, full, **settings)
 
 
 def gpt2(batch: int, tiny: bool) -> Built:
     settings = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    return _language("gpt2", "AutoModelForCausalLM", batch, tiny, {}, **settings)
+    return language("gpt2", "AutoModelForCausalLM", batch, tiny, {}, **settings)
 
 
 def bert(batch: int, tiny: bool) -> Built:
     settings = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    return _language(
+    return language(
         "bert", "AutoModelForMaskedLM", batch, tiny, {}, intermediate_size=96 if tiny else 3072, **settings
     )
 

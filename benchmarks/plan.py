@@ -32,6 +32,8 @@ from fxfuse.tools.files import write_whole
 HERE = Path(__file__).parent
 BASELINE = HERE / "baseline.json"
 SAME_BYTES = 1.01  # the two compilers' counts differ by this much for one plan, in partial sums and the like
+# Padding trades bytes for a matmul's speed, which a plan doesn't show. Inductor's is off in its plan too.
+OPTIONS = {"on_error": "raise", "disable": ["pad_matmul"]}
 Counts = dict[str, Any]  # launches, bytes, peak, seconds, all_seconds and eager_calls; or error
 
 
@@ -40,7 +42,7 @@ def fxfuse_plan(case: Case) -> Counts:
     with tempfile.TemporaryDirectory() as folder, caches_in(Path(folder)):
         before = _dynamo_seconds()
         try:
-            report = fxfuse.explain(fn, args, backward=case.train, options={"on_error": "raise"})
+            report = fxfuse.explain(fn, args, backward=case.train, options=OPTIONS)
         except Exception as error:
             return {"error": cause(error)}
     return {

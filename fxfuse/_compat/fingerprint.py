@@ -19,7 +19,14 @@ from fxfuse._compat.storage import storage_of
 
 log = logging.getLogger(__name__)
 # The decompositions, fake kernels and gradients of any other op may change while its name stays.
-_OPS = ("aten.", "prims.", "fxfuse.barrier", "fxfuse.with_gradient_of")
+_OPS = (
+    "aten.",
+    "prims.",
+    "fxfuse.barrier",
+    "fxfuse.with_gradient_of",
+    "fxfuse.restride",
+    "fxfuse.log_likelihood",
+)
 _MODULES = ("torch", "_operator", "operator", "math", "builtins")
 # These only call their subgraphs.
 _HIGHER_ORDER = ("tag_activation_checkpoint", "autograd_function_apply")

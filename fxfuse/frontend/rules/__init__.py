@@ -1,15 +1,35 @@
 """The built-in rules and passes. They use the interface that docs/rules.md describes."""
 
+from types import ModuleType
 from typing import Any
 
 from fxfuse.frontend.rewrite.definitions import CLASSES, Pass, Rule
-from fxfuse.frontend.rules import cleanup, concatenation, einsum, matmul, passes, strength
+from fxfuse.frontend.rules import (
+    cleanup,
+    concatenation,
+    einsum,
+    grouped,
+    logits,
+    matmul,
+    padding,
+    passes,
+    slices,
+    strength,
+)
 from fxfuse.options import Options, check_choice
 
-# Every rule that these files define, in order.
-_FILES = cleanup, concatenation, einsum, matmul, strength
-_RULES = [each for file in _FILES for each in vars(file).values() if isinstance(each, Rule)]
-BUILTIN: list[Rule | Pass] = [*passes.PASSES, *_RULES]
+
+def _rules_in(*files: ModuleType) -> list[Rule]:
+    return [each for file in files for each in vars(file).values() if isinstance(each, Rule)]
+
+
+# In the order in which they are tried. A matmul is padded last, once it is known to stay as it is.
+BUILTIN: list[Rule | Pass] = [
+    *passes.PASSES,
+    *_rules_in(cleanup),
+    slices.HoistSlices(),
+    *_rules_in(concatenation, einsum, matmul, grouped, logits, strength, padding),
+]
 
 
 def steps_for(options: Options) -> list[Rule | Pass]:

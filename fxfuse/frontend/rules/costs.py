@@ -12,6 +12,7 @@ from fxfuse.ir.symbolic import traced_value
 # Rules run before tracing, so the lowerings can't say which of torch's composite ops will fuse. These do,
 # although ATen tags them as neither pointwise nor reductions.
 COMPOSITES = {"to", "softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "gelu", "silu", "glu"}
+COMPOSITES |= {"cross_entropy"}
 
 
 def nbytes(x: Tensor) -> float:

@@ -40,7 +40,7 @@ def choose_summation(operand: Tensor, count: int, biased: bool) -> Summation:
     if count == 1 or (is_fast() and _may_round_partial_sums(dtype)):
         return Summation.IN_BLAS
     if dtype in HALVES:
-        require(_gives_float32(operand, dtype), "the partial sums would be rounded to half precision")
+        require(gives_float32(operand, dtype), "the partial sums would be rounded to half precision")
         return Summation.IN_FLOAT32
     # cuBLAS adds the total to finished sums. A CPU's BLAS starts from it, and rounds each step at its size.
     in_blas = on_cuda(operand) and not (biased and count > MOST_SUMS_ONTO_BIAS)
@@ -74,7 +74,7 @@ def _may_round_partial_sums(dtype: torch.dtype) -> bool:
     return dtype not in HALVES or getattr(torch.backends.cuda.matmul, flag)
 
 
-def _gives_float32(operand: Tensor, dtype: torch.dtype) -> bool:
+def gives_float32(operand: Tensor, dtype: torch.dtype) -> bool:
     """Whether `torch.mm` takes `out_dtype` here: see `gemm<at::Half, float>` and its twin in CUDABlas.cpp."""
     site = current_site()
     if not (site and site.backend.generates_kernels and on_cuda(operand)) or torch.version.hip:

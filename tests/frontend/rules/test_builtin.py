@@ -35,6 +35,10 @@ def attend(q, k, v):
     return (q @ k.mT * 0.25).softmax(-1) @ v
 
 
+def grouped():
+    return R(1, 6, 2, 8), R(1, 2, 5, 8)
+
+
 def twice(x):
     return x.t().sin() + x.t().sin()
 
@@ -192,8 +196,35 @@ CASES = {
         lambda: [leaf(2, 3, 5, 8) for _ in range(3)],
         FAST,
     ),
+    "hoist_slices": (
+        lambda x, w: F.linear(x, w).relu()[-1],
+        lambda x, w: F.linear(x, w).cumsum(0)[-1],
+        lambda: [leaf(64, 256), leaf(256, 256)],
+        CLOSE,
+    ),
+    "grouped_attention": (
+        lambda q, k: F.scaled_dot_product_attention(q, *(x.repeat_interleave(3, 1) for x in (k, -k))),
+        lambda q, k: F.scaled_dot_product_attention(q, *(x.repeat(1, 3, 1, 1) for x in (k, -k))),
+        grouped,
+        CLOSE,
+    ),
+    "fold_query_groups": (
+        lambda q, k: F.scaled_dot_product_attention(q, k, k, enable_gqa=True),
+        lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True),
+        grouped,
+        CLOSE,
+    ),
+    "grouped_matmul": (
+        lambda q, k: q @ k.unsqueeze(2).expand(-1, -1, 3, -1, -1).reshape(1, 6, 5, 8).mT,
+        lambda q, k: q[:, :2] @ k.repeat_interleave(3, 2).mT,
+        grouped,
+        CLOSE,
+    ),
 }
-NAMES = [step.name for step in BUILTIN]
+# These fire only on large tensors. test_logits.py and test_padding.py have their cases.
+LARGE = ("chunked_cross_entropy", "pad_matmul")
+SLOW_TO_CHECK = (*LARGE, "grouped_attention", "fold_query_groups", "grouped_matmul")
+NAMES = [step.name for step in BUILTIN if step.name not in LARGE]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -204,7 +235,12 @@ def test_it_fires_and_keeps_out(name):
 
 
 @pytest.mark.parametrize(
-    "step", [step for step in BUILTIN if isinstance(step, Rule)], ids=lambda step: step.name
+    "step",
+    [
+        pytest.param(step, id=step.name, marks=[pytest.mark.sweep] * (step.name in SLOW_TO_CHECK))
+        for step in BUILTIN
+        if isinstance(step, Rule)
+    ],
 )
 def test_it_passes_check_rule(step):
     check = check_rule(step)

@@ -1,0 +1,194 @@
+"""Never build all the logits: a linear that feeds only a cross-entropy runs on a chunk of classes at a time.
+
+The backward computes each chunk again, so it has the true incoming gradient, a loss scale included, before it
+rounds anything. Chunks are of classes and not of rows, so each row of the weight's gradient is still one
+matmul's, and only the much smaller gradient of the input is a running sum.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxfuse.frontend.rewrite.definitions import rule
+from fxfuse.frontend.rewrite.facts import Region
+from fxfuse.frontend.rewrite.guards import Float, Int, require
+from fxfuse.frontend.rewrite.site import on_cuda, worthwhile
+from fxfuse.frontend.rules.padding import ALIGNMENT
+from fxfuse.frontend.rules.products import gives_float32, product_dtype
+from fxfuse.ir.dtypes import HALVES
+from fxfuse.ir.symbolic import hint
+from fxfuse.lower.barrier import barrier
+
+CHUNKS = 8  # more would free little more memory, and each adds a pass over the input's gradient
+TILE = 128  # classes: a chunk is whole tiles of the matmul
+# A backward pays with a fourth matmul, so the logits must be a real share of a card's memory. Judgements.
+LEAST_BYTES_IN_TRAINING, LEAST_BYTES = 2 << 30, 1 << 29
+LEAST_CLASSES_PER_FEATURE = 12  # below this, the float32 sums of the input's gradient take what is saved
+_IGNORED = 1  # among one class: neither that class, nor a target that was out of range among more
+
+
+_NO_AUTOCAST = Region(grad=False, autocast=())
+_library = torch.library.Library("fxfuse", "FRAGMENT")
+
+
+def _loss(
+    form: tuple[str, ...], x: Any, weight: Any, bias: Any, target: Any, ignored: Any, reduction: Any,
+    wide: Any, shape: Any, last: Any,
+) -> Tensor:  # fmt: skip
+    """One way to write it. `form` is what comes between the linear and the loss."""
+    steps = {
+        "cast": lambda logits: logits.to(wide),
+        "view": lambda logits: logits.view(shape),
+        "reshape": lambda logits: logits.reshape(shape),
+        "flatten": lambda logits: logits.flatten(0, last),
+    }
+    logits = functools.reduce(lambda logits, step: steps[step](logits), form, F.linear(x, weight, bias))
+    return F.cross_entropy(logits, target, ignore_index=ignored, reduction=reduction)
+
+
+_FORMS = [(), ("cast",)] + [
+    form for flat in ("view", "reshape", "flatten") for form in ((flat,), ("cast", flat), (flat, "cast"))
+]
+
+
+def _examples(t: Any) -> list[dict[str, Any]]:
+    target = torch.tensor([0, 130, -100, 128, 7, 7])
+    common = {"weight": t(131, 8), "target": target, "ignored": -100, "wide": torch.float32}
+    return [
+        {**common, "x": t(6, 8), "bias": t(131), "reduction": "none", "shape": [-1, 131], "last": 0},
+        {**common, "x": t(2, 3, 8), "bias": None, "reduction": "mean", "shape": [-1, 131], "last": 1},
+    ]
+
+
+@rule(
+    *(functools.partial(_loss, form) for form in _FORMS),
+    numerics="reorder",
+    exclusive=True,
+    examples=_examples,
+)
+def chunked_cross_entropy(
+    x: Float,
+    weight: Float,
+    bias: Float | None,
+    target: Int,
+    ignored: int,
+    reduction: str,
+    wide: torch.dtype | None = None,
+    shape: Any = None,
+    last: int | None = None,
+) -> Tensor:
+    require(x.dim() >= 2 and weight.dim() == 2 and target.dim() == 1 and target.dtype is torch.int64)
+    (classes, features), dtype = weight.shape, product_dtype(x)
+    require(bias is None or bias.shape == (classes,))
+    require(all(product_dtype(each) == dtype for each in (weight, bias) if each is not None))
+    require(wide is None or torch.promote_types(wide, dtype) == wide)
+    require(last in (None, x.dim() - 2) and (shape is None or len(shape) == 2))
+    require(x.dim() == 2 or shape is not None or last is not None, "the classes are not the last dim")
+    rows = x.flatten(0, -2)
+    require(rows.shape[0] == target.shape[0])
+    trains = torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in (x, weight, bias)
+    )
+    size = hint(rows.shape[0]) * hint(classes) * dtype.itemsize
+    worthwhile(
+        lambda site: size >= (LEAST_BYTES_IN_TRAINING if trains else LEAST_BYTES), "the logits are small"
+    )
+    are_most = hint(classes) >= LEAST_CLASSES_PER_FEATURE * hint(features) and hint(rows.shape[0]) > hint(
+        features
+    )
+    worthwhile(lambda site: are_most or not trains, "the gradients are nearly as large as the logits")
+    require(classes > TILE)
+    require(dtype not in HALVES or not (trains and on_cuda(x)) or gives_float32(x, dtype))
+
+    # Autocast takes the loss in float32.
+    is_cast = dtype != torch.float64 and x.device.type in dict(Region.current().autocast)
+    result = torch.promote_types(wide or dtype, torch.float32) if is_cast else wide or dtype
+    operands = [None if each is None else each.to(dtype) for each in (rows.contiguous(), weight, bias)]
+    picked = torch.ops.fxfuse.log_likelihood.default(*operands, target, _edges(int(classes)), result)
+    # As a loss over one class, eager's own op ignores, checks and reduces the targets.
+    only = torch.where((target >= 0) & (target < classes), 0, target).masked_fill(target == ignored, _IGNORED)
+    return F.nll_loss(picked, only, ignore_index=_IGNORED, reduction=reduction)
+
+
+def _edges(classes: int) -> list[int]:
+    """The last few classes of an odd count are a chunk of their own, so that all the others are aligned."""
+    width = math.ceil(classes / (CHUNKS * TILE)) * TILE
+    aligned = classes - classes % ALIGNMENT
+    return sorted({*range(0, aligned, width), aligned, classes})
+
+
+class _LogLikelihood(torch.autograd.Function):
+    """The log-softmax of `linear(x, weight, bias)` at each row's target, as a column of `dtype`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, edges: list[int],
+        dtype: torch.dtype,
+    ) -> Tensor:  # fmt: skip
+        statistics = []
+        with _NO_AUTOCAST.entered():
+            for _, logits, is_target in _chunks(x, weight, bias, target, edges, dtype):
+                # A bias of -inf may hide a whole chunk.
+                top = logits.amax(1, keepdim=True).clamp(min=torch.finfo(logits.dtype).min)
+                sums = [
+                    each.sum(1, keepdim=True) for each in ((logits - top).exp(), logits.where(is_target, 0))
+                ]
+                statistics.append(list(map(barrier, (top, *sums))))  # or every chunk would be kept
+            tops, totals, picks = (torch.cat(each, 1) for each in zip(*statistics))
+            top = tops.amax(1, keepdim=True)
+            log_total = (totals * (tops - top).exp()).sum(1, keepdim=True).log()
+            ctx.save_for_backward(x, weight, bias, target, top, log_total)
+            ctx.edges = edges
+            return (picks.sum(1, keepdim=True) - top - log_total).to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (grad,), (x, weight, bias, target, top, log_total) = grads, ctx.saved_tensors
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        of_x, of_weight, of_bias = None, [], []
+        with _NO_AUTOCAST.entered():
+            x = barrier(x)  # or these matmuls would be taken for the forward's, whose results would be saved
+            for rows, logits, is_target in _chunks(x, weight, bias, target, ctx.edges, grad.dtype):
+                chance = (logits - top - log_total).to(grad.dtype).to(top.dtype).exp()
+                of_logits = (grad.where(is_target, 0) - chance * grad).to(grad.dtype).to(x.dtype)
+                if wants_x:
+                    term = _unrounded_product(of_logits, rows)
+                    of_x = term if of_x is None else barrier(of_x + term)  # or every term would be kept
+                if wants_weight:
+                    of_weight.append(of_logits.t() @ x)
+                if wants_bias:
+                    of_bias.append(of_logits.sum(0))
+            joined = (torch.cat(each) if each else None for each in (of_weight, of_bias))
+            return None if of_x is None else of_x.to(x.dtype), *joined, None, None, None
+
+
+def _chunks(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, edges: list[int], dtype: torch.dtype
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each chunk's rows of the weight, its logits as softmax computes with them, and which are targets."""
+    for start, stop in itertools.pairwise(edges):
+        rows = weight[start:stop]
+        logits = F.linear(x, rows, None if bias is None else bias[start:stop])
+        is_target = torch.arange(start, stop, device=x.device) == target[:, None]
+        yield rows, logits.to(torch.promote_types(dtype, torch.float32)), is_target
+
+
+def _unrounded_product(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype not in HALVES:
+        return a @ b
+    # A CPU has no `out_dtype`.
+    return a.float() @ b.float() if a.is_cpu else torch.mm(a, b, out_dtype=torch.float32)
+
+
+# AOTAutograd traces through this, so each chunk's arithmetic is fused like any other.
+_library.define(
+    "log_likelihood(Tensor x, Tensor weight, Tensor? bias, Tensor target, int[] edges, ScalarType dtype)"
+    " -> Tensor"
+)
+_library.impl("log_likelihood", _LogLikelihood.apply, "CompositeImplicitAutograd")

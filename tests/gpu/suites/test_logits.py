@@ -1,0 +1,1 @@
+from tests.frontend.rules.test_logits import *  # noqa: F403

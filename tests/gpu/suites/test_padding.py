@@ -1,0 +1,1 @@
+from tests.frontend.rules.test_padding import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.frontend.rules.test_slices import *  # noqa: F403
