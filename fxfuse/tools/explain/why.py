@@ -12,7 +12,7 @@ from fxfuse.frontend.capture import capture
 from fxfuse.frontend.rewrite.definitions import Pass, Rule
 from fxfuse.frontend.rewrite.engine import MATCHED, Attempt, Engine
 from fxfuse.frontend.rewrite.facts import Region
-from fxfuse.frontend.rules import BUILTIN, as_step, steps_for
+from fxfuse.frontend.rules import BUILTIN, as_step, steps_for, why_off
 from fxfuse.lower.origins import user_line
 from fxfuse.options import Options, check_choice
 from fxfuse.tools.explain.rehearsal import rehearsal
@@ -55,11 +55,8 @@ def why(
     if step not in (*chosen.rules, *BUILTIN):
         chosen = replace(chosen, rules=(step, *(each for each in chosen.rules if each is not rule)))
     steps = steps_for(chosen)
-    if step not in steps:
-        cause = "the option 'disable' names it" if step.name in chosen.disable else None
-        return Why(
-            step.name, [], [cause or 'it is relaxed, so it runs only under options={"numerics": "fast"}']
-        )
+    if cause := why_off(step, chosen):
+        return Why(step.name, [], [cause])
     attempts: list[Attempt] = []
     others: list[str] = []
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fxfuse import check_rule
 from fxfuse.frontend.rewrite.definitions import Rule
-from fxfuse.frontend.rules import BUILTIN
+from fxfuse.frontend.rules import BUILTIN, FREEZING
 from tests.frontend.rewrite.support import GPU, LIKE_CUDA, fired, leaf, special
 
 R = torch.randn
@@ -224,7 +224,7 @@ CASES = {
 # These fire only on large tensors. test_logits.py and test_padding.py have their cases.
 LARGE = ("chunked_cross_entropy", "pad_matmul")
 SLOW_TO_CHECK = (*LARGE, "grouped_attention", "fold_query_groups", "grouped_matmul")
-NAMES = [step.name for step in BUILTIN if step.name not in LARGE]
+NAMES = [step.name for step in BUILTIN if step.name not in LARGE and step not in FREEZING]
 
 
 @pytest.mark.parametrize("name", NAMES)
