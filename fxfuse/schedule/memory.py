@@ -139,7 +139,8 @@ def _in_use(commands: Sequence[Command], storages: Storages, saved: set[Value]) 
             changes[each.last + 1] -= each.nbytes
         elif each.value in saved:
             changes[each.last + 1] -= each.nbytes
-    return list(itertools.accumulate(changes))
+    scratch = [each.scratch_bytes if isinstance(each, Call) else 0 for each in commands] + [0, 0]
+    return [held + own for held, own in zip(itertools.accumulate(changes), scratch)]
 
 
 def _recycle(storages: Storages, private: set[Value], in_use: list[int]) -> None:

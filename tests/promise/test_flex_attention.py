@@ -83,9 +83,9 @@ def test_a_plan_counts_the_scores_only_where_they_are_stored(monkeypatch):
         report = fxfuse.explain(biased, (q, k, bias), backward=True, options=options)
         return ["fused" in call.reason for call in report.eager_calls if "flex" in call.op], report.peak_bytes
 
-    (fused, peak), (learned, _) = plan(bias), plan(bias.requires_grad_())
+    (fused, peak), (learned, learned_peak) = plan(bias), plan(bias.requires_grad_())
     assert fused == [True, True] and peak < scores / 10
-    assert learned == [True, False]  # its gradient would need atomics
+    assert learned == [True, False] and learned_peak > scores  # its gradient would need atomics
     assert plan(bias, numerics="fast")[0] == [True, True]
 
 
