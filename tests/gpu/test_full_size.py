@@ -64,8 +64,9 @@ def test_a_workload_is_right_in_its_full_size_schedule(name):
 )
 def test_a_workload_is_right_at_sizes_that_divide_nothing(name):
     workload = shrunk(name, SIZES["odd"], 32)
-    # Only a dropout whose size is a multiple of 4 is fused.
-    assert_as_close_to_float32_as_eager(workload, bool(planned(workload)), eager_ops={"native_dropout"})
+    # A dropout fuses only if its size is a multiple of 4. So small a product keeps its lone cat.
+    eager_ops = {"dropout_layernorm_train": {"native_dropout"}, "cat_matmul": {"cat"}}.get(name, ())
+    assert_as_close_to_float32_as_eager(workload, bool(planned(workload)), eager_ops)
 
 
 def assert_as_close_to_float32_as_eager(workload, has_kernels, eager_ops=()):
