@@ -54,6 +54,8 @@ FEW = [
 DROPOUT = ["dropout_layernorm_train", "softmax_dropout_train"]
 DECODING = ["decode_int8", "decode_int4", "decode_float8"]  # at full size, as a real model's weights are
 CONVERSIONS = ["norm_float8_rows", "norm_float8_tensor", "bilinear_add", "bilinear_add_train"]
+SCATTERS_AND_SCANS = ["graph_layer", "graph_layer_train", "moe_train", "embeddings_train"]
+SCATTERS_AND_SCANS += ["nucleus_filter", "min_gru"]
 TOKENS, LARGER_BATCH = 128, 4  # of the language models' sequences; and of every model
 
 
@@ -72,6 +74,7 @@ def _sets() -> dict[str, dict[str, Workload | Model]]:
             ("cache", IN_CACHE, MEMORY_BOUND),
             ("memory", IN_MEMORY[bits], FEW),
             ("dropout", IN_CACHE, DROPOUT),
+            ("indexed", IN_CACHE, SCATTERS_AND_SCANS),
             ("flex", IN_CACHE, ["flex_alibi"]),
         ]:
             built = build(replace(sizes, dtype=dtype))

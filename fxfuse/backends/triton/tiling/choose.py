@@ -23,7 +23,7 @@ def choose_tile(kernel: Kernel, gpu: Gpu, specialization: Specialization) -> Tri
         tile = elementwise.transposed(work) or elementwise.odd_rows(work)
         tile = tile or elementwise.broadcast_rows(work) or elementwise.flat(work)
     elif kernel.has_segments:
-        tile = segments(kernel)
+        tile = segments(kernel, gpu)
     elif len(kernel.reduced) == 1:
         rows = reductions.Reduction(kernel, gpu, specialization)
         tile = reductions.many_rows(rows) or reductions.persistent(rows) or reductions.looped(rows)
