@@ -162,3 +162,18 @@ def test_a_packed_convolution_gives_eagers_strides(layout, computed):
         assert_same(observe(frozen(model), [x]), observe(model, [x]))
     assert "convolution_pointwise" in built.eager_calls and "convolution" not in built.eager_calls
     assert computed() == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{"fuse": False}, {"verify": True}, {"interpret": True}, {"cudagraphs": True}], ids=str
+)
+def test_it_goes_with_autocast_and_other_options(options, computed, device):
+    model, x = Normed().to(device), torch.randn(3, 6, device=device)
+    fn = lambda x: model(x.sin() * 2).relu() + 1
+    compiled = frozen(fn, **options)
+    for change in (None, None, None, CHANGES["a write"], None):
+        if change:
+            change(model)
+        with torch.autocast(device, torch.bfloat16):
+            assert_close(compiled(x), fn(x))
+    assert computed() == 2

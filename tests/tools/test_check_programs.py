@@ -61,8 +61,10 @@ def sine_with_a_wrong_slope(x):
 def test_a_pass_is_held_to_its_class_and_leaves_the_programs_as_they_were():
     model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.GELU())
     programs = [(torch.cos, [R(3)]), (model, [R(5, 6)])]
+    # The first bias's gradient is all rounding, which differs by luck.
+    programs += [(model, [R(5, 6)]) for _ in range(3)]
     check = check_rule(Retarget(F.gelu, rough_gelu, "relaxed"), programs)
-    assert check.ok and check.cases == 1 and check.notes == ["It did not fire in program 0."], check
+    assert check.ok and check.cases == 4 and check.notes == ["It did not fire in program 0."], check
     assert "in program 1, result 0 at" in repr(check_rule(Retarget(F.gelu, rough_gelu), programs))
     assert model[1].num_batches_tracked == 0 and model[0].weight.grad is None
 

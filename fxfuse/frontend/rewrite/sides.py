@@ -65,9 +65,18 @@ def fault(
         return None
     for position, (name, want, got) in enumerate(zip(names, wants, gots)):
         place = judge(standard.for_gradients(), got, want, _item(references, position), coarsest)
-        if place is not None:
+        if place is None:
+            continue
+        if not (standard.whole_program and _is_noise(got, want, references(0)[position], wants)):
             return Fault(f"the gradient of {name}", place, want, got)
     return None
+
+
+def _is_noise(got: Tensor, want: Tensor, exact: Tensor, others: list[Tensor]) -> bool:
+    """Eager's has no right digit, and this one is as nothing beside the other gradients."""
+    largest = max(x.abs().max().item() for x in others if x.numel())
+    is_tiny = got.abs().max().item() <= torch.finfo(got.dtype).eps ** 0.5 * largest
+    return is_tiny and bool((want - exact).norm() >= exact.norm())
 
 
 def _item(references: Callable[[int], list[Tensor]], position: int) -> Reference:

@@ -19,6 +19,8 @@ class Standard:
     strict: bool = False
     # The pattern rounds a value between its ops, and the replacement must do so too.
     rounds_inside: bool = False
+    # A model has gradients that are zero but for rounding, as a bias's before a batch norm is.
+    whole_program: bool = False
 
     def for_gradients(self) -> Standard:
         """Another formula's gradient rounds in other places, so even an exact rule's needn't be exact."""

@@ -80,7 +80,8 @@ def _compare(check: Check, before: Side, after: Side, values: Values, region: Re
     try:
         want, got = (describe(run(side, copied(values))) for side in (before, after))
         mismatch = want != got and f"its results and arguments are {got}, where eager has {want}"
-        problem = mismatch or fault(Standard(check.rule.numerics), before, after, values, grads)
+        standard = Standard(check.rule.numerics, whole_program=True)
+        problem = mismatch or fault(standard, before, after, values, grads)
     except Exception as error:
         problem = f"it raised {error!r}"
     if problem:
