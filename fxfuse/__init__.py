@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "fxfuse.tools.compare.compare": ["compare"],
+    "fxfuse.tools.sweep": ["sweep"],
     "fxfuse.tools.explain.explain": ["explain"],
     "fxfuse.tools.explain.why": ["why"],
     "fxfuse.tools.check_rule.check": ["check_rule"],

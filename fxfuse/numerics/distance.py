@@ -47,23 +47,26 @@ def distance(found: Tensor, exact: Tensor, eager: Tensor | None = None) -> Dista
     return Distance(norms[0], peaks[0], norms[1], peaks[1], misplaced)
 
 
-def summary(drawn: Any, eager: Any, earlier: Any) -> list[float]:
-    """Statistics of one draw of a random value: its size, its mean, and its distance from two other draws.
+def summary(drawn: Any, eager: Any, other: Any) -> list[float]:
+    """Of one draw of a random value: its size, its mean, two distances, and the share that isn't finite.
 
     The distance from one of eager's draws catches a wrong function of the right noise, and that from
-    an earlier draw of its own catches noise that never changes.
+    another draw of its own catches noise that never changes.
     """
-    tensors = [torch.as_tensor(math.nan if x is None else x) for x in (drawn, eager, earlier)]
+    tensors = [torch.as_tensor(math.nan if x is None else x) for x in (drawn, eager, other)]
     if len({x.dtype for x in tensors}) > 1:
-        return [math.nan] * 4
+        return [math.nan] * 5
     if len({x.shape for x in tensors}) > 1:  # the shape may be random too
-        return [*summary(drawn, drawn, drawn)[:2], tensors[0].numel(), 0]
-    sums = torch.zeros(4, dtype=torch.float64)
+        size, mean, *_, lost = summary(drawn, drawn, drawn)
+        return [size, mean, tensors[0].numel(), 0, lost]
+    sums = torch.zeros(5, dtype=torch.float64)
     for pieces in _slices(*tensors):
         x, a, b = (piece.real.nan_to_num(0, 0, 0) for piece in pieces)
-        sums += torch.stack([x.square().sum(), x.sum(), (x - a).square().sum(), (x - b).square().sum()]).cpu()
-    size, mean, *apart = (sums / max(tensors[0].numel(), 1)).tolist()
-    return [math.sqrt(size), mean, *map(math.sqrt, apart)]
+        terms = x, x.square(), (x - a).square(), (x - b).square(), x != pieces[0].real
+        sums += torch.stack([term.sum(dtype=torch.float64) for term in terms]).cpu()
+    mean, *squares, lost = (sums / max(tensors[0].numel(), 1)).tolist()
+    size, *apart = map(math.sqrt, squares)
+    return [size, mean, *apart, lost]
 
 
 def _slices(*tensors: Tensor) -> Iterator[list[Tensor]]:

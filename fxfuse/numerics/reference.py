@@ -48,6 +48,8 @@ class Substitution(TorchFunctionMode):
                     memories[storage, x.dtype] = self.convert(x.detach().new_empty(0).set_(storage))
                 copy = memories[storage, x.dtype].as_strided(x.shape, x.stride(), x.storage_offset()).data
                 copy.requires_grad_(x.requires_grad)
+                if x.is_leaf and x.grad is not None and x.grad.layout == torch.strided:
+                    copy.grad = self.convert(x.grad.detach()).to(copy.dtype)
                 self._copies[x] = copy if x.is_leaf else copy.clone()
 
     def convert(self, values: Tensor) -> Tensor:

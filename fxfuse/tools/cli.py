@@ -7,7 +7,7 @@ import contextlib
 import importlib.util
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +17,12 @@ from fxfuse.tools.files import keeping_directory
 
 if TYPE_CHECKING:
     from fxfuse.tools.compare.formats import ComparisonReport
+    from fxfuse.tools.compare.sweep_formats import SweepReport
 
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
 TARGET = (
     "file.py:name or package.module:name, a function that returns (model, args); "
+    "hf:NAME or timm:NAME, a model of Hugging Face's transformers or of timm; "
     "or a built-in example: transformer (the default), resnet, bias_gelu, cross_entropy"
 )
 
@@ -35,6 +37,8 @@ def parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         sub.add_argument("target", nargs="?", default="transformer", metavar="TARGET", help=TARGET)
         sub.add_argument("--backward", action="store_true", help="include the backward pass")
+        keyword = "pass this to the target's function, as in batch=8"
+        sub.add_argument("--arg", action="append", default=[], metavar="KEY=VALUE", help=keyword)
         sub.add_argument("--device", help="move the model and its inputs here, such as cpu or cuda:1")
         sub.add_argument("--dtype", choices=DTYPES, help="cast the model and its floating-point inputs")
         sub.add_argument("--traceback", action="store_true", help="on an error, show where it came from")
@@ -42,6 +46,7 @@ def parser() -> argparse.ArgumentParser:
 
     add = command("compare", _compare, "check and time backends against eager")
     add("--backends", nargs="+", metavar="NAME[:MODE][:KEY=VALUE]", help="default: eager inductor fxfuse")
+    add("--sweep", metavar="KEY=V1,V2,...", help="compare at each value of an argument, as in batch=1,8,64")
     suffixes = ".html, .json, .md or .csv"
     add("-o", "--output", action="append", default=[], type=Path, metavar="FILE", help=suffixes)
     add("--baseline", type=Path, metavar="OLD.json", help="fail if anything is worse than in this report")
@@ -81,26 +86,42 @@ def _compare(given: argparse.Namespace) -> int:
         for i, name in enumerate(named)
     }
 
-    from fxfuse.tools.compare import baseline, formats
+    keywords, swept = _options(given.arg), given.sweep is not None and _swept(given.sweep)
+    if swept and swept[0] in keywords:
+        raise ValueError(f"both --arg and --sweep give {swept[0]}")
+
+    from fxfuse.tools.compare import baseline, formats, sweep_formats
 
     for path in given.output:
         formats.writer_for(path)
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"can't write {path}: {'it is a folder' if path.is_dir() else 'no such folder'}")
-    old = given.baseline and formats.load(given.baseline)
+    old = given.baseline and (sweep_formats if swept else formats).load(given.baseline)
     if given.interpret and not importlib.util.find_spec("triton"):
         raise ValueError("--interpret needs Triton, which is not installed")
     settings = {"backward": given.backward, "budget": given.budget, "interpret": given.interpret}
     with _running(given.target):
-        result = fxfuse.compare(*_load(given), backends=backends, **settings)
+        make = _factory(given)
+        if swept:
+            result = fxfuse.sweep(make, *swept, fixed=keywords, backends=backends, **settings)
+        else:
+            result = fxfuse.compare(*make(**keywords), backends=backends, **settings)
+    comparisons = result.labelled() if swept else {"": result}
     # Inductor needs a C++ compiler on the CPU. Unless it was asked for, going without it is no failure.
     excused = lambda arm: given.backends is None and arm.label == "inductor" and not arm.wrong
-    problems = [f"{arm.label} is not correct" for arm in result.arms if not (arm.correct or excused(arm))]
+    problems = [
+        f"{arm.label} is not correct{where and ' at '}{where}"
+        for where, comparison in comparisons.items()
+        for arm in comparison.arms
+        if not (arm.correct or excused(arm))
+    ]
+    unrun = result.failures() if swept else []
+    problems += unrun
     passed = False
     try:
         print(result, flush=True)
         if old:
-            regressions = baseline.regressions(old, result)
+            regressions = (baseline.sweep_regressions if swept else baseline.regressions)(old, result)
             problems += [f"regression: {line}" for line in regressions]
             if not regressions:
                 print(f"Nothing is worse than in {given.baseline}.")
@@ -109,10 +130,10 @@ def _compare(given: argparse.Namespace) -> int:
         passed = not problems
     finally:
         saved = [_save(result, path, None if passed else given.baseline) for path in given.output]
-    return int(bool(problems)) if all(saved) else 2
+    return int(bool(problems)) if all(saved) and not unrun else 2
 
 
-def _save(result: ComparisonReport, path: Path, protected: Path | None) -> bool:
+def _save(result: ComparisonReport | SweepReport, path: Path, protected: Path | None) -> bool:
     """Whether all went well. One report's failure must not cost the others."""
     try:
         if protected and path.exists() and protected.exists() and path.samefile(protected):
@@ -137,9 +158,13 @@ def _running(target: str) -> Iterator[None]:
 
 def _explain(given: argparse.Namespace) -> int:
     options = Options.parse(_options(given.option))
+    keywords = _options(given.arg)
     with _running(given.target):
         report = fxfuse.explain(
-            *_load(given), backward=given.backward, options=options, target="cpu" if given.cpu else "cuda"
+            *_factory(given)(**keywords),
+            backward=given.backward,
+            options=options,
+            target="cpu" if given.cpu else "cuda",
         )
     print(report)
     if given.program:
@@ -179,17 +204,30 @@ def _options(pairs: Sequence[str]) -> dict[str, Any]:
         key, equals, text = pair.partition("=")
         if not equals:
             raise ValueError(f"an option is KEY=VALUE, not {pair!r}")
-        try:
-            options[key] = json.loads(text.lower() if text in ("True", "False") else text)
-        except ValueError:
-            options[key] = text.split("+") if key == "disable" else text
+        options[key] = _value(text)
+        if key == "disable" and isinstance(options[key], str):
+            options[key] = text.split("+")
     return options
 
 
-def _load(given: argparse.Namespace) -> tuple[Any, ...]:
+def _swept(text: str) -> tuple[str, list[Any]]:
+    key, _, values = text.partition("=")
+    if not key or not all(values.split(",")):
+        raise ValueError(f"a sweep is KEY=V1,V2,..., not {text!r}")
+    return key, [_value(each) for each in values.split(",")]
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
+
+
+def _factory(given: argparse.Namespace) -> Callable[..., tuple[Any, ...]]:
     import torch
 
-    from fxfuse.tools.loading import load
+    from fxfuse.tools.loading import factory_of
 
     try:
         device = given.device and torch.device(given.device)
@@ -199,14 +237,15 @@ def _load(given: argparse.Namespace) -> tuple[Any, ...]:
         raise ValueError(f"unknown device {given.device!r}: give cpu, cuda, cuda:N, or for explain meta")
     if device and device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"there is no {given.device}: torch sees {torch.cuda.device_count()} GPUs")
-    return load(given.target, device, given.dtype and getattr(torch, given.dtype))
+    return factory_of(given.target, device, given.dtype and getattr(torch, given.dtype), given.backward)
 
 
 def _summary(error: Exception) -> str:
     from fxfuse.tools.compare.tables import clipped
     from fxfuse.tools.compare.timing import cause
+    from fxfuse.tools.libraries import BadTarget
 
-    return clipped(str(error) if type(error) is ValueError else cause(error), 500)
+    return clipped(str(error) if type(error) in (ValueError, BadTarget) else cause(error), 500)
 
 
 def _complain(message: str) -> None:

@@ -1,4 +1,4 @@
-"""The built-in targets of the `fxfuse` command. Each gives `(model, args)`, sized for its device."""
+"""The built-in targets of the `fxfuse` command. Each gives `(model, args)`, with its sizes as keywords."""
 
 from collections.abc import Callable
 from typing import Any
@@ -62,31 +62,29 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), targets)
 
 
-def _transformer(large: bool) -> Example:
-    batch, seq, width = (8, 1024, 1024) if large else (2, 64, 128)
+def _transformer(batch: int = 2, seq: int = 64, width: int = 128) -> Example:
     angles = torch.outer(torch.arange(seq), 1e4 ** -torch.linspace(0, 1, 32)).repeat(1, 2)
     model = Transformer(width)
     return model, (torch.randn(batch, seq, width, requires_grad=True), angles.cos(), angles.sin())
 
 
-def _resnet(large: bool) -> Example:
-    x = torch.randn((128, 64, 56, 56) if large else (4, 16, 14, 14)).to(memory_format=torch.channels_last)
-    return ResidualBlock(x.shape[1]), (x.requires_grad_(),)
+def _resnet(batch: int = 4, channels: int = 16, size: int = 14) -> Example:
+    x = torch.randn(batch, channels, size, size).to(memory_format=torch.channels_last)
+    return ResidualBlock(channels), (x.requires_grad_(),)
 
 
-def _bias_gelu(large: bool) -> Example:
-    x = torch.randn((16384, 4096) if large else (256, 512), requires_grad=True)
-    return bias_gelu, (x, torch.randn(x.shape[1], requires_grad=True))
+def _bias_gelu(batch: int = 256, width: int = 512) -> Example:
+    return bias_gelu, (torch.randn(batch, width, requires_grad=True), torch.randn(width, requires_grad=True))
 
 
-def _cross_entropy(large: bool) -> Example:
-    rows, classes = (4096, 32768) if large else (64, 1000)
-    return cross_entropy, (torch.randn(rows, classes, requires_grad=True), torch.randint(classes, (rows,)))
+def _cross_entropy(batch: int = 64, classes: int = 1000) -> Example:
+    return cross_entropy, (torch.randn(batch, classes, requires_grad=True), torch.randint(classes, (batch,)))
 
 
-EXAMPLES = {
-    "transformer": _transformer,
-    "resnet": _resnet,
-    "bias_gelu": _bias_gelu,
-    "cross_entropy": _cross_entropy,
+# Each with its sizes for a GPU. The defaults are a CPU's.
+EXAMPLES: dict[str, tuple[Callable[..., Example], dict[str, int]]] = {
+    "transformer": (_transformer, {"batch": 8, "seq": 1024, "width": 1024}),
+    "resnet": (_resnet, {"batch": 128, "channels": 64, "size": 56}),
+    "bias_gelu": (_bias_gelu, {"batch": 16384, "width": 4096}),
+    "cross_entropy": (_cross_entropy, {"batch": 4096, "classes": 32768}),
 }

@@ -1,7 +1,10 @@
 """Finds the program that a command line names, and puts it on a device."""
 
+import contextlib
+import functools
 import importlib.machinery
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -15,21 +18,75 @@ from torch import Tensor, nn
 from fxfuse._compat.storage import tree_map_only
 from fxfuse.tools.compare.timing import cause
 from fxfuse.tools.examples import EXAMPLES
+from fxfuse.tools.libraries import LIBRARIES, BadTarget
 from fxfuse.tools.reach import reach
 
 Invocation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
-FORMS = f"file.py:name, package.module:name, or one of {', '.join(EXAMPLES)}"
+WANTED = "a function that returns (model, args)"
+FORMS = f"file.py:name, package.module:name, hf:NAME, timm:NAME, or one of {', '.join(EXAMPLES)}"
 
 
-def load(target: str, device: torch.device | None, dtype: torch.dtype | None) -> Invocation:
-    """A user's program stays where it was made unless told otherwise. Raises ValueError for a bad target."""
+def factory_of(
+    target: str, device: torch.device | None, dtype: torch.dtype | None, training: bool
+) -> Callable[..., Invocation]:
+    """A function from the target's keywords to its program. Both raise ValueError for a bad target.
+
+    Unless told otherwise, a user's program stays where it was made, and any other prefers a GPU.
+    """
     torch.manual_seed(0)
-    if target in EXAMPLES:
+    library, _, name = target.partition(":")
+    factory: Callable[..., Any]
+    place: Any = contextlib.nullcontext()
+    if target in EXAMPLES or (library in LIBRARIES and name):
         device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
         large = device.type != "cpu"
         dtype = dtype or (torch.bfloat16 if large else None)
-        with device:
-            return _moved((*EXAMPLES[target](large), {}), device, dtype)
+        if target in EXAMPLES:
+            example, sizes = EXAMPLES[target]
+            factory, place = functools.partial(example, **sizes if large else {}), device
+        else:
+            factory = functools.partial(LIBRARIES[library], name, device, training)
+    else:
+        factory = _users_function(target)
+
+    state = torch.get_rng_state()  # so that each size of a sweep gets the same weights
+
+    @functools.wraps(factory)
+    def make(**keywords: Any) -> Invocation:
+        torch.set_rng_state(state)
+        with place:
+            return _moved(invocation(factory, keywords, target), device, dtype)
+
+    return make
+
+
+def check_keywords(factory: Callable[..., Any], keywords: Mapping[str, Any], target: str) -> None:
+    signature = inspect.signature(factory)
+    try:
+        signature.bind_partial(**keywords)
+    except TypeError as error:
+        takes = ", ".join(signature.parameters) or "no arguments"
+        raise ValueError(f"{target}: {error}. It takes {takes}") from None
+
+
+def invocation(factory: Callable[..., Any], keywords: Mapping[str, Any], target: str) -> Invocation:
+    """What `factory(**keywords)` returns, as `(model, args, kwargs)`. `target` names it in errors."""
+    check_keywords(factory, keywords, target)
+    try:
+        made = factory(**keywords)
+    except BadTarget:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BadTarget(f"calling {target} raised {cause(error)}") from error
+    match made:
+        case (model, Tensor() | tuple() | list() as args, *rest) if callable(model) and len(rest) < 2:
+            if all(isinstance(kwargs, Mapping) for kwargs in rest):
+                return model, (args,) if isinstance(args, Tensor) else tuple(args), dict(*rest)
+    kinds = ", ".join(type(part).__name__ for part in (made if isinstance(made, tuple) else [made]))
+    raise BadTarget(f"{target} must be {WANTED}, but it returned ({kinds})")
+
+
+def _users_function(target: str) -> Callable[..., Any]:
     place, _, name = target.rpartition(":")
     if not place or not name:
         raise ValueError(f"unknown target {target!r}: give {FORMS}")
@@ -38,20 +95,9 @@ def load(target: str, device: torch.device | None, dtype: torch.dtype | None) ->
         if not hasattr(factory, part):
             raise ValueError(f"{place} has no {name!r}")
         factory = getattr(factory, part)
-    wanted = f"{target} must be a function of no arguments that returns (model, args)"
     if not callable(factory) or isinstance(factory, nn.Module):
-        raise ValueError(f"{wanted}, but it is {type(factory).__name__!r}")
-    try:
-        made = factory()
-    except (Exception, SystemExit) as error:
-        raise ValueError(f"calling {target} raised {cause(error)}") from error
-    match made:
-        case (model, Tensor() | tuple() | list() as args, *rest) if callable(model) and len(rest) < 2:
-            if all(isinstance(kwargs, Mapping) for kwargs in rest):
-                args = (args,) if isinstance(args, Tensor) else tuple(args)
-                return _moved((model, args, dict(*rest)), device, dtype)
-    kinds = ", ".join(type(part).__name__ for part in (made if isinstance(made, tuple) else [made]))
-    raise ValueError(f"{wanted}, but it returned ({kinds})")
+        raise ValueError(f"{target} must be {WANTED}, but it is {type(factory).__name__!r}")
+    return factory
 
 
 def _imported(place: str) -> ModuleType:

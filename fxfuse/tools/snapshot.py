@@ -69,8 +69,10 @@ class Snapshot:
 
     def is_unchanged(self, tensor: Tensor) -> bool:
         """Whether the tensor's memory was recorded, and holds what it did then."""
-        storage = _storage(tensor)
-        return storage in self._memory and self._is_intact(storage)
+        return self.has_memory_of(tensor) and self._is_intact(_storage(tensor))
+
+    def has_memory_of(self, tensor: Tensor) -> bool:
+        return _storage(tensor) in self._memory
 
     def drew_random_numbers(self) -> bool:
         return any(not torch.equal(g.get_state(), state) for g, state in self.generators.items())
@@ -104,12 +106,14 @@ def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _reset_leaf(tensor: Tensor, requires_grad: bool, grad: Tensor | None) -> None:
+def _reset_leaf(tensor: Tensor, requires_grad: bool, grad: Tensor | None) -> bool:
+    """Says whether it had been given another gradient."""
     if not tensor.is_leaf:  # it was overwritten with something differentiable
         tensor.detach_()
     if tensor.requires_grad != requires_grad:
         tensor.requires_grad_(requires_grad)
-    tensor.grad = grad
+    replaced, tensor.grad = tensor.grad is not grad, grad
+    return replaced
 
 
 def _contents(container: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fxfuse.tools.compare.result import EAGER, Arm, Comparison
+from fxfuse.tools.compare.result import EAGER, Arm, Comparison, Sweep
 from fxfuse.tools.compare.statistics import median
 from fxfuse.tools.compare.tables import duration
 
@@ -25,6 +25,14 @@ def regressions(old: Comparison, new: Comparison) -> list[str]:
     if EAGER in old and old[EAGER].samples:
         load = min(max(median(new[EAGER].samples).value / median(old[EAGER].samples).value, 1), MOST_LOAD)
     return [f"{label} {what}" for label in shared for what in _worse(old[label], new[label], load)]
+
+
+def sweep_regressions(old: Sweep, new: Sweep) -> list[str]:
+    """Those at each value that both have."""
+    before, now = old.labelled(), new.labelled()
+    if not (shared := [label for label in now if label in before]):
+        raise ValueError(f"the baseline has none of this run's values: it has {', '.join(before)}")
+    return [f"at {label}, {line}" for label in shared for line in regressions(before[label], now[label])]
 
 
 def _worse(old: Arm, new: Arm, load: float) -> Iterator[str]:

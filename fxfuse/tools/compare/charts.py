@@ -1,6 +1,8 @@
 """The report's charts, as SVG."""
 
 import io
+import itertools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +12,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fxfuse.tools.compare.result import EAGER, Comparison, Timeline
+from fxfuse.tools.compare.result import EAGER, Comparison, Sweep, Timeline
 from fxfuse.tools.compare.tables import clipped, duration, printable, size, status
 
 # Okabe and Ito's colours, which the colour-blind can tell apart.
@@ -59,6 +61,27 @@ def speedups(axes: Any, comparison: Comparison, gpu: bool) -> None:
     _bars(axes, comparison, values, texts, xerr=reach, error_kw={"elinewidth": 1.2})
     axes.axvline(1, color="#333", linewidth=0.8, linestyle=":", zorder=0)
     _finish(axes, comparison, f"Speedup over eager, {'GPU' if gpu else 'wall'} time", lambda x: f"{x:g}x")
+
+
+@_as_svg
+def speedups_by_size(axes: Any, sweep: Sweep, gpu: bool) -> None:
+    """A line for each arm, which breaks where the arm isn't correct. The values are evenly spaced."""
+    comparisons = list(sweep.labelled().values())
+    labels, places = [label for label in comparisons[0] if label != EAGER], range(len(comparisons))
+    lines = []
+    for label, colour in zip(labels, itertools.cycle(COLOURS)):
+        found = [each.speedup(label, gpu=gpu) for each in comparisons]
+        value, low, high = ([getattr(s, name, math.nan) for s in found] for name in ("value", "low", "high"))
+        lines += axes.plot(places, value, marker="o", color=colour)
+        axes.fill_between(places, low, high, color=colour, alpha=0.15, linewidth=0)
+    short = lambda text: clipped(printable(str(text)), LABEL_WIDTH)
+    axes.legend(lines, [short(label) for label in labels], frameon=False)
+    axes.axhline(1, color="#333", linewidth=0.8, linestyle=":", zorder=0)
+    axes.figure.set_size_inches(10, 3.5)
+    axes.set_xticks(places, [short(value) for value in sweep])
+    axes.set(title=f"Speedup over eager, {'GPU' if gpu else 'wall'} time", xlabel=short(sweep.parameter))
+    axes.set_ylim(bottom=0)
+    axes.yaxis.set_major_formatter(lambda y, _: f"{y:g}x")
 
 
 @_as_svg

@@ -103,6 +103,7 @@ class _Run:
         self._root = stack.enter_context(tempfile.TemporaryDirectory(prefix="fxfuse-compare-"))
         stack.enter_context(caches_in(self._new_folder()))
         subject.settle()
+        stack.enter_context(torch.set_grad_enabled(subject.needs_grad))
         self.judge = Judge(subject)
         seen = self.judge.eager.items() | self.judge.eager.untouched
         self.meter = meter_for(value for value in seen.values() if isinstance(value, torch.Tensor))

@@ -45,6 +45,7 @@ def setup(subject: Subject, eager: Observation, meter: Cpu, notes: list[str]) ->
         least_bytes=least,
         copy_rate=meter.copy_rate(),
         notes=notes,
+        kind=subject.kind,
     )
 
 
@@ -52,7 +53,7 @@ def plan(subject: Subject, options: Options, meter: Cpu) -> PlanSummary:
     """The one that was timed. The interpreter runs a GPU's."""
     target: Any = "cpu" if meter.device.type == "cpu" and not options.interpret else "cuda"
     call = subject.fn, subject.args, subject.kwargs
-    report = fxfuse.explain(*call, backward=subject.backward, options=options, target=target)
+    report = fxfuse.explain(*call, backward=subject.needs_grad, options=options, target=target)
     steps = [
         PlannedStep(k.name, int(k.bytes_moved), list(k.lines), [*map(str, k.ops)], k.source, None)
         for k in report.kernels

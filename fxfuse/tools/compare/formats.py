@@ -15,12 +15,13 @@ from typing import Any
 from tabulate import tabulate
 
 from fxfuse.tools.compare import page, tables
-from fxfuse.tools.compare.result import Comparison, PlanSummary
-from fxfuse.tools.compare.tables import Table, printable
+from fxfuse.tools.compare.result import Comparison, PlanSummary, Setup
+from fxfuse.tools.compare.tables import Outline, Table, printable
 from fxfuse.tools.files import write_whole
 
 FORMAT = 1  # of the JSON. It goes up when a field is removed or changes its meaning.
-ADDED_LATER = {(PlanSummary, "device")}  # an older report lacks these fields, and gets their defaults
+# An older report lacks these fields, and gets their defaults.
+ADDED_LATER = {(PlanSummary, "device"), (Setup, "kind")}
 
 
 class ComparisonReport(Comparison):
@@ -58,24 +59,35 @@ def _markdown(text: str) -> str:
 
 
 def text(comparison: Comparison) -> str:
-    header = [(printable(name), printable(value)) for name, value in tables.header(comparison)]
-    setup = tabulate(header, tablefmt="plain", disable_numparse=True)
-    parts = [f"{printable(tables.title(comparison))}\n{setup}"]
-    parts += map(text_table, [*tables.summary(comparison), *tables.kernel_times(comparison)])
-    parts.append("\n".join(map(printable, [*tables.faults(comparison), *tables.notes(comparison)])))
-    return "\n\n".join(parts)
+    return outline_text(tables.outline(comparison))
 
 
 def markdown(comparison: Comparison) -> str:
-    parts = [f"# {_markdown(tables.title(comparison))}"]
-    parts.append("\n".join(f"- {_markdown(f'{name}: {value}')}" for name, value in tables.header(comparison)))
-    for table in [*tables.summary(comparison), *tables.kernel_times(comparison)]:
+    return outline_markdown(tables.outline(comparison))
+
+
+def outline_text(outline: Outline) -> str:
+    header = [(printable(name), printable(value)) for name, value in outline.header]
+    setup = tabulate(header, tablefmt="plain", disable_numparse=True)
+    parts = [f"{printable(outline.title)}\n{setup}", *map(text_table, outline.tables)]
+    parts.append("\n".join(map(printable, [*outline.faults, *outline.notes])))
+    return "\n\n".join(parts)
+
+
+def outline_markdown(outline: Outline) -> str:
+    parts = [f"# {_markdown(outline.title)}"]
+    parts.append("\n".join(f"- {_markdown(f'{name}: {value}')}" for name, value in outline.header))
+    for table in outline.tables:
         parts += [f"## {_markdown(table.title)}", markdown_table(table)]
-    remarks = [*tables.faults(comparison), *tables.notes(comparison)]
+    remarks = [*outline.faults, *outline.notes]
     return "\n\n".join([*parts, "## Notes", "\n".join(f"- {_markdown(remark)}" for remark in remarks)]) + "\n"
 
 
 def spreadsheet(comparison: Comparison) -> str:
+    return csv_text(csv_rows(comparison))
+
+
+def csv_rows(comparison: Comparison) -> list[dict[str, Any]]:
     """One row for each arm, in seconds and bytes."""
     setup, rows = comparison.setup, []
     for arm in comparison.arms:
@@ -92,7 +104,12 @@ def spreadsheet(comparison: Comparison) -> str:
             ("", setup, ["subject", "backward", "device", "hardware", "copy_rate", "least_bytes"]),
         ]:
             row |= {prefix + name: getattr(part, name, None) for name in names}
-        rows.append({name: _inert(value) for name, value in row.items()})
+        rows.append(row)
+    return rows
+
+
+def csv_text(rows: list[dict[str, Any]]) -> str:
+    rows = [{_inert(name): _inert(value) for name, value in row.items()} for row in rows]
     out = io.StringIO()
     writer = csv.DictWriter(out, list(rows[0]))
     writer.writeheader()
@@ -106,25 +123,41 @@ def _inert(value: Any) -> Any:
 
 
 def to_json(comparison: Comparison) -> str:
-    data = {"format": FORMAT, **dataclasses.asdict(comparison)}
+    return json_text(json_fields(comparison))
+
+
+def json_fields(comparison: Comparison) -> dict[str, Any]:
+    data = dataclasses.asdict(comparison)
     for arm, fields in zip(comparison.arms, data["arms"]):
         fields |= {"correct": arm.correct, "seconds": arm.seconds, "interval": arm.interval}
-    return json.dumps(data, indent=1, allow_nan=False) + "\n"
+    return data
+
+
+def json_text(fields: dict[str, Any]) -> str:
+    return json.dumps({"format": FORMAT, **fields}, indent=1, allow_nan=False) + "\n"
 
 
 def load(path: str | os.PathLike[str]) -> ComparisonReport:
+    return load_as(ComparisonReport, path, "fxfuse compare")
+
+
+def load_as(kind: type, path: str | os.PathLike[str], maker: str) -> Any:
     try:
         data = json.loads(Path(path).read_bytes())  # from bytes, json finds the encoding and skips a BOM
         if data["format"] != FORMAT:
             raise ValueError(f"it has format {data['format']!r}, and this version reads {FORMAT}")
-        return _decode(ComparisonReport, data)
+        if kind is ComparisonReport and "points" in data:
+            raise ValueError("it is a sweep's, and this run is no sweep")
+        return _decode(kind, data)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"{path} is not a JSON report from fxfuse compare: {reason}") from error
+        raise ValueError(f"{path} is not a JSON report from {maker}: {reason}") from error
 
 
 def _decode(kind: Any, data: Any) -> Any:
     origin, parameters = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if kind is Any:
+        return data
     if origin is UnionType:
         return None if data is None else _decode(parameters[0], data)
     if dataclasses.is_dataclass(kind):
@@ -139,8 +172,8 @@ def _decode(kind: Any, data: Any) -> Any:
 WRITERS = {".html": page.document, ".json": to_json, ".md": markdown, ".csv": spreadsheet}
 
 
-def writer_for(path: str | os.PathLike[str]) -> Callable[[Comparison], str]:
+def writer_for(path: str | os.PathLike[str], writers: dict[str, Any] = WRITERS) -> Callable[[Any], str]:
     suffix = Path(path).suffix.lower()
-    if suffix not in WRITERS:
-        raise ValueError(f"can't tell the format of {os.fspath(path)!r}: end it in {', '.join(WRITERS)}")
-    return WRITERS[suffix]
+    if suffix not in writers:
+        raise ValueError(f"can't tell the format of {os.fspath(path)!r}: end it in {', '.join(writers)}")
+    return writers[suffix]

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from fxfuse.frontend.rewrite.guards import describe
 from fxfuse.numerics.accuracy import allowance
-from fxfuse.numerics.distance import Distance, distance, summary
+from fxfuse.numerics.distance import Distance, distance
 from fxfuse.numerics.reference import NARROW, Float64, Jitter
+from fxfuse.tools.compare import chance
 from fxfuse.tools.compare.result import Agreement
 from fxfuse.tools.compare.subject import Observation, Subject
 
@@ -29,8 +30,6 @@ LEEWAY_FOR_NOISE = 50  # where eager has no correct digit, as in a gradient that
 FLOOR = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5, torch.float64: 1e-11}
 FEW = 64  # with fewer elements than this, eager's error may be far below its usual size by luck
 JITTERS = 8
-SEEDS = 16
-STANDARD_ERRORS = 7  # Student's t passes this 4 times in a million, with 15 degrees of freedom
 
 
 class Judge:
@@ -41,6 +40,7 @@ class Judge:
         self.eager = self._observe_eager()
         self._exact: dict[str, Any] = {}
         self._eagers: dict[str, Distance] = {}  # eager's own distance from each of those
+        self._eagers_rows: dict[str, Any] = {}  # statistics of its random draws, kept for the next check
         seen = self.eager.items() | self.eager.untouched
         self._narrow = {x.dtype for x in seen.values() if isinstance(x, Tensor)}
         try:
@@ -139,30 +139,40 @@ class Judge:
 
     def _distribution_faults(self, run: Callable[..., Any], suspects: dict[str, str]) -> dict[str, str]:
         """Those of `suspects` whose statistics, over many seeds, are not eager's either."""
-        eager = self.eager.items()
-        names = [name for name in suspects if isinstance(eager.get(name), Tensor | int | float)]
+        eager = self.eager.untouched | self.eager.items()
+        names = [name for name in suspects if isinstance(eager.get(name), Tensor | int | float | None)]
 
-        def sample(observe: Callable[..., Observation], seeds: range) -> dict[str, Any]:
+        def sample(observe: Callable[..., Observation], names: list[str], start: int) -> dict[str, Any]:
             rows: dict[str, list[Any]] = {name: [] for name in names}
-            first = observe(seed=seeds[0]).items()
-            for seed in seeds[1:]:
-                drawn = observe(seed=seed).items()
+            for seed in range(start, start + 2 * chance.PAIRS, 2) if names else ():
+                a, b = (
+                    each.untouched | each.items() for each in (observe(seed=seed), observe(seed=seed + 1))
+                )
                 for name in names:
-                    rows[name].append(summary(drawn.get(name), eager[name], first.get(name)))
+                    rows[name].append(chance.statistics(a.get(name), b.get(name), eager.get(name)))
             return {name: numpy.array(values) for name, values in rows.items()}
 
-        theirs = sample(self._observe_eager, range(1, SEEDS + 2))
-        ours = sample(functools.partial(self._subject.observe, run), range(SEEDS + 2, 2 * SEEDS + 3))
+        self._eagers_rows |= sample(self._observe_eager, [n for n in names if n not in self._eagers_rows], 1)
+        ours = sample(functools.partial(self._subject.observe, run), names, 1 + 2 * chance.PAIRS)
         faults = dict(suspects)
         for name in names:
-            a, b = theirs[name], ours[name]
-            chance = STANDARD_ERRORS * numpy.sqrt((a.var(0, ddof=1) + b.var(0, ddof=1)) / SEEDS)
-            rounding = self._floor(torch.as_tensor(eager[name])) * a[:, 0].mean()
-            if (abs(a.mean(0) - b.mean(0)) <= chance + rounding).all():
+            theirs = self._eagers_rows[name]
+            varies = (theirs != theirs[0]).any()
+            size = numpy.nan_to_num(theirs[:, 0], posinf=0).mean()
+            rounding = size * self._floor(torch.as_tensor(eager.get(name, 0)))
+            differs = functools.partial(chance.differ, theirs, ours[name], values=len(names))
+            if not differs(rounding) or (varies and not differs(max(rounding, self._rounding_noise(name)))):
                 del faults[name]
-            elif (a != a[0]).any():
-                faults[name] = f"has another distribution than eager's, over {SEEDS} seeds"
+            elif varies:
+                faults[name] = f"has another distribution than eager's, over {2 * chance.PAIRS} seeds"
         return faults
+
+    def _rounding_noise(self, name: str) -> float:
+        """The room that a typical element would have if the tensor weren't random."""
+        eager, moved = self.eager.items().get(name), self._sensitivity.get(name)
+        if eager is None or moved is None or not (eager.is_floating_point() or eager.is_complex()):
+            return 0
+        return allowance(moved.norm, leeway=_leeway(moved)) / math.sqrt(max(eager.numel(), 1))
 
     def _error(self, values: dict[str, Any], distances: dict[str, Distance]) -> float | None:
         """The largest error against float64, of the tensors in which eager has a correct digit."""
@@ -173,8 +183,12 @@ class Judge:
         return max((each.overall for each in found), default=None)
 
 
+def _leeway(eagers: Distance) -> float:
+    return LEEWAY if eagers.overall < 1 else LEEWAY_FOR_NOISE
+
+
 def _within(ours: Distance, theirs: Distance, floor: float) -> bool:
-    leeway = LEEWAY if theirs.overall < 1 else LEEWAY_FOR_NOISE
+    leeway = _leeway(theirs)
     overall, worst = (max(allowance(each, leeway=leeway), floor) for each in (theirs.overall, theirs.worst))
     return ours.overall <= overall and ours.worst <= 2 * worst  # the worst varies more than the mean
 

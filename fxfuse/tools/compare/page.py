@@ -22,8 +22,16 @@ _TEMPLATES.filters["image"] = lambda svg: "data:image/svg+xml;base64," + base64.
 
 def fragment(comparison: Comparison) -> str:
     """The tables alone, for a notebook."""
-    template = _TEMPLATES.get_template("summary.html.jinja")
-    return template.render(tables=tables, comparison=comparison, figures={})
+    return outline_fragment(tables.outline(comparison))
+
+
+def outline_fragment(outline: tables.Outline) -> str:
+    return _TEMPLATES.get_template("summary.html.jinja").render(outline=outline, figures={})
+
+
+def outline_document(outline: tables.Outline, figures: dict[str, bytes], date: str, **details: Any) -> str:
+    context = {"outline": outline, "figures": figures, "date": date, "comparison": None} | details
+    return _TEMPLATES.get_template("page.html.jinja").render(context)
 
 
 def document(comparison: Comparison) -> str:
@@ -34,8 +42,13 @@ def document(comparison: Comparison) -> str:
         figures["Speedup in GPU time"] = charts.speedups(comparison, gpu=True)
     figures["Time to the first result"] = charts.starts(comparison)
     figures["Peak memory"] = charts.memory(comparison)
-    context = {"tables": tables, "comparison": comparison, "figures": figures, "buffers": charts.buffers}
-    return _TEMPLATES.get_template("page.html.jinja").render(**context, distinct=_distinct_steps)
+    details = {
+        "tables": tables,
+        "comparison": comparison,
+        "buffers": charts.buffers,
+        "distinct": _distinct_steps,
+    }
+    return outline_document(tables.outline(comparison), figures, comparison.setup.date, **details)
 
 
 def _distinct_steps(arm: Arm) -> list[dict[str, Any]]:

@@ -7,6 +7,9 @@ from typing import Any
 from fxfuse.tools.compare.statistics import Estimate, median, ratio
 
 EAGER = "eager"
+# What a call of the program is.
+INFERENCE, BOTH_WAYS = "inference", "forward and backward"
+TRAINING_STEP, OPTIMIZER_STEP = "training step", "optimizer step"
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,7 @@ class Setup:
     least_bytes: int  # each input read once, and each result written once
     copy_rate: float | None  # bytes a second, reads plus writes
     notes: list[str]
+    kind: str | None = None  # such as INFERENCE
 
 
 @dataclass(frozen=True, repr=False)
@@ -158,3 +162,34 @@ class Comparison:
         samples: list[Any] = [arm.profile and arm.profile.samples if gpu else arm.samples for arm in arms]
         usable = all(arm.correct for arm in arms) and all(s and min(s) > 0 for s in samples)
         return ratio(*samples) if usable else None
+
+
+@dataclass(frozen=True)
+class Point:
+    """One value of a sweep, with its comparison or with what kept that from being made."""
+
+    value: Any
+    comparison: Comparison | None
+    error: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    parameter: str
+    points: list[Point]
+
+    def __getitem__(self, value: Any) -> Comparison:
+        for point in self.points:
+            if point.value == value and point.comparison:
+                return point.comparison
+        raise KeyError(f"no comparison has {self.parameter}={value}; there are {', '.join(self.labelled())}")
+
+    def __iter__(self) -> Iterator[Any]:
+        """The values that have a comparison."""
+        return (point.value for point in self.points if point.comparison)
+
+    def labelled(self) -> dict[str, Comparison]:
+        return {f"{self.parameter}={value}": self[value] for value in self}
+
+    def failures(self) -> list[str]:
+        return [f"{self.parameter}={p.value} could not be run: {p.error}" for p in self.points if p.error]

@@ -8,15 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxfuse._compat.measuring import inside_func_transform
 from fxfuse._compat.storage import tree_leaves
 from fxfuse.numerics.reference import Substitution
+from fxfuse.tools.compare.result import BOTH_WAYS, INFERENCE, OPTIMIZER_STEP, TRAINING_STEP
 from fxfuse.tools.isolation import stand_ins
 from fxfuse.tools.reach import reach, tensors
 from fxfuse.tools.snapshot import Snapshot
+
+_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Observation:
 class Subject:
     def __init__(self, fn: Any, args: Any, kwargs: Any, snapshot: Snapshot, backward: bool) -> None:
         self.fn, self.backward = fn, backward
+        self.needs_grad = backward  # whether calls must run with gradients on
+        self.kind = BOTH_WAYS if backward else INFERENCE
         self.writes = False  # whether a call was seen to change its own inputs
         self._given, self._snapshot = (args, kwargs), snapshot
         self._cotangents: list[Tensor] = []
@@ -50,18 +56,46 @@ class Subject:
         That is the state as given, unless the first call builds something that the second only uses,
         such as an optimizer's moments. Undoing that would make each call a first one, and a recompile.
         """
-        self._run_protected(self._snapshot)
+        self._first_run()
         if self._snapshot.edits():
             self._renew()
             later = Snapshot(self.fn, (self.args, self.kwargs))
-            self._run_protected(later)
+            self._run(_Watch(later))
             if not later.edits():
                 self._snapshot = later
         self.reset()
 
-    def _run_protected(self, snapshot: Snapshot) -> None:
+    def _first_run(self) -> None:
+        """Finds what kind of program it is. One that runs a backward of its own gets gradients turned on."""
+        watch = _Watch(self._snapshot)
+        try:
+            self._run(watch)
+        except Exception as error:
+            if self.needs_grad:
+                raise
+            self.reset()
+            self.needs_grad = True
+            try:
+                self._run(watch)
+            except Exception:
+                if watch.saw_backward:
+                    raise
+            if not watch.saw_backward:
+                raise error
+        learns = any(x.requires_grad and not self._snapshot.is_unchanged(x) for x in self._weights())
+        if watch.saw_backward:
+            self.kind = TRAINING_STEP if learns else BOTH_WAYS
+        elif learns and any(isinstance(x.value, Optimizer) for x in reach({"": (self._given, self.fn)})):
+            self.kind = OPTIMIZER_STEP
+        if self.backward and self.kind == TRAINING_STEP:
+            raise ValueError("this is a training step, which runs its own backward: don't ask for another")
+
+    def _weights(self) -> list[Tensor]:
+        return [x for x in self.state().values() if x.is_leaf and self._snapshot.has_memory_of(x)]
+
+    def _run(self, watch: "_Watch") -> None:
         """A call also shows the tensors that no search can find, as in another module's globals."""
-        with torch.compiler.set_stance("force_eager"), _Protect(snapshot):
+        with torch.compiler.set_stance("force_eager"), torch.set_grad_enabled(self.needs_grad), watch:
             self.fn(*self.args, **self.kwargs)
 
     def reset(self) -> None:
@@ -119,6 +153,12 @@ class Subject:
                     untouched[name] = tensor
                 else:
                     outputs[name] = _copy(tensor)
+                used = substitution.of(tensor) if substitution else tensor
+                if used.is_leaf and used.grad is not None:  # the program's own backward may have left it
+                    if self._snapshot.is_unchanged(used.grad):
+                        untouched[f"{name}.grad"] = used.grad
+                    else:
+                        gradients[f"{name}.grad"] = _copy(used.grad)
             return Observation(outputs, gradients, untouched, self._snapshot.drew_random_numbers())
         finally:
             self.reset()
@@ -136,14 +176,16 @@ class Subject:
         return torch.autograd.grad(outputs, inputs, self._cotangents, allow_unused=True)
 
 
-class _Protect(TorchFunctionMode):
-    """Adds to a snapshot each tensor that an op uses and that no op made."""
+class _Watch(TorchFunctionMode):
+    """Adds to a snapshot each tensor that an op uses and that no op made, and notices a backward pass."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()
         self._snapshot, self._made = snapshot, WeakIdKeyDictionary()
+        self.saw_backward = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.saw_backward |= func in _BACKWARDS
         for value in () if inside_func_transform() else tree_leaves((args, kwargs)):
             if isinstance(value, Tensor) and value not in self._made and value.is_leaf:
                 self._snapshot.add(value)

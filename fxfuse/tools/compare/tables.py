@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fxfuse.tools.compare.result import EAGER, Arm, Comparison
+from fxfuse.tools.compare.result import BOTH_WAYS, EAGER, INFERENCE, Arm, Comparison
 from fxfuse.tools.compare.statistics import CONFIDENCE, SMALLEST_DIFFERENCE, Estimate, median
 
 MOST_INPUTS = 8
@@ -30,6 +30,22 @@ class Table:
         kept = {header: column for header, column in cells.items() if any(c is not None for c in column)}
         rows = [["-" if cell is None else str(cell) for cell in row] for row in zip(*kept.values())]
         return Table(title, list(kept), rows)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """All the words of a report, in the order in which a format shows them."""
+
+    title: str
+    header: list[tuple[str, str]]
+    faults: list[str]
+    tables: list[Table]
+    notes: list[str]
+
+
+def outline(comparison: Comparison) -> Outline:
+    shown = [*summary(comparison), *kernel_times(comparison)]
+    return Outline(title(comparison), header(comparison), faults(comparison), shown, notes(comparison))
 
 
 def duration(seconds: float | None) -> str | None:
@@ -69,7 +85,7 @@ def rival(comparison: Comparison) -> str | None:
 
 def title(comparison: Comparison) -> str:
     setup = comparison.setup
-    return f"{setup.subject}, {'forward and backward' if setup.backward else 'inference'}"
+    return f"{setup.subject}, {setup.kind or (BOTH_WAYS if setup.backward else INFERENCE)}"
 
 
 def header(comparison: Comparison) -> list[tuple[str, str]]:
