@@ -74,7 +74,8 @@ def refusal(node: fx.Node, backend: Backend) -> str | None:
 
 
 def _why_no_lowering(node: fx.Node) -> str:
-    if schemas.is_random(node.target):
+    # torch marks attention as random, whether or not it has dropout.
+    if schemas.is_random(node.target) and "attention" not in str(node.target):
         return "keeps eager's random stream"
     words = schemas.name_of(node.target).split("_") if schemas.is_aten(node.target) else []
     return next((why for why, known in _LIBRARY_WORDS.items() if set(known) & set(words)), "has no lowering")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from fxfuse._compat.cuda_autocast import autocast_device
 from fxfuse._compat.modes import hint
 from fxfuse.frontend.contraction import strategies
 from fxfuse.frontend.contraction.arrangement import waste
@@ -68,7 +69,7 @@ def plan_einsum(
     dims = sorted(range(like.ndim), key=lambda dim: (-hint(like.stride(dim)), labels[dim] not in extents))
     out = [labels[dim] for dim in dims if labels[dim] in extents]
     chains = [opened(NamedOperand("", x.shape, x.stride(), x.dtype, term)) for term, x in zip(terms, tensors)]
-    if torch.is_autocast_enabled(like.device.type if like.device.type != "meta" else "cuda"):
+    if torch.is_autocast_enabled(autocast_device(like)):
         for chain in chains:
             chain.cast(like.dtype)
     hardware = site.backend.hardware if site else DEFAULT_HARDWARE

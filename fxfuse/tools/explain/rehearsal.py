@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxfuse._compat.cuda_autocast import autocast_as_on_cuda
 from fxfuse.backends.llvm.backend import LlvmBackend
 from fxfuse.backends.llvm.cpu import Cpu
 from fxfuse.backends.triton.backend import TritonBackend
@@ -17,6 +18,7 @@ from fxfuse.frontend.capture.restore import restore_ops
 from fxfuse.ir.backend import NO_KERNELS, Backend
 from fxfuse.options import Options
 from fxfuse.tools.isolation import preserved, private_compile
+from fxfuse.tools.reach import tensors
 
 Study = Callable[[Compiler, fx.GraphModule, Sequence[Any]], None]  # is given Dynamo's graph and its inputs
 
@@ -47,9 +49,13 @@ def rehearsal(
         compiled.function(*own_args, **own_kwargs)
         return compiled.graphs
 
+    stands_in = isinstance(hardware, Gpu) and not any(
+        x.is_cuda for x in tensors({"": (fn, args, kwargs)}).values()
+    )
     with (
         preserved(fn, args, kwargs) as (own_args, own_kwargs, snapshot),
         private_compile(fn, backend=backend) as compiled,
+        autocast_as_on_cuda() if stands_in else contextlib.nullcontext(),
     ):
         yield call
 
