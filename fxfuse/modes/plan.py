@@ -53,6 +53,7 @@ class Plan:
         self._recipes: dict[Form, Recipe] = {}
         self._programs: dict[Form, CompiledOperation] = {}
         self._backend: Backend | None = None
+        self._description = (request, tuple(descriptors), options)
         if not is_dynamo_compiling():
             self._options = Options.parse(options)
             self._backend = _backend(operation, self._options)
@@ -130,6 +131,10 @@ class Plan:
         op = self._operation
         shape = tuple([op.extents[mode] for mode in op.out])
         return Descriptor(shape, packed_strides(shape), op.out_dtype, op.out, op.device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Machine code can't be pickled, so a copy is planned again, for the machine that loads it."""
+        return _ready, self._description
 
     def __repr__(self) -> str:
         terms = [f"{x.name}: {dict(zip(x.modes, x.shape))} {x.dtype}" for x in self._inputs]
