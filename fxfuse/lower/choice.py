@@ -50,9 +50,9 @@ _INDEXED = {
 }
 # fmt: on
 _LIBRARY_WORDS = {
+    "attention: flash attention is the right tool": ("attention",),  # first: its names hold "dot" too
     "a matmul: cuBLAS is the right tool": ("mm", "mv", "dot", "addmm", "addmv", "bmm", "baddbmm", "addbmm"),
     "a convolution: cuDNN is the right tool": ("convolution",),
-    "attention: flash attention is the right tool": ("attention",),
     "reads a number on the host": ("local",),
     "an accumulating scatter: it needs atomics or a sort": ("dense", "put", "scatter", "index"),
     "a scan": ("cummax", "cummin"),
