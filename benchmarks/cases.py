@@ -10,7 +10,9 @@ import torch
 
 from benchmarks import cpu
 from benchmarks.dropout_models import DROPOUT_MODELS
+from benchmarks.families import FAMILIES
 from benchmarks.models import MODELS, Model
+from benchmarks.patterns import PATTERNS
 from benchmarks.workloads import LARGE, SIZES, WORKLOADS, Sizes, Workload, build
 from fxfuse.options import check_choice
 
@@ -38,7 +40,7 @@ VARIATIONS = {
     "nchw": (replace(LARGE, nhwc=False), _matching("*groupnorm*", "*batchnorm*")),
 }
 
-CASES: dict[str, Case] = {**WORKLOADS, **MODELS, **DROPOUT_MODELS}
+CASES: dict[str, Case] = {**WORKLOADS, **MODELS, **DROPOUT_MODELS, **FAMILIES, **PATTERNS}
 SETS = {
     # Where Inductor moves the fewest bytes possible, so that only the card's bandwidth is left to reach.
     "ceiling": [
@@ -53,6 +55,8 @@ SETS = {
     ],
     "models": list(MODELS),
     "dropout": list(DROPOUT_MODELS),
+    "families": list(FAMILIES),
+    "patterns": list(PATTERNS),
 }
 SETS["other"] = [name for name in WORKLOADS if name not in SETS["ceiling"] + SETS["headroom"]]
 for _variation, (_sizes, _names) in VARIATIONS.items():

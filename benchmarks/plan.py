@@ -73,10 +73,10 @@ def _key(worker: str, case: Case) -> str:
     sources = [f"{worker}.py", "inductor_plan.py", "inductor_wrappers.py", "mock_h100.py", "sectors.py"]
     facts = [torch.__version__, torch.backends.opt_einsum.is_available()]
     if isinstance(case, Model):
-        sources += ["models.py", "dropout_models.py", "unet.py"]
+        sources += ["models.py", "dropout_models.py", "families.py", "unet.py"]
         facts += map(importlib.metadata.version, ("transformers", "timm"))
     else:
-        sources.append("layers.py")
+        sources += ["layers.py", "patterns.py"]
         layout = lambda x: (x.shape, x.stride(), x.dtype, x.requires_grad, x.dynamic)
         facts += [case.fn.__name__, tree_map_only(torch.Tensor, layout, case.inputs)]
     return hashlib.sha256(
@@ -137,13 +137,15 @@ def tables(rows: list[Row], brief: bool) -> Iterator[Table]:
     """With `brief`, a variation has a row only if it is worse than Inductor."""
     groups: dict[str, list[Row]] = {}
     for row in rows:
-        is_apart = SET_OF[row.name] in ("models", "dropout", *VARIATIONS)
+        is_apart = SET_OF[row.name] in ("models", "dropout", "families", "patterns", *VARIATIONS)
         groups.setdefault(SET_OF[row.name] if is_apart else "workloads", []).append(row)
     varied = [row for row in rows if SET_OF[row.name] in VARIATIONS and (row.shortfalls() or not brief)]
     for title, members in [
         ("Workloads", groups.get("workloads")),
         ("Models", groups.get("models")),
         ("Models with dropout", groups.get("dropout")),
+        ("Further families in training", groups.get("families")),
+        ("Patterns", groups.get("patterns")),
         ("Variations that are worse than Inductor" if brief else "Variations", varied),
     ]:
         if members:
