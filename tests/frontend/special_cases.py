@@ -79,6 +79,7 @@ ACTIVATIONS = {
     "logsumexp": on_x(torch.logsumexp, -1),
     "log sigmoid": on_x(F.logsigmoid),
     "glu": on_x(F.glu, 1),
+    "relu": on_x(F.relu),
     "prelu": lambda x, y, w: F.prelu(x, w),
 }
 

@@ -46,6 +46,12 @@ def test_an_activation_on_both_sides_of_a_call_is_not_saved():
     assert kept(excite, meta(4096, 512, grad=True), meta(512, 512, grad=True)) < 2.1
 
 
+def test_a_relu_is_saved_as_its_mask_unless_a_product_needs_it():
+    x, w = meta(4096, 512, dtype=torch.float32, grad=True), meta(512, 512, dtype=torch.float32, grad=True)
+    assert kept(lambda x, w: (x @ w).relu() * 2, x, w) == 1.25
+    assert kept(lambda x, w: (x @ w).relu() @ w, x, w) == 2
+
+
 def softmax_with_statistics(x, y):
     top = x.amax(-1, keepdim=True)
     total = (x - top).exp().sum(-1, keepdim=True)

@@ -80,6 +80,14 @@ def prelu_backward(grad: Tensor, x: Tensor, weight: Tensor) -> Any:
     return torch.where(x > 0, grad, weight * grad), torch.where(x > 0, 0, x * grad)
 
 
+@decomposes(aten.threshold_backward.default)
+def relu_backward(grad: Tensor, x: Tensor, threshold: Any) -> Tensor:
+    """The backward can then save the mask, in the place of x."""
+    need(isinstance(threshold, int | float) and threshold == 0, "a threshold that may be rounded")
+    need(grad.dtype == x.dtype and x.is_floating_point(), "its operands differ")
+    return torch.where(x <= 0, grad.new_zeros(()), grad)
+
+
 @decomposes(aten.pixel_shuffle.default)
 def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     parts = x.unflatten(-3, (-1, factor, factor)).movedim((-4, -3), (-3, -1))
