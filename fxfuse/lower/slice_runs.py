@@ -24,7 +24,7 @@ from fxfuse.ir.expr import Expr
 from fxfuse.ir.index import ZERO, bounds, shifted, strides_of
 from fxfuse.ir.layouts import Refine, coordinates
 from fxfuse.ir.sizes import Size, at_most, hint
-from fxfuse.ir.steps import Kernel, Step
+from fxfuse.ir.steps import Step
 from fxfuse.lower.inplace import Uses
 from fxfuse.lower.pieces import SLICE_WRITES, SliceWrite, write_slice
 from fxfuse.lower.table import Builder, axes, put
@@ -57,7 +57,7 @@ class _Link:
     source: View
     lowered: Builder  # with the kernels that copy all the rest, too
 
-    def copying(self, view: View, source: View) -> list[Kernel]:
+    def copying(self, view: View, source: View) -> list[Step]:
         b = replace(self.lowered, kernels=[])
         b.copy(view, source)
         return b.kernels
@@ -155,7 +155,7 @@ class SliceRuns:
     def finish(self, kept: Collection[Value]) -> None:
         """Replace the links' kernels, now that all their readers are known."""
         self.write_in_place({*kept, *(value.overwrites for value in self.uses.writers if value.overwrites)})
-        replacements: dict[Step, list[Kernel]] = {}
+        replacements: dict[Step, list[Step]] = {}
         for group in self.groups():
             head, last = self.links[group[0]], group[-1]
             last.overwrites = group[0].overwrites
