@@ -7,6 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fxfuse
 from fxfuse._compat.cuda_autocast import autocast_as_on_cuda
+from fxfuse.frontend.rules.products import product_dtype
 
 
 def dtypes(x, weight):
@@ -56,3 +57,10 @@ def test_attention_is_left_to_its_library_and_not_for_a_random_stream():
     q = torch.ones(2, 4, 16, 32, device="meta", dtype=torch.bfloat16)
     (call,) = fxfuse.explain(F.scaled_dot_product_attention, (q, q, q)).eager_calls
     assert call.reason.startswith("attention")
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_rules_see_the_dtype_that_autocast_gives_a_product(device):
+    with autocast_as_on_cuda(), torch.autocast("cuda"):
+        assert product_dtype(torch.ones(2, device=device)) == torch.float16
+    assert product_dtype(torch.ones(2, device=device)) == torch.float32

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fxfuse._compat.cuda_autocast import autocast_device
 from fxfuse.frontend.rewrite.guards import require
 from fxfuse.frontend.rewrite.ops import with_gradient_of
 from fxfuse.frontend.rewrite.site import current_site, is_fast, on_cuda
@@ -29,8 +30,8 @@ class Summation(enum.Enum):
 
 def product_dtype(operand: Tensor) -> torch.dtype:
     """The dtype of a matmul of this operand, which autocast may choose."""
-    device = operand.device.type
-    casts = device != "meta" and torch.is_autocast_enabled(device) and operand.dtype != torch.float64
+    device = autocast_device(operand)
+    casts = torch.is_autocast_enabled(device) and operand.dtype != torch.float64
     return torch.get_autocast_dtype(device) if casts else operand.dtype
 
 
