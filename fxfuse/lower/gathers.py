@@ -18,7 +18,7 @@ from fxfuse.lower.table import Builder, Index, axes, fill_value, lowering, need,
 
 aten = torch.ops.aten
 _KINDS = {"amax": "max", "amin": "min"}  # the other reductions have the names that torch gives them
-_accumulating = functools.partial(lowering, recomputable=False)
+_accumulating = functools.partial(lowering, weight=2, recomputable=False)
 
 
 class Checks:
