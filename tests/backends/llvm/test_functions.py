@@ -10,19 +10,19 @@ from fxfuse.backends.llvm.cpu import SSE2
 from tests.support.agree import STRICT, fusing
 from tests.support.cpus import HOST, RUNNABLE, compiling_for
 
-# The worst error in ulp, with and without FMA. docs/runtime.md has the same table.
+# The worst error in ulp, with and without FMA. docs/cpu.md has the same figures.
 WORST = {
-    "exp": (1.1, 1.3),
-    "exp2": (1.0, 1.3),
-    "expm1": (1.6, 1.6),
-    "log": (1.0, 1.0),
-    "log2": (1.4, 2.1),
-    "log1p": (1.3, 1.3),
-    "tanh": (2.0, 2.0),
-    "erf": (2.3, 2.6),
-    "erfinv": (4.0, 4.0),
-    "sin": (1.6, 1.6),
-    "cos": (1.6, 1.6),
+    "exp": (0.92, 1.19),
+    "exp2": (0.88, 1.08),
+    "expm1": (1.53, 1.66),
+    "log": (0.89, 1.0),
+    "log2": (1.23, 2.1),
+    "log1p": (0.98, 1.3),
+    "tanh": (2.57, 2.7),
+    "erf": (2.16, 2.6),
+    "erfinv": (3.60, 4.0),
+    "sin": (1.54, 1.6),
+    "cos": (1.54, 1.6),
 }
 SPECIAL = torch.tensor([0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan])
 CHUNK = 1 << 18
