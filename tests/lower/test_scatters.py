@@ -117,6 +117,16 @@ def test_dynamic_sizes(whole, device):
     agrees(fn, [(whole(n, 16), destinations(e, device, n), whole(e, 16)) for n, e in sizes], dynamic=True)
 
 
+def test_an_expert_may_get_no_tokens(whole, device):
+    def expert(out, x, chosen):
+        (tokens,) = torch.where(chosen > 0)
+        return out.index_add_(0, tokens // 2, x[tokens] * 2)
+
+    calls = [(whole(9, 8), whole(9, 8), chosen) for chosen in (whole(9).abs() + 1, whole(9) * 0)]
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), planning_for(SMALL):
+        assert_agrees(expert, calls, eager={*GROUPING, "nonzero"}, rtol=0, atol=0)
+
+
 def test_the_gradient_of_one_gathered_element_needs_no_sort(whole, device):
     labels = destinations(6, device)[:, None]
     built = agrees(lambda x, labels: x.gather(1, labels) * 2, (whole(6, NODES).requires_grad_(), labels))

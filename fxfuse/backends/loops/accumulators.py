@@ -27,7 +27,8 @@ def running(x: Expr, name: str, block: int) -> tuple[Expr, Accumulator]:
     kind, term, carry = SCANS[x.attr[0]], x.args[0], _variable(name, x.dtype)
     value = last = combine(kind, carry, term)
     if block > 1:
-        lane = shifted(rem(*x.attr[1], block))
+        (along,) = x.attr[1]
+        lane = shifted(rem(along, block))
         value = _lanes(x.attr[0], where(lane.eq(affine(0)), value, term), x)
         bits = bitcast(value, SAME_WIDTH.get(x.dtype, x.dtype))  # a sum of these keeps the sign of zero
         last = bitcast(_lanes("sum", where(lane.eq(affine(block - 1)), bits, 0), x), x.dtype)

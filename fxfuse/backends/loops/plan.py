@@ -108,7 +108,7 @@ class _Planner:
         self, stores: list[Store], dim: Dim, is_at_hand: Callable[[Expr], bool]
     ) -> tuple[list[Store], list[Accumulator]]:
         """Each pass that stores what needs a scan runs it anew."""
-        carries = []
+        carries: list[Accumulator] = []
 
         def visit(x: Expr) -> Expr:
             if not is_scan(x):
