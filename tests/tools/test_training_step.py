@@ -13,6 +13,7 @@ def test_a_whole_step_is_compared_and_titled_as_one(tmp_path):
     result = compare(step, args, ["fxfuse"])
     arm = result["fxfuse"]
     assert arm.correct and not arm.notes, (arm.error, arm.notes)
+    assert arm.agreement.output_error is None  # all but the counters depends on the dropout
     assert "backward" in [each.name for each in arm.plan.timelines]
     assert any(each.source for each in arm.plan.steps)
     result.save(tmp_path / "report.json")

@@ -180,7 +180,9 @@ class Judge:
         found = [distances[name] for name in known if values[name].is_floating_point()]
         if any(each.misplaced for each in found):
             return None
-        return max((each.overall for each in found), default=None)
+        largest = max((each.overall for each in found), default=None)
+        # Of a random training step, only the optimizer's counters have a reference.
+        return None if self.eager.random and not largest else largest
 
 
 def _leeway(eagers: Distance) -> float:
