@@ -4,8 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
+from fxfuse._compat.native import multiplies_in_float32
 from fxfuse.backends.llvm import launch, matmul, tiling
 from fxfuse.backends.llvm.codegen.kernel import LlvmKernel, write_kernel
 from fxfuse.backends.llvm.cpu import Cpu
@@ -40,10 +39,7 @@ class LlvmBackend(Backend):
 
     def load(self, kernels: Mapping[int, Any]) -> Platform:
         platform = launch.platform(kernels, self.cpu.instructions)
-        # A lower precision lets eager multiply in bfloat16, which is faster still.
-        is_exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
-        return (
-            replace(platform, substitute=matmul.substitute)
-            if self.cpu.outruns_blas and is_exact
-            else platform
-        )
+        # At a lower precision eager multiplies in bfloat16, which is faster still.
+        if self.cpu.outruns_blas and multiplies_in_float32():
+            return replace(platform, substitute=matmul.substitute)
+        return platform

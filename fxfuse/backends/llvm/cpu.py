@@ -104,7 +104,7 @@ class Cpu(Hardware):
         return [nbytes(buffer, at) * (self.sector_bytes / buffer.dtype.itemsize - 1) for buffer, at in across]
 
     def row_fits(self, kernel: Kernel, row: frozenset[Expr], elements: int) -> bool:
-        return elements * len(kernel.reductions) * torch.float64.itemsize <= self.row_bytes
+        return elements * column_bytes(kernel, row) <= 2 * self.row_bytes
 
     def vector_axis(self, kernel: Kernel) -> Expr:
         """The axis whose elements are the lanes of a vector. ZERO, if the kernel has none."""
@@ -145,14 +145,8 @@ class Cpu(Hardware):
                 return volume(x.axes) if x.reductions else rows * bool(x.axes)
             return vectors if row_axis in x.axes or sharing < FEWEST_ROWS else vectors / sharing
 
-        work = (
-            sum(
-                access(store.address, False)
-                for store in kernel.stores
-                if along in store.axes and row_axis.axes <= store.axes
-            )
-            * vectors
-        )
+        in_every_row = [store for store in kernel.stores if {along, *row_axis.axes} <= store.axes]
+        work = vectors * sum(access(store.address, False) for store in in_every_row)
         for x in walk(kernel.roots):
             work += (access(x.args[0], True) if x.op == "load" else self.op_cycles(x)) * evaluations(x)
         across_lanes = sum(run[:1] == (along,) and along in x.attr[1] for x in kernel.reductions)
@@ -182,6 +176,15 @@ def _blas_is_held_back() -> bool:
     return bool(amd and int(amd[1]) >= 26 and torch.backends.mkl.is_available())
 
 
+def column_bytes(kernel: Kernel, columns: frozenset[Expr]) -> int:
+    """At most so much is on the stack for each column: its totals in two widths, and what all rows share."""
+    shared = sum(load.axes <= columns for load in kernel.loads if load.axes)
+    return (
+        len(kernel.reductions) * (torch.float32.itemsize + torch.float64.itemsize)
+        + shared * torch.float32.itemsize
+    )
+
+
 def vector_run(kernel: Kernel, along: Expr) -> tuple[Expr, ...]:
     """The axes that a loop of vectors can cover, the slowest first.
 
@@ -189,12 +192,8 @@ def vector_run(kernel: Kernel, along: Expr) -> tuple[Expr, ...]:
     if only values that are shared by many rows tell the two apart, as those can be stored for each column.
     """
     order = memory_order(kernel, kernel.axes)
-    if (
-        len(order) < 3
-        or order[-1] is not along
-        or not isinstance(extent(along), int)
-        or volume([along]) > SHORT_ROW
-    ):
+    is_short = isinstance(extent(along), int) and volume(along.axes) <= SHORT_ROW
+    if not (is_short and len(order) > 2 and order[-1] is along):
         return tuple(along.axes)
     rows, outer = order[-3:-1]
     layouts = [strides_of(address) for _, address in kernel.accesses if rows in address.axes]

@@ -9,11 +9,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
-from fxfuse.backends.llvm.cpu import AVX512, Cpu, lane_stride
+from fxfuse.backends.llvm.cpu import Cpu
 from fxfuse.backends.llvm.reductions import (
     SHORT_CHAIN,
     quick_update,
@@ -21,20 +21,19 @@ from fxfuse.backends.llvm.reductions import (
     with_plain_reductions,
     with_reductions_in_two_steps,
 )
+from fxfuse.backends.llvm.rows import count_lanes, is_one_vector, worth_keeping
+from fxfuse.backends.llvm.statements import Loops, Range, Statement, Strip, Transpose
 from fxfuse.backends.llvm.tiling import CpuTile, choose_tile, is_transposed
 from fxfuse.backends.llvm.whole_numbers import without_needless_roundings
-from fxfuse.backends.loops.nest import Assignment, LoopNest, Pass
+from fxfuse.backends.loops.nest import Assignment, Pass
 from fxfuse.backends.loops.plan import plan_loops
 from fxfuse.fusion.materialize import replaced
 from fxfuse.ir.buffers import Buffer, Value, packed
-from fxfuse.ir.expr import INDEX, Expr, in_order, walk
+from fxfuse.ir.expr import Expr
 from fxfuse.ir.index import ZERO, affine, axis, extent, flatten, shifted, substitute, transform
 from fxfuse.ir.launches import Dim, Tiled
 from fxfuse.ir.sizes import (
-    Poly,
-    Size,
     Symbol,
-    ceil_div,
     evaluate,
     hint,
     known_factor,
@@ -45,55 +44,8 @@ from fxfuse.ir.sizes import (
 )
 from fxfuse.ir.specialization import Specialization
 from fxfuse.ir.steps import Kernel, Store, volume
-from fxfuse.ir.traffic import major_accesses
 
-UNROLLED = 4  # Timed: registers that hold one value, whose chains of instructions then overlap
-UNROLLED_CYCLES = 400  # Timed: the work of a loop's body up to which it is unrolled
 FEW_ROWS = SHORT_CHAIN // 2  # Judged: added up in float32 at a time, which then errs less than eager's chain
-STEP_OVERHEAD = 0.5  # Judged: of one register's work, for each step of a loop
-WORTH_KEEPING = 4.0  # Judged: cycles that a value must cost, to be kept from one pass over a row to the next
-
-
-@dataclass(frozen=True)
-class Range:
-    """The steps of one loop. With blocks, `width` times `unit` is the length of the current one."""
-
-    index: Poly
-    size: Size
-    block: int = 1
-    width: Poly | None = None
-    unit: int = 1
-
-    @property
-    def steps(self) -> Size:
-        return ceil_div(self.size, self.block)
-
-
-@dataclass(frozen=True)
-class Loops:
-    ranges: tuple[Range, ...]  # the outermost first
-    body: tuple[Statement, ...]
-
-
-@dataclass(frozen=True)
-class Strip:
-    """Passes along some axes, with vectors along the last. A short row is one vector, and needs no pass."""
-
-    nest: LoopNest
-    vector_axis: Expr
-    lanes: int
-
-
-@dataclass(frozen=True)
-class Transpose:
-    """A store of a load. The store is contiguous along `along`, and the load along `across`."""
-
-    store: Store
-    along: Expr
-    across: Expr
-
-
-Statement = Loops | Strip | Transpose
 
 
 def plan_strips(
@@ -142,7 +94,8 @@ class _Planner:
         if tile.schedule == "transposed":
             body = self.transposed(kernel, *inner)
         elif tile.schedule == "columns":
-            body = self.columns(kernel, looped or (columns.pop(0),), columns)
+            rows = looped or (columns.pop(0),)  # an elementwise kernel's are its first block
+            body = self.columns(kernel, rows, columns)
         else:
             body = [self.strip(kernel, looped or tuple(inner))]
         return Loops(tuple(each for each in ranges if each.steps != 1), tuple(body))
@@ -156,9 +109,8 @@ class _Planner:
         if (self.limit(*dim.axes) or math.inf) <= block:
             return Range(index, 1), dim.axes[0], dim.axes[0]
         unit = math.gcd(known_factor(size), block)
-        width = (
-            None if unit == block else symbol(f"%width{number}", max(min(hint(size), block) // unit, 1), 1)
-        )
+        usual = max(min(hint(size), block) // unit, 1)
+        width = None if unit == block else symbol(f"%width{number}", usual, least=1)
         within_block = axis(block if width is None else width * unit)
         self.widths |= dict.fromkeys(symbols_of(width or 0), block // unit)
         return Range(index, size, block, width, unit), shifted(within_block, index * block), within_block
@@ -178,19 +130,9 @@ class _Planner:
 
     def columns(self, kernel: Kernel, looped: tuple[Expr, ...], columns: list[Expr]) -> list[Statement]:
         """The passes over the rows. All that they hoist or accumulate is in arrays over the columns."""
-        kernel, terms = with_reductions_in_two_steps(kernel, frozenset(looped)), self.limit(*looped)
-        loops = {row: self.blocks(Dim((row,), 1))[0] for row in looped}
-        if (terms or math.inf) > SHORT_CHAIN and _adds_float32(kernel, looped[-1]):
-            # A few rows are added up in float32 first, which takes half the loads and stores.
-            steps, _, few = self.blocks(Dim(looped[-1:], FEW_ROWS))
-            if few is not looped[-1]:
-                block = axis(steps.steps)
-                kernel = kernel.substituted({looped[-1]: flatten([block, few], [steps.steps, FEW_ROWS])})
-                kernel = with_reductions_in_two_steps(kernel, few.axes)
-                loops = {row: loops[row] for row in looped[:-1]} | {block: steps}
-        looped = tuple(loops)
-        kernel = with_long_sums(kernel, frozenset(looped), terms)
-        nest = plan_loops(Tiled(kernel, (Dim(looped, 1, "looped"),)), self.overwriting, ())
+        kernel, loops = self.row_loops(with_reductions_in_two_steps(kernel, frozenset(looped)), looped)
+        kernel = with_long_sums(kernel, frozenset(loops), self.limit(*looped))
+        nest = plan_loops(Tiled(kernel, (Dim(tuple(loops), 1, "looped"),)), self.overwriting, ())
         kept: dict[Expr, Expr] = {}  # for each value, its load from an array over all the columns
 
         def outside_passes(stores: Sequence[Store]) -> list[Store]:
@@ -212,6 +154,20 @@ class _Planner:
                 kept |= {x: final[variable] for x, variable in accumulator.results.items()}
         return statements + self.kernel(outside_passes([s for s in nest.rest if isinstance(s, Store)]))
 
+    def row_loops(self, kernel: Kernel, looped: tuple[Expr, ...]) -> tuple[Kernel, dict[Expr, Range]]:
+        """A long sum takes a few rows at each step. Adding those in float32 halves its loads and stores."""
+        loops = {row: self.blocks(Dim((row,), 1))[0] for row in looped}
+        is_long = (self.limit(looped[-1]) or math.inf) > FEW_ROWS and (
+            self.limit(*looped) or math.inf
+        ) > SHORT_CHAIN
+        if not (is_long and _adds_float32(kernel, looped[-1])):
+            return kernel, loops
+        groups, _, few = self.blocks(Dim(looped[-1:], FEW_ROWS))
+        group = axis(groups.steps)
+        kernel = kernel.substituted({looped[-1]: flatten([group, few], [groups.steps, FEW_ROWS])})
+        del loops[looped[-1]]
+        return with_reductions_in_two_steps(kernel, few.axes), loops | {group: groups}
+
     def one_pass(
         self,
         each: Pass,
@@ -229,69 +185,19 @@ class _Planner:
     def strip(self, kernel: Kernel, axes: tuple[Expr, ...]) -> Strip:
         if not axes:
             return Strip(plan_loops(Tiled(kernel, ()), self.overwriting, ()), ZERO, 1)
-        vector, native = axes[-1], self.cpu.instructions.lanes
-        if (
-            kernel.reductions
-            and len(axes) == 1
-            and isinstance(extent(vector), int)
-            and volume(axes) <= UNROLLED * native
-        ):
+        vector = axes[-1]
+        if is_one_vector(kernel, axes, self.cpu):
             whole = Dim(axes, power_of_two_above(volume(axes)), "persistent")
             return Strip(plan_loops(Tiled(kernel, (whole,)), self.overwriting, ()), vector, whole.block)
-        lanes = self.lanes(kernel, vector)
-        length = self.limit(*axes)
-        steps = length and -(-length // min(lanes, self.limit(vector) or 1))
-        kernel = with_long_sums(kernel, frozenset(axes), steps)
-        kept = [self.stored(x, axes) for x in self.worth_keeping(kernel, axes)]
+        lanes, length = count_lanes(kernel, vector, self.cpu), self.limit(*axes)
+        terms_in_a_lane = length and math.ceil(length / min(lanes, self.limit(vector) or 1))
+        kernel = with_long_sums(kernel, frozenset(axes), terms_in_a_lane)
+        elements = math.prod(self.limit(each) or 0 for each in axes)  # 0 if there is no limit
+        kept = worth_keeping(kernel, vector, elements, self.cpu) if elements else []
         dim = Dim(axes, lanes, "looped")
         ragged = [dim] * (known_factor(extent(vector)) % lanes != 0)
-        tiled = Tiled(Kernel((*kernel.stores, *kept)), (dim,))
+        tiled = Tiled(Kernel((*kernel.stores, *(self.stored(x, axes) for x in kept))), (dim,))
         return Strip(plan_loops(tiled, self.overwriting, ragged, scratch=self.scratch), vector, lanes)
-
-    def lanes(self, kernel: Kernel, vector: Expr) -> int:
-        """Whole registers, as many as the work is light, and as leave the least unused at a row's end."""
-        native, length = self.cpu.instructions.lanes, extent(vector)
-        if isinstance(length, int) and length <= native:
-            return power_of_two_above(length)
-        if any(lane_stride(address, vector) is None for _, address in kernel.accesses):
-            return native  # gathers gain nothing by more, and short vectors are more often consecutive
-        work = sum(self.cycles(x, vector) for x in walk(kernel.roots) if vector in x.axes)
-        totals = sum(max(x.dtype.itemsize // 4, 1) for x in kernel.reductions)
-        most = min(UNROLLED_CYCLES / (work or 1), self.cpu.instructions.registers / 2 / (totals or 1))
-        # Narrow elements wait for arithmetic and not for memory, so they gain by twice as many chains.
-        is_narrow = not kernel.reductions and all(
-            each.dtype.itemsize <= 2 for each, _ in major_accesses(kernel)
-        )
-        counts = (2 * UNROLLED,) * (is_narrow and self.cpu.instructions == AVX512) + (UNROLLED, 2)
-        choices = [native * count for count in counts if count <= most] + [native]
-        expected = max(hint(length), 1)
-        return min(choices, key=lambda lanes: -(-expected // lanes) * (lanes + STEP_OVERHEAD * native))
-
-    def cycles(self, x: Expr, vector: Expr) -> float:
-        is_gathered = x.op == "load" and lane_stride(x.args[0], vector) not in (0, 1)
-        return self.cpu.instructions.lanes if is_gathered else self.cpu.op_cycles(x)
-
-    def worth_keeping(self, kernel: Kernel, axes: tuple[Expr, ...]) -> list[Expr]:
-        """The costly values that one pass computes and a later one needs, such as a softmax's powers."""
-        limits = [self.limit(each) for each in axes]
-        if not kernel.reductions or None in limits:
-            return []
-        early = set(walk([x.args[0] for x in kernel.reductions]))
-        users = [x for x in walk(kernel.roots) if x.op != "reduce" and x.reductions]
-        carried = {
-            arg for user in users for arg in user.args if arg in early and arg.reductions < user.reductions
-        }
-        chosen: list[Expr] = []
-        room = self.cpu.row_bytes / math.prod(filter(None, limits))
-        for x in in_order(each for each in carried if axes[-1] in each.axes and each.dtype != INDEX):
-            recomputed = walk([x], lambda each: each in chosen or axes[-1] not in each.axes)
-            if (
-                sum(self.cycles(each, axes[-1]) for each in recomputed) >= WORTH_KEEPING
-                and x.dtype.itemsize <= room
-            ):
-                chosen.append(x)
-                room -= x.dtype.itemsize
-        return chosen
 
 
 def _adds_float32(kernel: Kernel, rows: Expr) -> bool:
@@ -309,9 +215,8 @@ def _reading(stores: Sequence[Store], kept: Mapping[Expr, Expr]) -> list[Store]:
 def _assigned(assignments: Iterable[Assignment], kept: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
     """Each variable's value after them. A lane is a column here, so lanes are never combined or cut off."""
     values = dict(kept)
+    in_one_lane = lambda x: x.args[0] if x.op in ("lanes", "counted", "folded") else x
     for variable, value in assignments:
-        (own,) = transform(
-            [value], lambda x: x.args[0] if x.op in ("lanes", "counted", "folded") else x, kept.__contains__
-        )
+        (own,) = transform([value], in_one_lane, kept.__contains__)
         (values[variable],) = replaced([quick_update(own)], values)
     return values

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from fxfuse.backends.llvm.cpu import FEWEST_ROWS, SHUFFLED, Cpu, lane_stride, vector_run
+from fxfuse.backends.llvm.cpu import FEWEST_ROWS, SHUFFLED, Cpu, column_bytes, lane_stride, vector_run
 from fxfuse.fusion.forms import frontier, reduced_axes
 from fxfuse.ir.expr import INDEX, Expr, walk
 from fxfuse.ir.index import ZERO, extent, is_strided, strides_of
@@ -24,7 +24,6 @@ LONGEST_STRIP = 4096  # Judged: elements of a row that one step takes, so that t
 SQUARE = 128  # Timed: the side of a transposed block, whose rows are then long enough to prefetch
 BLOCK_ROWS = 64  # Judged: rows of an elementwise kernel that share such values
 WORTH_SHARING = 2.0  # Judged: cycles that a value must cost, to be stored for each column
-COLUMN_BYTES = 8  # Fact: a column's total is a float64
 PARTS_EACH = 2  # Judged: for each core, so that uneven shares matter less
 SHORTEST_PART = 32  # Judged: elements that are reduced to each partial result
 
@@ -96,13 +95,13 @@ def _column_totals(kernel: Kernel, order: list[Expr], cpu: Cpu) -> CpuTile | Non
         return None
     looped = tuple(each for each in order if each in over and each not in group)
     outer = _loops([each for each in order if each not in (*over, first, *group)])
-    columns = _columns(first, tuple(group), len(kernel.reductions), cpu)
+    columns = _columns(first, tuple(group), column_bytes(kernel, kernel.axes - set(looped)), cpu)
     return CpuTile(kernel, (*outer, Dim(looped, 1, "looped"), *columns), "columns", order[-1])
 
 
-def _columns(first: Expr, group: tuple[Expr, ...], arrays: int, cpu: Cpu) -> list[Dim]:
-    """As many as leave room in the L1 cache for these `arrays`."""
-    block = power_of_two_below(2 * cpu.block_bytes / (arrays * COLUMN_BYTES * volume(group)))
+def _columns(first: Expr, group: tuple[Expr, ...], nbytes: int, cpu: Cpu) -> list[Dim]:
+    """As many as leave room in the L1 cache for so many bytes each."""
+    block = power_of_two_below(2 * cpu.block_bytes / (nbytes * volume(group)))
     return [Dim((first,), max(block, 2)), *([Dim(group, volume(group), "persistent")] if group else [])]
 
 
@@ -118,7 +117,7 @@ def _shared_columns(kernel: Kernel, order: list[Expr], cpu: Cpu) -> CpuTile | No
     )
     if not (shared and (group or is_gathered or is_costly)) or hint(extent(rows)) < FEWEST_ROWS:
         return None
-    columns = _columns(first, tuple(group), len(shared), cpu)
+    columns = _columns(first, tuple(group), sum(x.dtype.itemsize for x in shared), cpu)
     return CpuTile(kernel, (*_loops(outer), Dim((rows,), BLOCK_ROWS), *columns), "columns", order[-1])
 
 

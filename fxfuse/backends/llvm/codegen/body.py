@@ -7,7 +7,7 @@ from fxfuse.backends.llvm.codegen.builder import Val, constant
 from fxfuse.backends.llvm.codegen.values import Values
 from fxfuse.backends.llvm.cpu import AVX512
 from fxfuse.backends.llvm.reductions import quick_update
-from fxfuse.backends.llvm.strips import Loops, Range, Statement, Strip, Transpose
+from fxfuse.backends.llvm.statements import Loops, Range, Statement, Strip, Transpose
 from fxfuse.backends.loops.nest import Accumulator, Assignment, Evaluate, Pass
 from fxfuse.backends.loops.nest import Statement as Work
 from fxfuse.ir.expr import Expr
@@ -16,6 +16,8 @@ from fxfuse.ir.sizes import Size, hint, known_factor, symbols_of
 from fxfuse.ir.steps import Store
 
 ONE_SHUFFLE = 16  # Fact: the bytes within which any CPU interleaves two registers in one instruction
+WHOLE_SHUFFLE = 64  # Fact: likewise with AVX-512, but for single bytes
+LONGEST_SIDE = 16  # Fact: a larger square doesn't fit in the registers
 
 
 class Body:
@@ -26,11 +28,7 @@ class Body:
         if isinstance(each.size, int):
             return self.values.size(each.steps)
         size = self.values.size(each.size)
-        return (
-            size
-            if each.block == 1
-            else self.b.binary("udiv", self.b.binary("add", size, each.block - 1), each.block)
-        )
+        return self.b.binary("udiv", self.b.binary("add", size, each.block - 1), each.block)
 
     def enter(self, each: Range, index: Val) -> None:
         b, positions = self.b, self.values.positions
@@ -83,11 +81,9 @@ class Body:
 
     def whole(self, size: Size, step: int) -> Val:
         """How far whole steps reach."""
-        return (
-            constant(size - size % step)
-            if isinstance(size, int)
-            else self.b.binary("and", self.values.size(size), -step)
-        )
+        if isinstance(size, int):
+            return constant(size - size % step)
+        return self.b.binary("and", self.values.size(size), -step)
 
     # Passes over a row
 
@@ -96,7 +92,7 @@ class Body:
         values.vector_axis, values.lanes = strip.vector_axis, strip.lanes
         for each in strip.nest.passes:
             for x in each.hoisted:
-                values[x]
+                values[x]  # which computes it here
             for accumulator in each.accumulators:
                 folds = accumulator.reduction.attr[0] == "widened"
                 lanes = min(strip.lanes, values.instructions.lanes) if folds else strip.lanes
@@ -112,10 +108,8 @@ class Body:
                 self.b.known.update({x: finished[variable] for x, variable in accumulator.results.items()})
         if not strip.nest.passes and strip.vector_axis is not ZERO:  # the row is one vector
             length = hint(extent(strip.vector_axis))
-            values.positions[strip.vector_axis], values.count = (
-                constant(0),
-                length if length != strip.lanes else None,
-            )
+            values.positions[strip.vector_axis] = constant(0)
+            values.count = length if length != strip.lanes else None
         self.work(strip.nest.rest)
         values.vector_axis, values.count = ZERO, None
 
@@ -159,11 +153,8 @@ class Body:
     def transpose(self, copy: Transpose) -> None:
         """In squares that are turned over in registers. The edges go an element at a time."""
         itemsize, length = copy.store.buffer.dtype.itemsize, lambda axis: self.values.size(extent(axis))
-        side = (
-            min(16, 64 // itemsize)
-            if self.values.instructions == AVX512 and itemsize > 1
-            else ONE_SHUFFLE // itemsize
-        )
+        shuffled = WHOLE_SHUFFLE if self.values.instructions == AVX512 and itemsize > 1 else ONE_SHUFFLE
+        side = min(shuffled // itemsize, LONGEST_SIDE)
         # The tensor in memory is walked along its rows. The scratch buffer is in the cache either way.
         is_loaded = copy.store.buffer in self.values.scratch
         outer, inner = (copy.along, copy.across) if is_loaded else (copy.across, copy.along)
@@ -178,10 +169,8 @@ class Body:
 
     def square(self, copy: Transpose, side: int) -> None:
         b, store, load = self.b, copy.store, copy.store.value
-        source, target = (
-            self.values.place(load.attr, load.args[0]),
-            self.values.place(store.buffer, store.address),
-        )
+        source = self.values.place(load.attr, load.args[0])
+        target = self.values.place(store.buffer, store.address)
 
         def lines(first: Val, address: Expr, axis: Expr) -> Sequence[Val]:
             stride = self.values.size(strides_of(address)[axis])

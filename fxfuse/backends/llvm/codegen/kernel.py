@@ -64,12 +64,8 @@ def write_kernel(
 def _of_any_length(tile: CpuTile, cpu: Cpu) -> CpuTile:
     """A flat kernel gains nothing by knowing its length, and an optimizer's differ only in that."""
     length = extent(tile.vector_axis)
-    if (
-        len(tile.kernel.axes) != 1
-        or tile.kernel.reduced
-        or not isinstance(length, int)
-        or length < MOST_LANES
-    ):
+    is_flat = len(tile.kernel.axes) == 1 and not tile.kernel.reduced
+    if not (is_flat and isinstance(length, int) and length >= MOST_LANES):
         return tile
     factor = MOST_LANES if length % MOST_LANES == 0 else 1
     any_length = symbol(f"({length // factor})", length // factor) * factor

@@ -59,9 +59,8 @@ class _Writer:
         self.add, self.sub, self.mul = (functools.partial(b.binary, op) for op in ("add", "sub", "mul"))
         self.least = functools.partial(b.intrinsic, "smin")
         types = ["ptr" if name in ("a", "b", "addend", "out") else "i64" for name in Arguments._fields]
-        self.given = Arguments(
-            *(b.load(b.offset(ARGUMENTS, "i64", at), each) for at, each in enumerate(types))
-        )
+        slots = [b.offset(ARGUMENTS, "i64", at) for at in range(len(types))]
+        self.given = Arguments(*map(b.load, slots, types))
 
     def ceil_div(self, x: Val, divisor: Val | int) -> Val:
         return self.b.binary("udiv", self.sub(self.add(x, divisor), 1), divisor)
@@ -78,10 +77,10 @@ class _Writer:
 
     def some(self, pointer: Val, count: Val, lanes: int = LANES) -> Place:
         """A vector, of which only `count` elements may be there."""
-        mask = self.b.binary(
-            "icmp slt", integers(range(lanes)), self.b.resize(self.least(count, lanes), "i32")
+        present = self.b.resize(self.least(count, lanes), "i32")
+        return Place(
+            pointer, "float", lanes, 1, mask=self.b.binary("icmp slt", integers(range(lanes)), present)
         )
-        return Place(pointer, "float", lanes, 1, mask=mask)
 
     def prefetch(self, pointer: Val) -> None:
         for_reading, into_l2, as_data = (constant(each, "i32") for each in (0, 2, 1))
@@ -92,10 +91,8 @@ class _Writer:
         self.packed_b, self.packed_a = (b.allocate(f"[{DEPTH * n} x float]") for n in (PANELS * PANEL, SLAB))
         counter, panels = b.variable(BEGIN), self.panels()
         with b.while_below(counter, END) as step:
-            top, first = (
-                self.mul(b.binary("udiv", step, panels), given.part_rows),
-                b.binary("urem", step, panels),
-            )
+            top = self.mul(b.binary("udiv", step, panels), given.part_rows)
+            first = b.binary("urem", step, panels)
             count = self.least(self.least(self.sub(END, step), self.sub(panels, first)), PANELS)
             bottom = self.least(self.add(top, given.part_rows), given.rows)
             with b.loop(constant(0), given.depth, DEPTH) as start:
@@ -108,17 +105,14 @@ class _Writer:
         depth = self.least(self.sub(given.depth, start), DEPTH)
         self.pack_b(self.at(given.b, (start, given.b_row), (left, given.b_column)), left, panels, depth)
         is_last = b.binary("icmp sge", self.add(start, DEPTH), given.depth)
-        following = (
-            b.select(is_last, 0, self.add(start, DEPTH)),
-            b.select(is_last, self.add(left, PANELS * PANEL), left),
-        )
-        next_block = self.at(given.b, *zip(following, (given.b_row, given.b_column)))
+        next_start = b.select(is_last, 0, self.add(start, DEPTH))
+        next_left = b.select(is_last, self.add(left, PANELS * PANEL), left)
+        next_block = self.at(given.b, (next_start, given.b_row), (next_left, given.b_column))
         prefetched = b.variable(constant(0))  # rows of the next block
         with b.loop(top, bottom, SLAB) as slab:
             rows = self.least(self.sub(bottom, slab), SLAB)
-            a, a_row, a_column = self.slab(
-                self.at(given.a, (slab, given.a_row), (start, given.a_column)), rows, depth
-            )
+            source = self.at(given.a, (slab, given.a_row), (start, given.a_column))
+            a, a_row, a_column = self.slab(source, rows, depth)
             with b.loop(constant(0), rows, TILE_ROWS) as row, b.loop(constant(0), panels) as panel:
                 # Past the last row, that one is computed again, and not stored.
                 indices = [self.least(self.add(row, n), self.sub(rows, 1)) for n in range(TILE_ROWS)]
@@ -127,9 +121,8 @@ class _Writer:
                 corner = self.add(slab, row), self.add(left, self.mul(panel, PANEL))
                 self.prefetch_result(*corner)
                 ahead = next_lines + self.next_rows(next_block, prefetched)
-                totals = self.tile(
-                    lines, a_column, self.at(self.packed_b, (panel, DEPTH * PANEL)), depth, ahead
-                )
+                packed = self.at(self.packed_b, (panel, DEPTH * PANEL))
+                totals = self.tile(lines, a_column, packed, depth, ahead)
                 self.finish(totals, *corner, self.sub(rows, row), start)
 
     def next_rows(self, block: Val, counter: Val) -> list[Val]:
@@ -140,10 +133,9 @@ class _Writer:
         return [self.at(block, (self.least(self.add(done, n), DEPTH - 1), stride)) for n in range(AHEAD)]
 
     def prefetch_result(self, top: Val, left: Val) -> None:
+        corner = self.at(self.given.out, (top, self.given.columns), (left, 1))
         for n, lane in itertools.product(range(TILE_ROWS), range(0, PANEL, LANES)):
-            self.prefetch(
-                self.at(self.given.out, (self.add(top, n), self.given.columns), (left, 1), (lane, 1))
-            )
+            self.prefetch(self.at(corner, (n, self.given.columns), (lane, 1)))
 
     def slab(self, source: Val, rows: Val, depth: Val) -> tuple[Val, Val, Val]:
         """Where to read these rows of `a`, and the strides. If it is transposed they are packed first."""
@@ -162,30 +154,31 @@ class _Writer:
         """Each panel becomes contiguous, with a row for each term."""
         b, given = self.b, self.given
         width, is_turned = self.sub(given.columns, left), b.binary("icmp ne", given.b_column, 1)
-        with (
-            b.when(b.binary("xor", is_turned, 1)),
-            b.loop(constant(0), depth) as k,
-            b.loop(constant(0), panels) as panel,
-        ):
-            column = self.mul(panel, PANEL)
-            row = self.some(self.at(source, (k, given.b_row), (column, 1)), self.sub(width, column), PANEL)
-            b.store(self.accesses.load(row), self.at(self.packed_b, (column, DEPTH), (k, PANEL)))
-        with b.when(is_turned), b.loop(constant(0), self.mul(panels, PANEL), LANES) as column:
-            target = self.at(
-                self.packed_b,
-                (b.binary("and", column, -PANEL), DEPTH),
-                (b.binary("and", column, PANEL - 1), 1),
+        with b.when(is_turned):
+            self.pack_columns(source, width, panels, depth)
+        with b.when(b.binary("xor", is_turned, 1)):
+            self.pack_rows(source, width, panels, depth)
+
+    def pack_rows(self, source: Val, width: Val, panels: Val, depth: Val) -> None:
+        b = self.b
+        with b.loop(constant(0), depth) as k, b.loop(constant(0), self.mul(panels, PANEL), PANEL) as column:
+            row = self.some(
+                self.at(source, (k, self.given.b_row), (column, 1)), self.sub(width, column), PANEL
             )
-            lines = [
-                self.at(source, (self.least(self.add(column, n), self.sub(width, 1)), given.b_column))
-                for n in range(LANES)
-            ]
+            b.store(self.accesses.load(row), self.at(self.packed_b, (column, DEPTH), (k, PANEL)))
+
+    def pack_columns(self, source: Val, width: Val, panels: Val, depth: Val) -> None:
+        """In squares that are turned over. Past the last column, that one is taken again."""
+        b = self.b
+        with b.loop(constant(0), self.mul(panels, PANEL), LANES) as column:
+            in_panel = b.binary("urem", column, PANEL)
+            target = self.at(self.packed_b, (self.sub(column, in_panel), DEPTH), (in_panel, 1))
+            indices = [self.least(self.add(column, n), self.sub(width, 1)) for n in range(LANES)]
+            lines = [self.at(source, (index, self.given.b_column)) for index in indices]
             with b.loop(constant(0), depth, LANES) as k:
-                square = [
-                    self.accesses.load(self.some(self.at(line, (k, 1)), self.sub(depth, k))) for line in lines
-                ]
-                for n, row_of_terms in enumerate(b.transposed(square)):
-                    b.store(row_of_terms, self.at(target, (k, PANEL), (n, PANEL)))
+                places = [self.some(self.at(line, (k, 1)), self.sub(depth, k)) for line in lines]
+                for n, terms in enumerate(b.transposed([*map(self.accesses.load, places)])):
+                    b.store(terms, self.at(target, (k, PANEL), (n, PANEL)))
 
     def tile(self, lines: list[Val], stride: Val, panel: Val, depth: Val, prefetched: list[Val]) -> list[Val]:
         b = self.b
@@ -204,16 +197,13 @@ class _Writer:
         """The first terms are added to the addend, and later ones to the result so far."""
         b, given = self.b, self.given
         is_first = b.binary("icmp eq", start, 0)
-        before, stride = (
-            b.select(is_first, given.addend, given.out),
-            b.select(is_first, given.addend_row, given.columns),
-        )
+        before = b.select(is_first, given.addend, given.out)
+        stride = b.select(is_first, given.addend_row, given.columns)
         has_addend = b.binary("icmp ne", before, Val("null", "ptr"))
         for n, total in enumerate(totals):
             with b.when(b.binary("icmp sgt", rows, n)):
                 row = self.add(top, n)
-                place = self.some(
-                    self.at(given.out, (row, given.columns), (left, 1)), self.sub(given.columns, left), PANEL
-                )
+                target = self.at(given.out, (row, given.columns), (left, 1))
+                place = self.some(target, self.sub(given.columns, left), PANEL)
                 old = replace(place, pointer=self.at(before, (row, stride), (left, 1)), condition=has_addend)
                 self.accesses.store(b.binary("fadd", self.accesses.load(old), total), place)
