@@ -30,6 +30,8 @@ LEEWAY_FOR_NOISE = 50  # where eager has no correct digit, as in a gradient that
 FLOOR = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5, torch.float64: 1e-11}
 FEW = 64  # with fewer elements than this, eager's error may be far below its usual size by luck
 JITTERS = 8
+LARGER_JITTER = 8  # ulp: about what the roundings of a deep network add up to
+JUMP = 10  # times what a smooth program would move
 
 
 class Judge:
@@ -127,6 +129,14 @@ class Judge:
         """
         shows_in_error = self._narrowest.itemsize == 2 and self._exact and not self.eager.random
         size = torch.finfo(torch.float32 if shows_in_error else self._narrowest).eps
+        found = self._farthest(size)
+        # An ulp doesn't always find such a kink. One that a larger nudge finds shows as a jump.
+        for name, step in self._farthest(size * LARGER_JITTER).items():
+            if name in found and step.overall > JUMP * LARGER_JITTER * found[name].overall:
+                found[name] = step
+        return found
+
+    def _farthest(self, size: float) -> dict[str, Distance]:
         found: dict[str, Distance] = {}
         for seed in range(JITTERS):
             with contextlib.suppress(Exception):  # the program may refuse such inputs
