@@ -80,6 +80,7 @@ def test_the_composite_ops_that_rules_expect_to_fuse_do():
         "gelu": F.gelu,
         "silu": F.silu,
         "glu": F.glu,
+        "cross_entropy": lambda x: F.cross_entropy(x, x.argmax(1)),
     }
     assert calls.keys() == COMPOSITES
     report = fxfuse.explain(lambda x: [call(x) for call in calls.values()], [empty(32, 64)])
