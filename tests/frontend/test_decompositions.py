@@ -36,7 +36,11 @@ def randomized(module):
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize(
     ("gpu", "layout"),
-    [(INTERPRETER, torch.contiguous_format), (SMALL, torch.contiguous_format), (SMALL, torch.channels_last)],
+    [
+        (INTERPRETER, torch.contiguous_format),
+        pytest.param(SMALL, torch.contiguous_format, marks=pytest.mark.sweep),
+        (SMALL, torch.channels_last),
+    ],
 )
 def test_norms_with_their_gradients_and_running_statistics(name, gpu, layout, device):
     model = nn.Sequential(randomized(NORMS[name]()), nn.SiLU()).to(device, torch.float64)

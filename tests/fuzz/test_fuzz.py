@@ -161,7 +161,7 @@ def fuzz(examples, first_seed, device, independent=False, native=False):
 
 
 def test_random_programs_agree_with_eager(device):
-    fuzz(40 if device == "cpu" else 20, 0, device, independent=device != "cpu")  # building takes longer
+    fuzz(20, 0, device, independent=device != "cpu")
 
 
 @pytest.mark.sweep
@@ -171,7 +171,7 @@ def test_many_random_programs_agree_with_eager(batch, device):
 
 
 def test_random_programs_agree_as_machine_code():
-    fuzz(60, 0, "cpu", independent=True, native=True)
+    fuzz(40, 0, "cpu", independent=True, native=True)
 
 
 @pytest.mark.sweep

@@ -57,6 +57,7 @@ def assert_compiles_without_spills(model, args):
     assert report.kernels and not [kernel.name for kernel in report.kernels if kernel.spills]
 
 
+@pytest.mark.sweep
 @pytest.mark.pretrained
 def test_pretrained_gpt2(gpt2, device):
     model, args = Logits(gpt2[0]).to(device), (gpt2[1].input_ids.to(device),)
@@ -75,6 +76,7 @@ def test_greedy_generation_with_a_cache_gives_eagers_text(gpt2, device):
     assert built.kernels
 
 
+@pytest.mark.sweep
 @pytest.mark.pretrained
 @pytest.mark.parametrize("training", [False, True])
 def test_pretrained_resnet(training, device):

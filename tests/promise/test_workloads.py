@@ -15,7 +15,9 @@ from tests.support.agree import STRICT, assert_same, observe, watching
 from tests.support.gpus import SMALL, planning_for
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize(
+    "name", [name if name in TARGETS else pytest.param(name, marks=pytest.mark.sweep) for name in WORKLOADS]
+)
 def test_the_plan_meets_its_target_and_compiles_well(name):
     pytest.importorskip("triton")
     workload = WORKLOADS[name]

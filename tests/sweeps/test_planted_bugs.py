@@ -11,11 +11,11 @@ ROOT = Path(__file__).parents[2]
 SUITES = ["schedule", "fusion", "test_backend.py", "lower", "promise", "fuzz"]
 INDEXING = "backends/triton/codegen/indexing.py"
 BUGS = {
-    "a mask is off by one": (INDEXING, "{name} < {self.length", "{name} <= {self.length"),
+    "a mask is off by one": (INDEXING, "{mask} = {name} < {self", "{mask} = {name} <= {self"),
     "a mask drops the last lane": (
         INDEXING,
-        "{name} < {self.length",
-        "{name} + 1 < {self.length",
+        "{mask} = {name} < {self",
+        "{mask} = {name} + 1 < {self",
     ),
     "masked lanes are summed": (
         "backends/triton/codegen/reductions.py",
@@ -27,7 +27,7 @@ BUGS = {
         "where(counted, x.args[0], neutral)",
         "x.args[0]",
     ),
-    "a rounding is dropped": ("ir/expr.py", "== dtype and is_lossless(dtype, x.dtype)", "== dtype"),
+    "a rounding is dropped": ("ir/expr.py", "x.attr == EXACT or is_lossless(dtype, x.dtype)", "True"),
     "a kernel races with itself": ("fusion/merge.py", "if both.races():", "if False:"),
     "a live operand is overwritten": ("schedule/memory.py", "position == memory", "position <= memory"),
     "a transposed operand is overwritten": (

@@ -1,1 +1,5 @@
+import pytest
+
 from tests.lower.test_structured import *  # noqa: F403
+
+pytestmark = pytest.mark.sweep
