@@ -34,7 +34,8 @@ def observe(fn, program, shape, device, refill=False, at_end=None):
     NaN shows a read even where the terms that it feeds would cancel.
     """
     args = program.inputs(shape, device)
-    if at_end is not None and "dlpack" not in str(program):  # whose storages overlap without being one
+    # Tracing would rebuild aliased arguments from their base, which stays behind.
+    if at_end is not None and not any("v0" in each for each in program.arguments):
         fence(args, at_end)
     torch.manual_seed(0)
     outputs = fn(*args)
