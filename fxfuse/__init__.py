@@ -1,4 +1,4 @@
-"""A torch.compile backend that fuses memory-bound ops into generated Triton kernels.
+"""A torch.compile backend that fuses memory-bound ops into generated kernels.
 
 Public names are imported on first use, so that compiling never loads the reporting libraries.
 """
@@ -6,7 +6,7 @@ Public names are imported on first use, so that compiling never loads the report
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "fxfuse.tools.compare.compare": ["compare"],
