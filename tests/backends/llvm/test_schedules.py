@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from dataclasses import replace
 
 import pytest
@@ -104,3 +105,15 @@ def test_the_last_of_repeated_indices_wins():
     fn = lambda x, at, values: x.scatter(1, at, values * 2)
     with fusing():
         assert torch.equal(torch.compile(fn, backend="fxfuse")(x, at, values), fn(x, at, values))
+
+
+def test_probing_a_large_stack_frame_disturbs_no_value():
+    """The backward keeps a channel's gradient on the stack. LLVM 22 probed it with a register in use."""
+    fn = lambda x, w, b: F.max_pool2d(F.batch_norm(x * 2, None, None, w, b, True).relu(), 3, 2, 1)
+    args = [each.requires_grad_() for each in (R(4, 64, 64, 64), R(64), R(64))]
+    with fusing(), watching() as built:
+        got = observe(torch.compile(fn, backend="fxfuse"), args)
+    assert_same(got, observe(fn, args), scaled=1e-5)
+    for kernel in built.kernels:
+        before_any_branch = re.split(r"\tj\w+\t", jit.assembly(kernel.module, AVX512))[0]
+        assert "(%rsp)" in before_any_branch or "(%rbp)" in before_any_branch

@@ -7,6 +7,9 @@ ARGUMENTS = Val("%arguments", "ptr")  # 8 bytes each
 _UNPACK = ["%arguments = load ptr, ptr %context", "%status = getelementptr i64, ptr %context, i64 1"]
 # A large scratch buffer must not jump over the stack's guard page.
 _ATTRIBUTES = 'attributes #0 = { nounwind "probe-stack"="inline-asm" }'
+# LLVM's probe overwrites r11 even if that is in use. It is free at the start of a function, and a use of the
+# stack there keeps the probe from being moved further in.
+_PROBE_FIRST = ["%first = alloca i8", "store volatile i8 0, ptr %first"]
 
 
 def write_module(body: Builder, entry: Builder, steps: Val, grain: Val | None) -> str:
@@ -30,7 +33,7 @@ def write_module(body: Builder, entry: Builder, steps: Val, grain: Val | None) -
                 b.store(constant(-1, "i32"), status)
     with b.when(b.binary("xor", is_shared, 1)):
         b.lines.append(f"call void @body(i64 0, {steps}, {context})")
-    body.entry[:0] = _UNPACK
+    body.entry[:0] = _PROBE_FIRST + _UNPACK
     functions = [
         body.text(f"private void @body({BEGIN}, {END}, ptr %context) noinline"),
         b.text(f"i32 @run({ARGUMENTS})", str(b.load(status, "i32"))),
