@@ -152,7 +152,8 @@ def _log_sigmoid_backward(ctx: Context, grad: Expr, x: Expr, buffer: Expr | None
 def _elu(ctx: Context, x: Expr, alpha: Argument = 1, scale: Argument = 1, input_scale: Argument = 1) -> Expr:
     outer = ctx.scalar(scale)
     curve = apply("expm1", _times(x, ctx.scalar(input_scale)))
-    return where(x > 0, _times(x, outer), _times(curve, _times(ctx.scalar(alpha), outer)))
+    is_straight = x > 0 if devices.ELU_CURVES_AT_ZERO[ctx] else x >= 0
+    return where(is_straight, _times(x, outer), _times(curve, _times(ctx.scalar(alpha), outer)))
 
 
 @_activation("celu")

@@ -86,6 +86,7 @@ CLAMP_ORDERS_ZEROS = Difference(cpu=False, cuda=torch.__version__ < "2.14")  # 2
 
 # Whether a NaN input counts as below the bound that a piecewise gradient tests it against.
 NAN_IS_BELOW = Difference(cpu=True, cuda=False)
+ELU_CURVES_AT_ZERO = Difference(cpu=False, cuda=True)
 
 LOG_SIGMOID_READS_BUFFER = Difference(cpu=True, cuda=False)  # its gradient; else it recomputes exp(-|x|)
 FOREACH_HAS_KERNELS = Difference(cpu=False, cuda=True)  # else a `_foreach` op is a loop over the plain one
