@@ -13,6 +13,8 @@ import torch.nn.functional as F
 SIZES = [1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 32, 48, 64, 70, 300, 1024]
 DTYPES = ["float32", "float32", "bfloat16", "float16", "float64", "int64", "int32", "int8", "uint8", "bool"]
 MOST_ELEMENTS = 9000
+# Machine code is quick enough for sizes at which rows fill the stack, and threads start.
+LARGE_SIZES, MOST_WHEN_LARGE = [2, 3, 4, 5, 16, 24, 33, 64, 64, 100, 128, 257, 512, 4096, 9001], 400_000
 EAGERS_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError)
 
 # {a}, {b} and {c} are tensors, {d} and {e} dimensions of {a}, {n} a small count and {k} a small integer.
@@ -166,6 +168,7 @@ def times(matrix, rows):
 class Program:
     smooth: bool
     shapes: list  # for each call, the sizes that the arguments are made from
+    most_elements: int = MOST_ELEMENTS
     arguments: list = field(default_factory=list)  # source, over `new` and the sizes `p`, `q` and `r`
     lines: list = field(default_factory=list)
     returned: list = field(default_factory=list)
@@ -240,10 +243,8 @@ def _values(program):
     """The same, but None unless the program stays where it is exact."""
     if (runs := _runs(program)) is None:
         return None
-    tame = all(
-        0 < run[-1].numel() <= MOST_ELEMENTS and run[-1].detach().double().abs().max() < 1000 for run in runs
-    )
-    return runs if tame and all(run[-1].ndim <= 5 for run in runs) else None
+    is_tame = lambda x: 0 < x.numel() <= program.most_elements and x.detach().double().abs().max() < 1000
+    return runs if all(is_tame(run[-1]) and run[-1].ndim <= 5 for run in runs) else None
 
 
 def _adds_exactly(x):
@@ -276,13 +277,14 @@ def _add_refused_line(random, program, runs):
             program.lines.pop()
 
 
-def generate(random):
-    shapes = [[random.choice(SIZES) for _ in range(3)]]
-    while math.prod(shapes[0]) > MOST_ELEMENTS // 2:
-        shapes[0][shapes[0].index(sorted(shapes[0])[1])] = random.choice(SIZES[:4])
+def generate(random, large=False):
+    sizes, most = (LARGE_SIZES, MOST_WHEN_LARGE) if large else (SIZES, MOST_ELEMENTS)
+    shapes = [[random.choice(sizes) for _ in range(3)]]
+    while math.prod(shapes[0]) > most // 2:
+        shapes[0][shapes[0].index(sorted(shapes[0])[1])] = random.choice(sizes[:4])
     if random.random() < 0.125:  # tracing dynamic sizes takes several times as long
         shapes.append([size + random.choice([0, 1, 2, size]) for size in shapes[0]])
-    program = Program(random.random() < 0.4, shapes)
+    program = Program(random.random() < 0.4, shapes, most)
     for _ in range(random.randint(1, 4)):
         program.arguments.append(_argument(random, program))
     own = [SMOOTH] * 2 if program.smooth else [EXACT, INTEGERS] * 2 + [QUANTISED, DROPOUTS]

@@ -17,6 +17,7 @@ from tests.support.cpus import HOST, RUNNABLE, allocating_with_fences, compiling
 from tests.support.gpus import SMALL, planning_for
 
 BUILT = 16  # one program in this many is compiled all the way, which takes longer than the rest of the check
+LARGE = 4  # one program in this many is large, if it runs as machine code
 LEAST_FUSED = 0.6  # of the programs that may have kernels; the rest are views, lone ops or eager calls
 OPTIONS = {
     "interpret": [True],
@@ -139,7 +140,7 @@ def fuzz(examples, first_seed, device, independent=False, native=False):
     passed, tried, fused = set(), set(), []
 
     def attempt(random):
-        program = generate(random)
+        program = generate(random, large=native and random.randrange(LARGE) == 0)
         chosen = draw_settings(program, random) + (draw_cpu(random) if native else ())
         if program.lines and (case := f"{chosen}{program}") not in tried:
             note(case)

@@ -15,8 +15,10 @@ import fxfuse
 from fxfuse import cache, errors
 from fxfuse.backends.llvm import jit
 from fxfuse.backends.llvm.backend import LlvmBackend
+from tests.promise.test_faults import composite, pieces, writes
 from tests.support.agree import fusing, watching
 from tests.support.cpus import HOST, RUNNABLE, allocating_with_fences, fence
+from tests.support.scenarios import assert_plays_alike
 
 compiled = lambda fn: torch.compile(fn, backend="fxfuse", options={"on_error": "raise"})
 BAD_INDICES = {
@@ -147,6 +149,18 @@ def test_without_llvmlite_it_says_so_once_and_runs_eager_calls(monkeypatch):
         for fn in (lambda x: x * 2 + 1, lambda x: x * 3 - 1):
             assert torch.equal(torch.compile(fn, backend="fxfuse")(torch.ones(3)), fn(torch.ones(3)))
     assert len(caught) == 1 and built.plans and not built.kernels
+
+
+@pytest.mark.parametrize("scenario", [composite, pieces, writes])
+def test_kernels_that_llvm_rejects_run_in_eager(scenario, monkeypatch):
+    load = jit.load
+    monkeypatch.setattr(jit, "load", lambda module, instructions: load("planted" + module, instructions))
+    errors.warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="LLVM rejects a kernel"):
+        built = assert_plays_alike(scenario, "cpu", backend="fxfuse")
+    assert "its kernel failed to compile" in built.eager_calls.values()
+    with pytest.raises(RuntimeError, match="LLVM rejects a kernel"):
+        compiled(lambda x: x * 2 + 1)(torch.ones(3))
 
 
 def test_explain_shows_the_cpus_plan_and_code():

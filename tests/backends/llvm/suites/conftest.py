@@ -11,6 +11,10 @@ ABOUT_A_GPUS_PLAN = {
     "test_a_cache_is_updated_in_place",
     "test_a_variance_by_hand_measures_from_its_own_mean_in_one_pass",
     "test_an_optimizer_step_is_a_few_launches",
+    # These plant a failure in Triton. test_runtime.py has LLVM's.
+    "test_kernels_that_fail_to_compile_run_in_eager",
+    "test_one_failure_is_one_warning_with_a_script_and_other_kernels_still_run",
+    "test_a_failure_is_raised_on_request",
 }
 
 
