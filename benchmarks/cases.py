@@ -11,12 +11,13 @@ import torch
 from benchmarks import cpu
 from benchmarks.dropout_models import DROPOUT_MODELS
 from benchmarks.families import FAMILIES
+from benchmarks.host_bound import Job
 from benchmarks.models import MODELS, Model
 from benchmarks.patterns import PATTERNS
 from benchmarks.workloads import LARGE, SIZES, WORKLOADS, Sizes, Workload, build
 from fxfuse.options import check_choice
 
-Case = Workload | Model
+Case = Workload | Model | Job
 
 
 def _matching(*patterns: str) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from benchmarks import algebra
+from benchmarks.host_bound import JOBS, Job
 from benchmarks.models import MODELS, Built, Model
 from benchmarks.workloads import WORKLOADS, Sizes, Workload, build
 
@@ -67,8 +68,8 @@ def _shortened(build_model: Callable[[int, bool], Built]) -> Callable[[int, bool
     return shortened
 
 
-def _sets() -> dict[str, dict[str, Workload | Model]]:
-    found: dict[str, dict[str, Workload | Model]] = {}
+def _sets() -> dict[str, dict[str, Workload | Model | Job]]:
+    found: dict[str, dict[str, Workload | Model | Job]] = {}
     for bits, dtype in DTYPES.items():
         for kind, sizes, names in [
             ("cache", IN_CACHE, MEMORY_BOUND),
@@ -91,6 +92,7 @@ def _sets() -> dict[str, dict[str, Workload | Model]]:
     in_cache = build(IN_CACHE)
     found["conversions"] = {name: in_cache[name] for name in CONVERSIONS}
     found["algebra32"] = algebra.cases(DTYPES[32])
+    found["host"] = dict(JOBS)
     return {
         group: {f"{name}@{group}": case for name, case in cases.items()} for group, cases in found.items()
     }

@@ -1,11 +1,13 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
-from benchmarks import machine_code, plan, sass, timed
+from benchmarks import chart, machine_code, plan, sass, timed
 from benchmarks.__main__ import DEFAULT, main
 from benchmarks.cases import CASES, SETS, select
+from benchmarks.host_bound import JOBS
 from benchmarks.models import TINY_MODELS
 from benchmarks.targets import TARGETS, is_library_call
 from benchmarks.workloads import TINY, WORKLOADS
@@ -88,6 +90,35 @@ def test_the_timed_table_has_the_worst_loss_first_and_geometric_means():
     assert column(cases, "wall") == ["-", "0.50", "8.00"] and column(cases, "fxfuse")[0] == "FAILED"
     assert column(cases, "copy")[1] == f"{WORKLOADS['rope'].floor() / 1e-3 / 3e12:.0%}"
     assert column(means, "wall") == ["2.00 (2 of 3)"]
+
+
+def test_the_chart_shows_the_means_of_saved_reports_and_hides_no_failure(tmp_path, capsys):
+    def save(name, seconds, threads, error=None):
+        made = sample("fxfuse", seconds)
+        made.arms.append(replace(sample("inductor", 1e-3)["inductor"], cold_seconds=14.0, error=error))
+        made = replace(made, setup=replace(made.setup, hardware=f"Zen, {threads} threads"))
+        made.save(tmp_path / f"{name}.cpu{threads}.default.json")
+
+    save("rope@cache32", 0.125e-3, 1)
+    save("rope@cache16", 2e-3, 2)
+    save("generate@host", 1e-3, 2, error="it crashed")
+    argv = [str(tmp_path), str(tmp_path / "speed.svg")]
+    chart.main([*argv, "cache32", "cache16"])
+    drawn = (tmp_path / "speed.svg").read_text()
+    assert all(text in drawn for text in [">2.0x<", ">7.0x<", "1 to 8 MB", "Zen, 1 and 2 threads"])
+    with pytest.raises(SystemExit):
+        chart.main(argv)
+    assert "generate@host" in capsys.readouterr().err
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", JOBS)
+def test_each_host_bound_job_compiles_its_calls_and_not_its_loop(name):
+    fn, args = JOBS[name].make("cpu")
+    graphs = []
+    with torch.no_grad():
+        torch.compile(fn, backend=lambda graph, _: graphs.append(graph) or graph)(*args)
+    assert len(graphs) == (2 if name == "generate" else 1)
 
 
 @pytest.mark.sweep

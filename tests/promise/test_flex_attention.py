@@ -64,7 +64,7 @@ def test_a_block_mask_and_gradients(regions, device):
     assert regions == [1] * (1 + trains)
 
 
-def test_a_kernel_that_torch_cannot_build_leaves_the_op_unfused(monkeypatch):
+def test_a_kernel_that_torch_cannot_build_leaves_the_op_unfused(monkeypatch, interpreter):
     def refuse(module):
         raise NotImplementedError("no such kernel")
 

@@ -117,3 +117,9 @@ def test_a_regression_is_what_noise_and_the_machines_load_do_not_explain():
     assert baseline.regressions(sample(), broken) == ["text was correct, and now is not"]
     with pytest.raises(ValueError, match="inputs"):
         baseline.regressions(sample(), sample("other"))
+
+
+def test_a_missing_cxx_compiler_is_explained():
+    report = sample()
+    report["failed"].error = "InvalidCxxCompiler: No working C++ compiler found in config.cpp.cxx"
+    assert "Inductor needs a C++ compiler and found none" in str(report)

@@ -10,7 +10,7 @@ def with_numbers(x, half, brain):
     return [x / 3, half / 0.7, brain / 0.7, half**3, half**-2, half.abs() ** 0.5, *sums]
 
 
-def test_check_rule_imitates_the_arithmetic_that_kernels_have_on_cuda():
+def test_check_rule_imitates_the_arithmetic_that_kernels_have_on_cuda(interpreter):
     x = torch.randn(2000, generator=torch.Generator().manual_seed(0))
     args = x, x.half(), x.bfloat16()
     with computing_as_cuda():

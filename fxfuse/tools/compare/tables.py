@@ -174,11 +174,12 @@ def kernel_times(comparison: Comparison) -> list[Table]:
 
 
 def faults(comparison: Comparison) -> list[str]:
-    return [
-        f"{arm.label} {'is wrong' if arm.wrong else 'failed'}: {clipped(arm.error, NOTE_WIDTH)}"
-        for arm in comparison.arms
-        if arm.error
-    ]
+    def fault(arm: Arm, error: str) -> str:
+        if error.startswith("InvalidCxxCompiler"):  # whose own words name only a private setting
+            error = "on a CPU, Inductor needs a C++ compiler and found none. Install g++, or name one in CXX"
+        return f"{arm.label} {'is wrong' if arm.wrong else 'failed'}: {clipped(error, NOTE_WIDTH)}"
+
+    return [fault(arm, arm.error) for arm in comparison.arms if arm.error]
 
 
 def notes(comparison: Comparison) -> list[str]:
