@@ -71,11 +71,12 @@ def caption(rows: list[Row]) -> str:
     if len(machines) > 1:
         raise ValueError(f"the reports differ in their hardware or their torch: {sorted(machines)}")
     ((hardware, version),) = machines
+    device = "GPU" if setups[0].device == "cuda" else "CPU"
     sizes = [each.hardware.partition(", ")[2].partition(" ") for each in setups]  # "2 threads", or "80 GiB"
     size = f"{' and '.join(sorted({count for count, _, _ in sizes}))} {sizes[0][2]}"
     return (
         "Inductor's time over fxfuse's. A dot is one timed case, and the bar is their geometric mean.\n"
-        f"{hardware}, {size}; torch {version}; default options for both."
+        f"{device}: {hardware}, {size}; torch {version}; default options for both."
     )
 
 
@@ -89,7 +90,7 @@ def draw(groups: dict[str, list[Row]], path: Path) -> None:
         panels[0].set_ylim(len(groups) - 0.5, -0.9)
         text = caption([row for rows in groups.values() for row in rows])
         figure.supxlabel(text, fontsize=10)
-        figure.savefig(path, transparent=True, metadata={"Date": None})
+        figure.savefig(path, transparent=True, bbox_inches="tight", metadata={"Date": None})
 
 
 def _panel(axes: Any, title: str, rows: list[list[float]]) -> None:
@@ -99,7 +100,7 @@ def _panel(axes: Any, title: str, rows: list[list[float]]) -> None:
         heights = [y + jitter.uniform(-SCATTER, SCATTER) for _ in gains]
         axes.barh(y, mean - 1, left=1, height=0.6, color=BLUE, alpha=0.3)
         axes.scatter(gains, heights, s=12, color=BLUE, alpha=0.8, linewidths=0)
-        label = f"{mean:.{0 if mean >= 10 else 1}f}x"
+        label = f" {mean:#.3g}".rstrip(".") + "x"
         axes.text(1, y, label, transform=axes.get_yaxis_transform(), va="center", color=BLUE, weight="bold")
     axes.axvline(1, color=INK, linewidth=1)
     axes.annotate("Inductor", (1, -0.65), (4, 0), textcoords="offset points", va="center", fontsize=10)

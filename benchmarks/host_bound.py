@@ -43,8 +43,8 @@ def small_block() -> Made:
 
 
 def optimizer_step() -> Made:
-    """torch.optim's AdamW, on the 144 tensors of a narrow transformer with twelve layers."""
-    layers = nn.ModuleList(nn.TransformerEncoderLayer(WIDTH // 2, HEADS, 2 * WIDTH) for _ in range(12))
+    """torch.optim's AdamW, on the 96 tensors of a narrow transformer."""
+    layers = nn.ModuleList(nn.TransformerEncoderLayer(WIDTH // 2, HEADS, 2 * WIDTH) for _ in range(8))
     for parameter in layers.parameters():
         parameter.grad = torch.randn_like(parameter)
     optimizer = torch.optim.AdamW(layers.parameters())

@@ -105,7 +105,7 @@ def test_the_chart_shows_the_means_of_saved_reports_and_hides_no_failure(tmp_pat
     argv = [str(tmp_path), str(tmp_path / "speed.svg")]
     chart.main([*argv, "cache32", "cache16"])
     drawn = (tmp_path / "speed.svg").read_text()
-    assert all(text in drawn for text in [">2.0x<", ">7.0x<", "1 to 8 MB", "Zen, 1 and 2 threads"])
+    assert all(text in drawn for text in [" 2.00x<", " 7.00x<", "1 to 8 MB", "Zen, 1 and 2 threads"])
     with pytest.raises(SystemExit):
         chart.main(argv)
     assert "generate@host" in capsys.readouterr().err
