@@ -70,9 +70,9 @@ def with_long_sums(kernel: Kernel, looped: frozenset[Expr], terms: int | None) -
 
 
 def _has_spare_digits(x: Expr) -> bool:
-    """Whether a float64 is only a difference or product of narrower values."""
+    """Whether a float64 is only a sum, difference or product of narrower values."""
     is_narrow = lambda each: each.op == "const" or (each.op == "cast" and each.args[0].dtype.itemsize < 8)
-    return all(each.op in ("sub", "mul") for each in walk([x], is_narrow))
+    return all(each.op in ("sub", "mul", "reduce") for each in walk([x], is_narrow))
 
 
 def quick_update(x: Expr) -> Expr:

@@ -1,16 +1,21 @@
 """Choices for the passes along one row: how wide its vectors are, and which values it keeps."""
 
 import math
+from collections.abc import Collection
 
 from fxfuse.backends.llvm.cpu import AVX512, Cpu, lane_stride
+from fxfuse.backends.llvm.statements import Range
+from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.expr import INDEX, Expr, in_order, walk
 from fxfuse.ir.index import extent
-from fxfuse.ir.sizes import hint, power_of_two_above
+from fxfuse.ir.sizes import hint, known_factor, power_of_two_above
 from fxfuse.ir.steps import Kernel
 from fxfuse.ir.traffic import major_accesses
 
 UNROLLED = 4  # Timed: registers that hold one value, whose chains of instructions then overlap
 UNROLLED_CYCLES = 400  # Timed: the work of a loop's body up to which it is unrolled
+STREAMED = 12  # Timed: registers' worth of memory that one step touches. An L1 cache has no more ways
+MOST_ROWS, LIGHT_CYCLES = 8, 100  # Timed: for one step to add to its columns' totals, and their work
 STEP_OVERHEAD = 0.5  # Judged: of one register's work, for each step of a loop
 WORTH_KEEPING = 4.0  # Judged: cycles that a value must cost, to be kept from one pass over a row to the next
 
@@ -22,7 +27,7 @@ def is_one_vector(kernel: Kernel, axes: tuple[Expr, ...], cpu: Cpu) -> bool:
     return is_short and bool(kernel.reductions)
 
 
-def count_lanes(kernel: Kernel, vector: Expr, cpu: Cpu) -> int:
+def count_lanes(kernel: Kernel, vector: Expr, scratch: Collection[Buffer], cpu: Cpu) -> int:
     """Whole registers: as many as the work leaves room for, unless that wastes much at the row's end."""
     native, length = cpu.instructions.lanes, extent(vector)
     if isinstance(length, int) and length <= native:
@@ -37,9 +42,19 @@ def count_lanes(kernel: Kernel, vector: Expr, cpu: Cpu) -> int:
     is_narrow = all(buffer.dtype.itemsize <= 2 for buffer, _ in major_accesses(kernel))
     if is_narrow and not kernel.reductions and cpu.instructions == AVX512:
         counts.insert(0, 2 * UNROLLED)
+    streamed = sum(buffer.dtype.itemsize / 4 for buffer, _ in major_accesses(kernel) if buffer not in scratch)
+    most = min(most, max(STREAMED / (streamed or 1), 2))
     choices = [native * count for count in counts if count <= most] + [native]
     cost = lambda lanes: math.ceil(max(hint(length), 1) / lanes) * (lanes + STEP_OVERHEAD * native)
     return min(choices, key=cost)
+
+
+def rows_at_once(rows: Range, totals: list[Expr], cpu: Cpu) -> int:
+    """How many rows to add to these totals in one step. It divides them, so none are left over."""
+    work = sum(cpu.op_cycles(x) for x in walk(totals) if x.axes)
+    is_plain = rows.block == 1 and not any(x.reductions for x in totals)
+    most = min(MOST_ROWS, int(LIGHT_CYCLES / (work or 1))) if is_plain else 1
+    return max((count for count in range(2, most + 1) if known_factor(rows.size) % count == 0), default=1)
 
 
 def worth_keeping(kernel: Kernel, vector: Expr, elements: int, cpu: Cpu) -> list[Expr]:

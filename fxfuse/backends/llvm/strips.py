@@ -21,7 +21,7 @@ from fxfuse.backends.llvm.reductions import (
     with_plain_reductions,
     with_reductions_in_two_steps,
 )
-from fxfuse.backends.llvm.rows import count_lanes, is_one_vector, worth_keeping
+from fxfuse.backends.llvm.rows import count_lanes, is_one_vector, rows_at_once, worth_keeping
 from fxfuse.backends.llvm.statements import Loops, Range, Statement, Strip, Transpose
 from fxfuse.backends.llvm.tiling import CpuTile, choose_tile, is_transposed
 from fxfuse.backends.llvm.whole_numbers import without_needless_roundings
@@ -177,10 +177,19 @@ class _Planner:
     ) -> Loops:
         known = {**kept, **{store.value: store.load for store in each.read_back}}
         stores = _reading([statement for statement in each.body if isinstance(statement, Store)], known)
-        updated = _assigned([pair for accumulator in each.accumulators for pair in accumulator.update], known)
-        stores += [replace(store, value=updated[variable]) for variable, store in variables.items()]
+        updates = [pair for accumulator in each.accumulators for pair in accumulator.update]
+        updated = _assigned(updates, known)
+        *outer, (row, steps) = loops.items()
+        count = 1 if stores else rows_at_once(steps, [updated[variable] for variable in variables], self.cpu)
+        totals = {store.load: store.load for store in variables.values()}
+        for offset in range(count):  # the totals stay in registers from one of these rows to the next
+            here = {row: affine(steps.index * count + offset)}
+            following = substitute([updated[variable] for variable in variables], here)
+            totals = dict(zip(totals, replaced(following, totals)))
+        stores += [replace(store, value=totals[store.load]) for store in variables.values()]
         body = Kernel(tuple(stores)).substituted({row: affine(steps.index) for row, steps in loops.items()})
-        return Loops(tuple(loops.values()), tuple(self.kernel(body.stores)))
+        last = steps if count == 1 else replace(steps, block=count)
+        return Loops((*(steps for _, steps in outer), last), tuple(self.kernel(body.stores)))
 
     def strip(self, kernel: Kernel, axes: tuple[Expr, ...]) -> Strip:
         if not axes:
@@ -189,7 +198,7 @@ class _Planner:
         if is_one_vector(kernel, axes, self.cpu):
             whole = Dim(axes, power_of_two_above(volume(axes)), "persistent")
             return Strip(plan_loops(Tiled(kernel, (whole,)), self.overwriting, ()), vector, whole.block)
-        lanes, length = count_lanes(kernel, vector, self.cpu), self.limit(*axes)
+        lanes, length = count_lanes(kernel, vector, self.scratch, self.cpu), self.limit(*axes)
         terms_in_a_lane = length and math.ceil(length / min(lanes, self.limit(vector) or 1))
         kernel = with_long_sums(kernel, frozenset(axes), terms_in_a_lane)
         elements = math.prod(self.limit(each) or 0 for each in axes)  # 0 if there is no limit

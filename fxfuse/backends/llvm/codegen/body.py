@@ -1,8 +1,10 @@
 """The loops of a kernel, printed from its strips."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from fxfuse.backends.llvm import prefetch
 from fxfuse.backends.llvm.codegen.builder import Val, constant
 from fxfuse.backends.llvm.codegen.values import Values
 from fxfuse.backends.llvm.cpu import AVX512
@@ -10,6 +12,7 @@ from fxfuse.backends.llvm.reductions import quick_update
 from fxfuse.backends.llvm.statements import Loops, Range, Statement, Strip, Transpose
 from fxfuse.backends.loops.nest import Accumulator, Assignment, Evaluate, Pass
 from fxfuse.backends.loops.nest import Statement as Work
+from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.expr import Expr
 from fxfuse.ir.index import ZERO, extent, strides_of
 from fxfuse.ir.sizes import Size, hint, known_factor, symbols_of
@@ -58,7 +61,7 @@ class Body:
             count = b.intrinsic("smin", count, b.binary("sub", self.steps(inner), start)) if outer else count
             with b.loop(start, b.binary("add", start, count)) as index:
                 self.enter(inner, index)
-                self.statements(grid.body)
+                self.inside([inner], grid.body)
             b.store(b.binary("add", position, count), counter)
 
     def statements(self, statements: Iterable[Statement]) -> None:
@@ -67,11 +70,22 @@ class Body:
                 if isinstance(statement, Loops):
                     for each in statement.ranges:
                         self.enter(each, loops.enter_context(self.b.loop(constant(0), self.steps(each))))
-                    self.statements(statement.body)
+                    self.inside(statement.ranges, statement.body)
                 elif isinstance(statement, Strip):
                     self.strip(statement)
                 else:
                     self.transpose(statement)
+
+    def inside(self, ranges: Sequence[Range], statements: Iterable[Statement]) -> None:
+        with self.within(ranges):
+            self.statements(statements)
+
+    @contextlib.contextmanager
+    def within(self, loops: Sequence[prefetch.Loop]) -> Iterator[None]:
+        outer = self.values.around
+        self.values.around = [*outer, *loops]
+        yield
+        self.values.around = outer
 
     @contextlib.contextmanager
     def along(self, axis: Expr, start: Val, stop: Val, step: int = 1) -> Iterator[None]:
@@ -90,6 +104,8 @@ class Body:
     def strip(self, strip: Strip) -> None:
         values = self.values
         values.vector_axis, values.lanes = strip.vector_axis, strip.lanes
+        loads = [x for x in strip.nest.exprs if x.op == "load"]
+        values.runs = Counter(x.attr for x in loads if strip.vector_axis in x.axes)
         for each in strip.nest.passes:
             for x in each.hoisted:
                 values[x]  # which computes it here
@@ -98,7 +114,7 @@ class Body:
                 lanes = min(strip.lanes, values.instructions.lanes) if folds else strip.lanes
                 for variable, first in accumulator.start:
                     values.variables[variable] = self.b.variable(self.b.splat(values[first], lanes)), lanes
-            with contextlib.ExitStack() as loops:
+            with self.within(each.dim.axes[:-1]), contextlib.ExitStack() as loops:
                 for axis in each.dim.axes[:-1]:
                     loops.enter_context(self.along(axis, constant(0), values.size(extent(axis))))
                 self.vectors(each, strip)
@@ -172,10 +188,17 @@ class Body:
         source = self.values.place(load.attr, load.args[0])
         target = self.values.place(store.buffer, store.address)
 
-        def lines(first: Val, address: Expr, axis: Expr) -> Sequence[Val]:
-            stride = self.values.size(strides_of(address)[axis])
-            return [b.offset(first, source.element, b.binary("mul", stride, line)) for line in range(side)]
+        def lines(buffer: Buffer, first: Val, address: Expr, axis: Expr) -> Sequence[Val]:
+            stride = strides_of(address)[axis]
+            found = [b.offset(first, source.element, self.values.size(stride * line)) for line in range(side)]
+            if side > 1 and buffer not in self.values.scratch and buffer.nbytes >= prefetch.LEAST_BYTES:
+                for pointer in found:  # the same place in the next row of squares
+                    self.values.prefetch(buffer, pointer, stride * side, 1)
+            return found
 
-        rows = [b.load(at, source.element, side) for at in lines(source.pointer, load.args[0], copy.along)]
-        for row, at in zip(b.transposed(rows), lines(target.pointer, store.address, copy.across)):
+        sources = lines(load.attr, source.pointer, load.args[0], copy.along)
+        rows = [b.load(at, source.element, side) for at in sources]
+        for row, at in zip(
+            b.transposed(rows), lines(store.buffer, target.pointer, store.address, copy.across)
+        ):
             b.store(row, at)

@@ -1,11 +1,12 @@
 """Expressions as LLVM values. One that varies along the vector axis is a vector, and any other a scalar."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
-from fxfuse.backends.llvm import functions
+from fxfuse.backends.llvm import functions, prefetch
 from fxfuse.backends.llvm.codegen.accesses import Accesses, Place
 from fxfuse.backends.llvm.codegen.builder import SCALAR, Builder, Val, constant, integers
 from fxfuse.backends.llvm.codegen.parameters import Parameters
@@ -15,7 +16,7 @@ from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.expr import EXACT, INDEX, SCANS, TRUE, Expr, walk, where
 from fxfuse.ir.index import ZERO, guards, presence, strides_of
 from fxfuse.ir.reductions import combine, identity
-from fxfuse.ir.sizes import Size, Symbol
+from fxfuse.ir.sizes import Size, Symbol, hint
 
 _PASS_NANS_ON = {
     *("const", "cast", "reduce", "after", "where", "neg", "abs", "copysign", "maximum", "minimum"),
@@ -40,6 +41,8 @@ class Values:
         self.messages: list[str] = []  # of the asserts. The status is a position in this, counted from 1
         self.positions: dict[Expr | Symbol, Val] = {}  # of each open loop: for a vector, of its first lane
         self.variables: dict[Expr, tuple[Val, int]] = {}  # their slots and lanes
+        self.around: list[prefetch.Loop] = []  # the loops around those along a row, the outermost first
+        self.runs: Counter[Buffer] = Counter()  # that those loops load of each buffer
         self.vector_axis, self.lanes = ZERO, 1
         self.count: int | Val | None = None  # the lanes in use, unless all are
 
@@ -221,6 +224,7 @@ class Values:
 
     def load(self, buffer: Buffer, address: Expr) -> Val:
         place = self.place(buffer, address)
+        self.stream(buffer, address, place)
         moving = {
             term: stride for term, stride in strides_of(address).items() if self.vector_axis in term.axes
         }
@@ -231,7 +235,25 @@ class Values:
 
     def store(self, buffer: Buffer, address: Expr, x: Expr) -> None:
         value = self.arithmetic.to_memory(self[x], buffer.dtype)
-        self.accesses.store(value, self.place(buffer, address, is_vector=bool(value.lanes)))
+        place = self.place(buffer, address, is_vector=bool(value.lanes))
+        self.stream(buffer, address, place)
+        self.accesses.store(value, place)
+
+    def stream(self, buffer: Buffer, address: Expr, place: Place) -> None:
+        if place.stride == 1 and buffer not in self.scratch:
+            lanes = self.count if isinstance(self.count, int) else place.lanes
+            ahead = prefetch.distance(buffer, address, self.vector_axis, self.around, self.runs[buffer] or 1)
+            self.prefetch(buffer, place.pointer, ahead, lanes)
+
+    def prefetch(self, buffer: Buffer, pointer: Val, ahead: Size, elements: int) -> None:
+        """It is only a hint, so it may reach past a tensor's end."""
+        b, element = self.b, memory_type(buffer.dtype)
+        # Rows that lie far apart would crowd a few sets of the L1 cache, so they wait in the L2.
+        is_near = abs(hint(ahead)) * buffer.dtype.itemsize <= prefetch.NEAR
+        for_reading, level, of_data = (constant(flag, "i32") for flag in (0, 3 if is_near else 2, 1))
+        for line in range(0, elements if ahead else 0, prefetch.LINE // buffer.dtype.itemsize):
+            target = b.offset(pointer, element, self.size(ahead + line))
+            b.call("llvm.prefetch.p0", [target, for_reading, level, of_data])
 
     # Branches
 
