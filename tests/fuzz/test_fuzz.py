@@ -30,7 +30,7 @@ OPTIONS = {
 
 
 def observe(fn, program, shape, device, refill=False, at_end=None):
-    """With `refill`, the arguments' memory is overwritten before the backward, unknown to autograd.
+    """With `refill`, the arguments' memory is overwritten before the backward.
 
     NaN shows a read even where the terms that it feeds would cancel.
     """
@@ -46,7 +46,7 @@ def observe(fn, program, shape, device, refill=False, at_end=None):
     if roots and leaves:
         seeds = [torch.randn(x.shape, device=device).to(x.dtype) for x in roots]
         for x in args if refill else ():
-            x.data.fill_(torch.nan)
+            x.detach().fill_(torch.nan)
         gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
         seen["gradient"] = [x for x in gradients if x is not None]
         seen["missing gradient"] = [torch.tensor([x is None for x in gradients])]
@@ -69,9 +69,12 @@ def compare(program, device, at_end=None, **keywords):
             continue
         assert_same(observe(compiled, program, shape, device, at_end=at_end), want, **tolerance)
         if want["gradient"] and keywords.get("options", {}).get("numerics") != "fast":
-            refilled = observe(eager, program, shape, device, refill=True)
-            if all(map(torch.equal, refilled["gradient"], want["gradient"])):  # it reads no argument
-                assert_same(observe(compiled, program, shape, device, refill=True), refilled, **tolerance)
+            try:
+                refilled = observe(eager, program, shape, device, refill=True)
+            except RuntimeError as error:  # eager's backward holds an argument, so a refill is no option
+                assert "modified by an inplace operation" in str(error) or "modified inplace" in str(error)
+                continue
+            assert_same(observe(compiled, program, shape, device, refill=True), refilled, **tolerance)
 
 
 def assert_builds(built, fully):
