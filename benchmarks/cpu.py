@@ -15,6 +15,8 @@ from benchmarks.workloads import WORKLOADS, Sizes, Workload, build
 DTYPES = {32: torch.float32, 16: torch.bfloat16}
 # Their largest operands take 1 to 8 MB, which a last-level cache holds, and 64 MB or more, which it doesn't.
 IN_CACHE = Sizes(1024, 1024, 896, 2048, 1, 1024, 8, 64, 4, 128, 32, repeats=1)
+# Nothing was tuned to these: sizes that divide nothing, and images with their channels first.
+UNTUNED = Sizes(1499, 777, 1111, 3001, 1, 601, 12, 80, 3, 96, 45, repeats=1, nhwc=False)
 IN_MEMORY = {
     32: Sizes(16384, 1024, 1024, 2048, 16, 1024, 16, 64, 32, 128, 64, repeats=16),
     16: Sizes(32768, 1024, 1024, 2048, 32, 1024, 16, 64, 64, 128, 64, repeats=32),
@@ -74,6 +76,7 @@ def _sets() -> dict[str, dict[str, Workload | Model | Job]]:
         for kind, sizes, names in [
             ("cache", IN_CACHE, MEMORY_BOUND),
             ("memory", IN_MEMORY[bits], FEW),
+            ("untuned", UNTUNED, MEMORY_BOUND),
             ("dropout", IN_CACHE, DROPOUT),
             ("indexed", IN_CACHE, SCATTERS_AND_SCANS),
             ("flex", IN_CACHE, ["flex_alibi"]),
