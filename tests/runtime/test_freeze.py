@@ -19,6 +19,7 @@ from tests.support.agree import assert_same, observe, watching
 READ = GraphCacheEntry.read
 FROZEN = {"freeze": True, "on_error": "raise"}
 packs = pytest.mark.skipif(not onednn.packs(torch.float32), reason="this CPU's library packs no weights")
+packs_half = pytest.mark.skipif(not onednn.packs(torch.bfloat16), reason="this CPU's library lacks bfloat16")
 
 
 class Normed(nn.Module):
@@ -133,9 +134,9 @@ def test_a_weight_that_a_kernel_converts_as_it_reads_is_not_stored_wide():
     assert "exp" not in kernel.ops and kernel.bytes_moved < 2 * model.packed.numel()
 
 
-@packs
-@pytest.mark.parametrize("dtype", [each for each in (torch.float32, torch.bfloat16) if onednn.packs(each)])
-def test_a_packed_matmul_serves_any_number_of_rows_and_a_warm_start(dtype, computed, monkeypatch):
+@packs_half
+def test_a_packed_matmul_serves_any_number_of_rows_and_a_warm_start(computed, monkeypatch):
+    dtype = torch.bfloat16
     monkeypatch.setattr(GraphCacheEntry, "read", READ)
     model = nn.Sequential(nn.Linear(256, 512), nn.Tanh(), Normed(lambda self, x: x @ self.weight)).to(dtype)
     model[2].weight = nn.Parameter(torch.randn(512, 256, dtype=dtype) / 256)
@@ -152,16 +153,37 @@ def test_a_packed_matmul_serves_any_number_of_rows_and_a_warm_start(dtype, compu
     assert computed() == 2
 
 
-@packs
-@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
-def test_a_packed_convolution_gives_eagers_strides(layout, computed):
+@pytest.mark.parametrize(
+    ("layout", "dtype"),
+    [
+        pytest.param(torch.channels_last, torch.float32, marks=packs),
+        pytest.param(torch.contiguous_format, torch.bfloat16, marks=packs_half),
+    ],
+)
+def test_a_packed_convolution_gives_eagers_strides(layout, dtype, computed):
     convolutions = nn.Conv2d(32, 64, 3, padding=(1, 2), groups=2), nn.Conv2d(64, 32, (3, 5), 2, dilation=2)
-    model = nn.Sequential(convolutions[0], nn.ReLU(), convolutions[1]).to(memory_format=layout)
-    x = torch.randn(2, 32, 20, 20).to(memory_format=layout)
+    model = nn.Sequential(convolutions[0], nn.ReLU(), convolutions[1]).to(dtype, memory_format=layout)
+    x = torch.randn(2, 32, 20, 20).to(dtype, memory_format=layout)
     with watching() as built:
-        assert_same(observe(frozen(model), [x]), observe(model, [x]))
+        got = observe(frozen(model, dynamic=True), [x])
+    assert_same(got, observe(model, [x]), scaled=2 * torch.finfo(dtype).eps)
     assert "convolution_pointwise" in built.eager_calls and "convolution" not in built.eager_calls
     assert computed() == 1
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "layout"),
+    [
+        (lambda: nn.Linear(3072, 64), (64, 3072), torch.contiguous_format),
+        (lambda: nn.Conv2d(512, 32, 3), (1, 512, 7, 7), torch.contiguous_format),
+        (lambda: nn.Conv2d(256, 64, 3), (1, 256, 7, 7), torch.channels_last),
+        (lambda: nn.Conv2d(512, 32, 3), (1, 512, 7, 7), torch.channels_last),
+    ],
+)
+def test_long_float32_sums_have_at_most_twice_eagers_error(layer, shape, layout):
+    model, x = layer().to(memory_format=layout), torch.randn(shape).to(memory_format=layout)
+    exact = copy.deepcopy(model).double()(x.double())
+    assert (frozen(model)(x) - exact).norm() <= 2 * (model(x) - exact).norm()
 
 
 @pytest.mark.parametrize(

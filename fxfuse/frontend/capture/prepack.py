@@ -1,5 +1,11 @@
-"""Under `freeze`, the CPU's matmuls and convolutions get weights in the order that the library reads."""
+"""Under `freeze`, the CPU's matmuls and convolutions get weights in the order that the library reads.
 
+A packed call adds a long run of terms one after another. In float32 that had up to 2.3 times the error of
+eager's matmul, and 5 times that of its convolution, so there it stands in only for a call that adds alike.
+In bfloat16, the result's own rounding is far larger.
+"""
+
+import itertools
 import math
 from collections.abc import Collection
 from typing import Any
@@ -15,9 +21,10 @@ from fxfuse.lower.nodes import has_plain_layout, operand_tensors
 
 aten = torch.ops.aten
 PACKED = "a packed weight"  # its traced value: no fake tensor can stand for one
-# Both are from timings on a Zen 5. A call of oneDNN costs some 10 µs more than one of MKL, and one row in
-# float32 only streams the weight, in whatever order.
+# Both are from timings on a Zen 5. A call of oneDNN costs some 10 µs more than one of MKL, and one row only
+# streams the weight, in whatever order.
 FEWEST_PRODUCTS, FEWEST_ROWS = 1 << 21, 2
+LEAST_DYNAMIC_SIZE = 2  # Dynamo compiles again for 0 and 1
 
 
 def prepack(graph: fx.Graph, constants: Collection[fx.Node], eager: Collection[fx.Node]) -> None:
@@ -50,7 +57,8 @@ def _pack_matmul(node: fx.Node, constants: Collection[fx.Node]) -> None:
     bias, x, weight = operands[-3:]
     (rows, terms), columns = _sizes(x.meta["val"]), _sizes(weight.meta["val"])[1]
     pays = rows >= FEWEST_ROWS and rows * terms * columns >= FEWEST_PRODUCTS
-    if pays and weight in constants and not node.kwargs and _is_a_row(bias, columns):
+    plain = not node.kwargs and _is_a_row(bias, columns)
+    if pays and plain and weight in constants and node.meta["val"].dtype is torch.bfloat16:
         transposed = _add(node, aten.t.default, (weight,), weight.meta["val"].t())
         packed = _add(node, onednn.pack_linear(), (transposed, rows), PACKED)
         node.target, node.args = onednn.linear(), (x, packed, bias, *onednn.NO_EPILOGUE)
@@ -65,6 +73,8 @@ def _pack_convolution(node: fx.Node, constants: Collection[fx.Node]) -> None:
     plain = fixed and traced.ndim == 4 and not given["transposed"] and _is_a_row(bias, channels)
     if not (pays and plain and weight in constants):
         return
+    if traced.dtype is torch.float32 and not _adds_as_eager(given):
+        return
     form = [given[name] for name in ("padding", "stride", "dilation", "groups")]
     packed = _add(node, onednn.pack_convolution(), (weight, *form, _sizes(x.meta["val"])), PACKED)
     # It takes and gives channels last. Copies to and from that fuse with their neighbours, and often cancel.
@@ -78,6 +88,19 @@ def _pack_convolution(node: fx.Node, constants: Collection[fx.Node]) -> None:
         node.args = (_add(node, onednn.convolution(), arguments, _channels_last(traced)),)
         node.target, node.kwargs = aten.clone.default, {"memory_format": torch.contiguous_format}
         node.meta[GENERATED] = True
+
+
+def _adds_as_eager(given: dict[str, Any]) -> bool:
+    """Eager gives small inputs to MKL, so it is asked about the smallest that this graph may get."""
+    x, weight = given["input"].meta["val"], given["weight"].meta["val"]
+    window = (
+        step * (size - 1) + 1 for step, size in zip(itertools.cycle(given["dilation"]), weight.shape[2:])
+    )
+    least = LEAST_DYNAMIC_SIZE, weight.shape[1] * given["groups"], *window
+    sizes = [size if isinstance(size, int) else bound for size, bound in zip(x.shape, least)]
+    smallest = x.new_empty_strided(sizes, list(map(traced_value, x.stride())))
+    form = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    return onednn.convolves_channels_last(smallest, weight, *(given[name] for name in form))
 
 
 def _is_channels_last(x: Tensor) -> bool:
