@@ -46,8 +46,16 @@ class Attempt:
 class _Family:
     """The firings that descend from one node of the original graph."""
 
-    firings: list[tuple[str, str]] = field(default_factory=list)
+    size: int = 0
     stopped: bool = False
+
+
+@dataclass(frozen=True)
+class _Descent:
+    """The firings that led to a node, as rules' names and arguments. A repeat among them is a circle."""
+
+    family: _Family = field(default_factory=_Family)
+    firings: tuple[tuple[str, str], ...] = ()
 
 
 class Engine:
@@ -67,7 +75,7 @@ class Engine:
         self.attempts: list[Attempt] = []
         self._refused: set[tuple] = set()
         self._warned: set[str] = set()
-        self._families: dict[fx.Node, _Family] = {}
+        self._descents: dict[fx.Node, _Descent] = {}
         self._makers: dict[fx.Node, tuple[Rule, int, str]] = {}
 
     def run(self, gm: fx.GraphModule, region: Region, inputs: Sequence[Any] | None = None) -> None:
@@ -166,11 +174,12 @@ class Engine:
             return False
         if verifier:
             verifier.check_rule(patch, site.facts, site.fast)
-        family = self._family_of(match) or _Family()
-        family.firings.append((rule.name, repr(match.bound)))
+        before = self._descent_of(match) or _Descent()
+        before.family.size += 1
+        descent = replace(before, firings=(*before.firings, (rule.name, repr(match.bound))))
         self._fire(rule, root)
         for node in patch.commit():
-            self._families[node], self._makers[node] = family, (rule, len(self.fired), constants)
+            self._descents[node], self._makers[node] = descent, (rule, len(self.fired), constants)
         return True
 
     def _check_device(self, patch: Patch) -> None:
@@ -183,25 +192,25 @@ class Engine:
             patch.discard()
             raise Miss('it launches a Triton kernel: that needs CUDA tensors, or {"interpret": True}')
 
-    def _family_of(self, match: Match) -> _Family | None:
+    def _descent_of(self, match: Match) -> _Descent | None:
         """None if it takes in a node of the original graph, which can happen only so often."""
-        return self._families[match.root] if all(root in self._families for root in match.roots) else None
+        return self._descents[match.root] if all(root in self._descents for root in match.roots) else None
 
     def _check_progress(self, rule: Rule, match: Match) -> str:
         """Raise Miss if firing here would go round in a circle. Returns the match's constants."""
         constants = repr(fx.map_arg(list(match.bound.values()), lambda node: None))
-        family = self._family_of(match)
-        if family is None:
+        descent = self._descent_of(match)
+        if descent is None:
             return constants
         # Such as relu(x) -> barrier(relu(x)).
         makers = {self._makers.get(node) for node in match.nodes}
         if len(makers) == 1 and self._makers[match.root][::2] == (rule, constants):
             raise Miss("this is its own replacement")
-        firing = (rule.name, repr(match.bound))
-        if not family.stopped and (firing in family.firings or len(family.firings) >= MAX_DESCENDANTS):
+        family, firings, firing = descent.family, descent.firings, (rule.name, repr(match.bound))
+        if not family.stopped and (firing in firings or family.size >= MAX_DESCENDANTS):
             family.stopped = True
-            first = family.firings.index(firing) if firing in family.firings else 0
-            self._stop([name for name, _ in family.firings[first:]])
+            first = firings.index(firing) if firing in firings else 0
+            self._stop([name for name, _ in firings[first:]])
         if family.stopped:
             raise Miss("the rules that apply here undo each other, and were stopped")
         return constants

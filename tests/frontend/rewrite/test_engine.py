@@ -68,6 +68,12 @@ def test_rules_that_undo_each_other_are_stopped_and_named():
     assert names == ["there", "back", "relu_twice"]
 
 
+@pytest.mark.filterwarnings("error::fxfuse.errors.RuleWarning")
+def test_a_rule_that_fires_alike_at_several_nodes_of_a_replacement_is_no_circle():
+    casts = rule(lambda x: x * 2, numerics="exact", name="casts")(lambda x: x.float().float() + x.float())
+    assert fired(lambda x: x * 2, torch.randn(3), rules=[casts]) == ["casts"] + ["idle_cast"] * 3
+
+
 def test_rules_that_grow_the_graph_for_ever_are_stopped():
     sine = rule(lambda x: x.abs(), numerics="exact", name="first")(lambda x: x.neg().sign() * x.neg())
     cosine = rule(lambda x: x.sign() * x, numerics="exact", name="second")(lambda x: x.neg().abs())
