@@ -31,7 +31,7 @@ TILE = 128  # classes: a chunk is whole tiles of the matmul
 LEAST_BYTES_IN_TRAINING, LEAST_BYTES = 2 << 30, 1 << 29
 LEAST_CLASSES_PER_FEATURE = 12  # below this, the float32 sums of the input's gradient take what is saved
 _IGNORED = 1  # among one class: neither that class, nor a target that was out of range among more
-
+_DROPPED = -2  # in place of the target of a row that a slice leaves out. No other is below -1
 
 _NO_AUTOCAST = Region(grad=False, autocast=())
 _library = torch.library.Library("fxfuse", "FRAGMENT")
@@ -39,30 +39,48 @@ _library = torch.library.Library("fxfuse", "FRAGMENT")
 
 def _loss(
     form: tuple[str, ...], x: Any, weight: Any, bias: Any, target: Any, ignored: Any, reduction: Any,
-    wide: Any, shape: Any, last: Any,
+    wide: Any, index: Any, shape: Any, last: Any, swapped: Any, order: Any,
 ) -> Tensor:  # fmt: skip
     """One way to write it. `form` is what comes between the linear and the loss."""
     steps = {
         "cast": lambda logits: logits.to(wide),
+        "slice": lambda logits: logits[index],
+        "contiguous": lambda logits: logits.contiguous(),
         "view": lambda logits: logits.view(shape),
         "reshape": lambda logits: logits.reshape(shape),
         "flatten": lambda logits: logits.flatten(0, last),
+        "transpose": lambda logits: logits.transpose(swapped, 2),
+        "permute": lambda logits: logits.permute(order),
     }
     logits = functools.reduce(lambda logits, step: steps[step](logits), form, F.linear(x, weight, bias))
     return F.cross_entropy(logits, target, ignore_index=ignored, reduction=reduction)
 
 
-_FORMS = [(), ("cast",)] + [
-    form for flat in ("view", "reshape", "flatten") for form in ((flat,), ("cast", flat), (flat, "cast"))
+_FLAT = [("view",), ("reshape",), ("flatten",)]
+_ARRANGEMENTS = [
+    *((), *_FLAT, ("transpose",), ("permute",), ("contiguous", "view"), ("slice", "contiguous", "view")),
+    *(("slice", *last) for last in (*_FLAT, ("transpose",))),
+]
+_FORMS = [
+    *_ARRANGEMENTS,
+    *(("cast", *steps) for steps in _ARRANGEMENTS if steps[:1] != ("contiguous",)),
+    *(form for flat in _FLAT for form in ((*flat, "cast"), ("slice", "cast", *flat))),
+    ("contiguous", "cast", "view"),
 ]
 
 
 def _examples(t: Any) -> list[dict[str, Any]]:
     target = torch.tensor([0, 130, -100, 128, 7, 7])
     common = {"weight": t(131, 8), "target": target, "ignored": -100, "wide": torch.float32}
+    flat = {**common, "bias": None, "reduction": "mean", "shape": [-1, 131], "last": 1}
+    turned = {**common, "bias": t(131), "reduction": "none", "target": target.view(2, 3), "swapped": 1}
+    shifted = {"x": t(2, 4, 8), "index": (slice(None), slice(None, -1))}
     return [
-        {**common, "x": t(6, 8), "bias": t(131), "reduction": "none", "shape": [-1, 131], "last": 0},
-        {**common, "x": t(2, 3, 8), "bias": None, "reduction": "mean", "shape": [-1, 131], "last": 1},
+        {**flat, "x": t(6, 8), "bias": t(131), "reduction": "none", "last": 0},
+        {**flat, "x": t(2, 3, 8)},
+        {**flat, **shifted},
+        {**turned, "x": t(2, 3, 8), "order": [0, 2, 1]},
+        {**turned, **shifted},
     ]
 
 
@@ -80,18 +98,25 @@ def chunked_cross_entropy(
     ignored: int,
     reduction: str,
     wide: torch.dtype | None = None,
+    index: Any = None,
     shape: Any = None,
     last: int | None = None,
+    swapped: int | None = None,
+    order: Any = None,
 ) -> Tensor:
-    require(x.dim() >= 2 and weight.dim() == 2 and target.dim() == 1 and target.dtype is torch.int64)
+    require(x.dim() >= 2 and weight.dim() == 2 and target.dtype is torch.int64)
     (classes, features), dtype = weight.shape, product_dtype(x)
     require(bias is None or bias.shape == (classes,))
     require(all(product_dtype(each) == dtype for each in (weight, bias) if each is not None))
     require(wide is None or torch.promote_types(wide, dtype) == wide)
     require(last in (None, x.dim() - 2) and (shape is None or len(shape) == 2))
-    require(x.dim() == 2 or shape is not None or last is not None, "the classes are not the last dim")
-    rows = x.flatten(0, -2)
-    require(rows.shape[0] == target.shape[0])
+    if swapped is None and order is None:
+        require(x.dim() == 2 or shape is not None or last is not None, "the classes are not the last dim")
+        require(target.dim() == 1)
+    else:
+        require(x.dim() == 3 and target.dim() == 2 and (swapped == 1 or order == [0, 2, 1]))
+    rows, used = x.flatten(0, -2), functools.partial(_used_rows, like=x, index=index)
+    require(used(x).numel() == target.numel() * features)
     trains = torch.is_grad_enabled() and any(
         each is not None and each.requires_grad for each in (x, weight, bias)
     )
@@ -110,10 +135,27 @@ def chunked_cross_entropy(
     is_cast = dtype != torch.float64 and x.device.type in dict(Region.current().autocast)
     result = torch.promote_types(wide or dtype, torch.float32) if is_cast else wide or dtype
     operands = [None if each is None else each.to(dtype) for each in (rows.contiguous(), weight, bias)]
-    picked = torch.ops.fxfuse.log_likelihood.default(*operands, target, _edges(int(classes)), result)
+    every = target.flatten().clamp(min=-1)
+    if index is not None:
+        places = used(torch.arange(rows.shape[0], device=x.device)[:, None]).flatten()
+        every = every.new_full(rows.shape[:1], _DROPPED).scatter(0, places, every)
+    picked = torch.ops.fxfuse.log_likelihood.default(*operands, every, _edges(int(classes)), result)
+    picked = used(picked).reshape(target.shape).unsqueeze(1)
     # As a loss over one class, eager's own op ignores, checks and reduces the targets.
     only = torch.where((target >= 0) & (target < classes), 0, target).masked_fill(target == ignored, _IGNORED)
     return F.nll_loss(picked, only, ignore_index=_IGNORED, reduction=reduction)
+
+
+def _used_rows(rows: Tensor, like: Tensor, index: Any) -> Tensor:
+    """What `logits[index]` keeps of a tensor that has a row for each row of `like`."""
+    if index is None:
+        return rows
+    items = index if isinstance(index, tuple) else (index,)
+    require(all(item is ... or isinstance(item, slice) for item in items), "the index is not a plain slice")
+    slices = [item for item in items if item is not ...]
+    reaches_classes = len(slices) == like.dim() or ... in items[:-1]
+    require(not reaches_classes or slices[-1] == slice(None), "it slices the classes")
+    return rows.reshape(*like.shape[:-1], rows.shape[-1])[index]
 
 
 def _edges(classes: int) -> list[int]:
@@ -157,6 +199,7 @@ class _LogLikelihood(torch.autograd.Function):
             for rows, logits, is_target in _chunks(x, weight, bias, target, ctx.edges, grad.dtype):
                 chance = (logits - top - log_total).to(grad.dtype).to(top.dtype).exp()
                 of_logits = (grad.where(is_target, 0) - chance * grad).to(grad.dtype).to(x.dtype)
+                of_logits = of_logits.where(target[:, None] != _DROPPED, 0)  # even if its logits overflow
                 if wants_x:
                     term = _unrounded_product(of_logits, rows)
                     of_x = term if of_x is None else barrier(of_x + term)  # or every term would be kept

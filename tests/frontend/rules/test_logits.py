@@ -65,6 +65,28 @@ def test_other_reductions_and_a_frozen_weight(any_size, keywords):
     assert NAME in rewritten(fn, x, weight.detach(), target, exact=False).fired
 
 
+@pytest.mark.parametrize(
+    "arranged",
+    [
+        lambda logits, target: (logits.contiguous().float().view(-1, CLASSES), target.flatten()),
+        lambda logits, target: (logits[..., :-1, :].contiguous().view(-1, CLASSES), target[:, 1:].flatten()),
+        lambda logits, target: (logits[:, 1:].mT, target[:, :-1]),
+        lambda logits, target: (logits.permute(0, 2, 1), target),
+    ],
+)
+def test_logits_may_be_shifted_or_have_their_classes_second(any_size, arranged):
+    fn = lambda x, w, target: F.cross_entropy(*arranged(F.linear(x, w), target.view(2, -1)), reduction="none")
+    assert NAME in rewritten(fn, *operands(), exact=False).fired
+
+
+def test_a_row_that_is_sliced_off_reaches_the_gradients_as_in_eager(any_size, device):
+    fn = lambda x, w, target: F.cross_entropy(F.linear(x, w)[:, :-1].flatten(0, 1), target[:-2])
+    x, weight, target = operands(device=device)
+    x.detach()[0, -1, 0], x.detach()[1, -1] = math.nan, 3e38
+    built = assert_agrees(fn, (x, weight, target), eager=["mm"])
+    assert str(built.plans[0].program).count("call mm") > 1
+
+
 def test_a_loss_scale_keeps_small_float16_gradients(any_size):
     """Without the scale, most gradients of the logits underflow."""
     x, weight, target = operands()
@@ -100,3 +122,5 @@ def test_logits_that_are_returned_or_smoothed_stay_whole(any_size):
         return F.cross_entropy(whole, target), whole, loss(x, weight, target, label_smoothing=0.1)
 
     assert NAME not in rewritten(fn, *operands()).fired
+    fewer_classes = lambda x, w, target: F.cross_entropy(F.linear(x, w)[..., 1:].flatten(0, 1), target % 7)
+    assert NAME not in rewritten(fewer_classes, *operands()).fired
