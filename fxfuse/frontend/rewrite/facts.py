@@ -26,7 +26,7 @@ RETIRED = (
 _DEVICES = ("cpu", "cuda")
 # Ops that draw random numbers, although no tag of theirs says so.
 _HIDDEN_DRAWS = ("dropout", "gumbel", "fractional_max_pool", "multi_head_attention", "lowrank", "lobpcg")
-_RAW = ("as_strided", "as_strided_copy", "as_strided_scatter", "storage_offset")
+_RAW = ("as_strided", "as_strided_copy", "as_strided_scatter", "storage_offset", "_base")
 _RELABELS = ("requires_grad", "detach", "swapaxes", "transpose")
 # In place, these keep their operand's dtype, so they are not their out-of-place forms.
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor", "logical_not")
@@ -80,6 +80,7 @@ class Storage:
     external: bool = False  # it belongs to the caller
     lent: bool = False  # a custom op has seen it, and may write to it in any later call
     escapes: bool = False  # the caller, or code that can't be read, gets to see it
+    raw: bool = False  # an op looks past the elements of a view of it
     viewed: bool = False
     stale: bool = False  # a shape was changed in place, so example values show only the last one
     last_write: fx.Node | None = None
@@ -192,14 +193,18 @@ class Facts:
 
     def replace(self, old: fx.Node, new: fx.Node, keep: fx.Node | None = None) -> None:
         """Give `old`'s users, except `keep`, the value `new`."""
+        self.redirect(old, new, keep)
+        # Views of the old value keep its storage in their example values.
+        self._merge(self.storage(value_of(old)), self.storage(value_of(new)))
+
+    def redirect(self, old: fx.Node, new: fx.Node, keep: fx.Node | None = None) -> None:
+        """The same, for users of which none is a view."""
         for user in old.replace_all_uses_with(new, lambda user: user is not keep):
             info = self.info[user]
             if info.call is not None:
                 call = call_of(user)
                 assert call is not None
                 info.call.args, info.call.kwargs, info.forms, info.marks = call.args, call.kwargs, None, None
-        # Views of the old value keep its storage in their example values.
-        self._merge(self.storage(value_of(old)), self.storage(value_of(new)))
 
     def _merge(self, source: Storage, sink: Storage) -> None:
         if source is not sink:
@@ -207,6 +212,7 @@ class Facts:
             sink.external |= source.external
             sink.lent |= source.lent
             sink.escapes |= source.escapes
+            sink.raw |= source.raw
             sink.last_write = max(filter(None, (source.last_write, sink.last_write)), default=None)
 
     def retire(self, node: fx.Node) -> None:
@@ -245,7 +251,7 @@ class Facts:
             return info
         if call.op in _RAW:
             for storage in self._operands(node):
-                storage.escapes = True
+                storage.escapes = storage.raw = True
         if call.inplace and call.args and isinstance(value_of(call.args[0]), SCALARS):
             call.inplace = False  # `total += x`, where total is still the number 0
         if call.rank and call.op == "transpose" and plain and value.dim() != 2:

@@ -28,6 +28,7 @@ from fxfuse.lower.barrier import restride
 LEAST_SHRINKAGE = 2  # a slice that keeps more than half may cost more in copies than it saves: a judgement
 _SUMMED = {"linear": "self", "matmul": "self", "addmm": "mat1"}  # the operand whose last dim is summed over
 _READERS = (*_SUMMED, "layer_norm", "rms_norm", "softmax", "log_softmax")
+_FACTORIES = ("new_empty", "new_zeros", "new_ones", "new_full")  # these take only a dtype and a device
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +117,7 @@ def _groups(facts: Facts) -> list[_Group]:
 
 
 def _readers(facts: Facts, node: fx.Node) -> list[fx.Node]:
-    return [user for user in node.users if facts.op(user) != "size"]
+    return [user for user in node.users if facts.op(user) not in ("size", *_FACTORIES)]
 
 
 def _connected(facts: Facts, found: _Group) -> list[_Group]:
@@ -228,13 +229,10 @@ def _terms_saved(facts: Facts, group: _Group) -> int:
 def _may_lose_its_base(facts: Facts, node: fx.Node, group: _Group) -> bool:
     """Whether nothing can tell a slice from a tensor of its own with the same strides."""
     (storage,) = facts.storages(node)
-    if storage.lent or facts.may_change_after(storage, node):
+    if storage.lent or storage.raw or facts.may_change_after(storage, node):
         return False
     if not storage.escapes:
         return True
-    raw = (call for op, calls in facts.by_op.items() if op.startswith("as_strided") for call in calls)
-    if any(storage in facts.storages(each) for call in raw for each in call.all_input_nodes):
-        return False
     while bases := [each for each in node.all_input_nodes if storage in facts.storages(each)]:
         node = bases[0]
         if node not in group.parts or len(_readers(facts, node)) > 1:
@@ -251,10 +249,8 @@ class _Rebuilder:
     def __init__(self, facts: Facts, group: _Group) -> None:
         self.facts, self.graph, self.group = facts, facts.graph, group
         self.twins: dict[fx.Node, fx.Node] = {}
-        users = (user for node in group.parts for user in node.users)
-        self.sizes = [
-            user for user in users if facts.op(user) == "size"
-        ]  # which must stay those of the whole
+        users = [user for node in group.parts for user in node.users]
+        self.sizes = [user for user in users if facts.op(user) == "size"]  # which stay those of the whole
         self.added: dict[fx.Node, Region] = {}
 
     def build(self) -> None:
@@ -282,6 +278,8 @@ class _Rebuilder:
         for node in sorted(self.group.sources, reverse=True):
             if node in self.group.slices:
                 self.facts.replace(node, self.twins[node])
+            elif node.users:  # only factories are left
+                self.facts.redirect(node, self.twins[node])
             self.facts.erase(node)
 
     def _twin(self, node: fx.Node) -> fx.Node:

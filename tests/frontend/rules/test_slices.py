@@ -61,6 +61,11 @@ def other_modes(x, w):
     return F.linear(h, w).narrow(1, -2, 2)
 
 
+def stochastic_depth(x, w):
+    h = F.linear(x, w)
+    return (x + h * h.new_empty(BATCH, 1, 1).bernoulli_(0.5).div_(0.5))[:, 0]
+
+
 WHOLE = BATCH * TOKENS
 MASK = torch.ones(TOKENS, TOKENS, dtype=torch.bool).tril(2)
 CUT = {
@@ -77,6 +82,7 @@ CUT = {
     "merged rows": (lambda x, w: merged_rows(x, w)[:, -2:], [4]),
     "dropout": (lambda x, w: (x + F.dropout(F.linear(x, w), 0.5))[:, 1] + torch.rand(WIDTH), [2]),
     "dropout of merged rows": (lambda x, w: F.dropout(x.view(-1, WIDTH) @ w).view(x.shape)[:, 7:9], [4]),
+    "stochastic depth": (stochastic_depth, [2]),
     "in place": (in_place, [2]),
     "gated": (gated, [2]),
     "one of several results": (lambda x, w: F.linear(x.unbind()[0].repeat(2, 1), w)[5], [1]),
@@ -112,6 +118,7 @@ KEPT = {
     "returned views that share memory": lambda x, w: ((h := F.linear(x, w))[:, 0], h[:, 0]),
     "written later": written_later,
     "read past its end": lambda x, w: F.linear(x, w)[:, 0].as_strided([2 * WIDTH], [1]) + 1,
+    "read through its base": lambda x, w: F.linear(x, w).tanh()[:, 0]._base + 1,
     "mixed along the dim": lambda x, w: F.linear(x, w).softmax(1)[:, 0],
     "normalised along the dim": lambda x, w: F.layer_norm(F.linear(x, w), [TOKENS, WIDTH])[:, 0],
     "reshaped across the dim": lambda x, w: F.linear(x, w).view(BATCH, 16, -1)[:, 0],
