@@ -79,6 +79,7 @@ def _examples(t: Any) -> list[dict[str, Any]]:
         {**flat, "x": t(6, 8), "bias": t(131), "reduction": "none", "last": 0},
         {**flat, "x": t(2, 3, 8)},
         {**flat, **shifted},
+        {**flat, **shifted, "x": t(1, 7, 8)},
         {**turned, "x": t(2, 3, 8), "order": [0, 2, 1]},
         {**turned, **shifted},
     ]
