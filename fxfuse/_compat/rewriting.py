@@ -135,10 +135,9 @@ def checkpoints(gm: fx.GraphModule) -> list[tuple[fx.Node, Any]]:
 
 
 def is_static(node: fx.Node) -> bool:
-    """Whether Dynamo has marked this argument as a parameter or a buffer."""
-    return node.op == "placeholder" and bool(
-        node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    )
+    """Whether it is a parameter or a buffer. While Inductor's `freezing` is on, those are attributes."""
+    is_marked = bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+    return node.op == "get_attr" or (node.op == "placeholder" and is_marked)
 
 
 def is_real(value: Any) -> bool:

@@ -49,6 +49,13 @@ def test_a_batch_norm_is_folded(layer, norm, shape, device):
     assert name.startswith("batch_norm_into")
 
 
+def test_inductors_own_setting_for_freezing_changes_nothing():
+    model = trained(nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6)))
+    with torch._inductor.config.patch(freezing=True):
+        assert rewrites(model, R(3, 4)) == ["batch_norm_into_linear"]
+        assert frozen_plan(model, R(3, 4)) == ["addmm"]
+
+
 def test_a_batch_norm_stays_where_folding_would_be_wrong_or_done_on_each_call():
     along_rows = trained(nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6)))
     assert rewrites(along_rows, R(2, 6, 4)) == []
