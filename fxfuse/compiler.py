@@ -1,5 +1,6 @@
 """The driver: every stage by name, in the order in which they run."""
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -41,9 +42,11 @@ from fxfuse.runtime.compiled_graph import CompiledGraph
 from fxfuse.runtime.failures import compiled_or_eager, give_up
 from fxfuse.runtime.frozen import FrozenCall, result_layouts
 from fxfuse.runtime.graph_cache import GraphCacheEntry
+from fxfuse.schedule.ceiling import under_ceiling
 from fxfuse.schedule.memory import plan_memory
 from fxfuse.schedule.order import order_steps
 from fxfuse.schedule.plan import Plan
+from fxfuse.schedule.program import Program
 from fxfuse.schedule.specialization_keys import Key, SpecializationKeys
 
 log = logging.getLogger(__name__)
@@ -140,14 +143,27 @@ class Compiler:
         eager = {**choose_eager(module.graph, self.backend, self.options.fusion_threshold), **failed}
         graph = lower(module, name, self.backend, eager)
         log.debug("after lowering:\n%s", graph)
-        graph = fuse(graph, self.backend, policy=self.options.policy)
-        if (split := split_reductions(unroll_packed_sums(graph), self.backend)) is not graph:
-            graph = fuse(split, self.backend, regroup=False, policy=self.options.policy)
-        if self.options.fast:
-            graph = elide_half_casts(graph)
-        graph = reduce_peak_memory(graph)
+        if self.backend.generates_kernels and self.options.policy is None:  # which has the last word
+            graph = under_ceiling(graph, functools.partial(self.fuse_kernels, graph), self.traced_program)
+        else:
+            graph = self.fuse_kernels(graph)
         log.debug("after fusion:\n%s", graph)
         return graph
+
+    def fuse_kernels(self, graph: Graph, walls: Sequence[int] = ()) -> Graph:
+        graph = fuse(graph, self.backend, policy=self.options.policy, walls=walls)
+        if (split := split_reductions(unroll_packed_sums(graph), self.backend)) is not graph:
+            graph = fuse(split, self.backend, regroup=False, policy=self.options.policy, walls=walls)
+        if self.options.fast:
+            graph = elide_half_casts(graph)
+        return reduce_peak_memory(graph)
+
+    def traced_program(self, graph: Graph) -> Program:
+        """For its peak of memory, on calls like the one traced."""
+        keys = SpecializationKeys.of(graph, self.backend.needs_alignment)
+        return plan_memory(
+            graph, order_steps(graph, self.backend, keys.specialization(keys.traced_key())), "reuse"
+        )
 
     @without_collection()
     def specialize(self, graph: Graph, key: Key | None = None) -> Plan:

@@ -138,5 +138,10 @@ def must_save(node: fx.Node) -> bool:
     return node.meta.get("recompute") == torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
 
 
+def may_save(node: fx.Node) -> bool:
+    """A plain checkpoint only prefers to recompute. A policy of the user's may insist."""
+    return node.meta.get("recompute") != torch.utils.checkpoint.CheckpointPolicy.MUST_RECOMPUTE
+
+
 def never_recompute(node: fx.Node) -> None:
     node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE

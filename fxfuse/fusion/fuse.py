@@ -5,6 +5,7 @@ that `pays`, by the hardware's estimates. A user's policy may overrule `costs_me
 """
 
 import functools
+from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from itertools import chain, islice
 from fxfuse.fusion.dependencies import DependencyGraph, Node
 from fxfuse.fusion.forms import oversized
 from fxfuse.fusion.inline import Sources, cut, inlined
-from fxfuse.fusion.materialize import detached, reading_stored
+from fxfuse.fusion.materialize import ways_to_detach
 from fxfuse.fusion.merge import merged
 from fxfuse.fusion.policy import Arbiter
 from fxfuse.fusion.unroll import as_unrolled
@@ -36,8 +37,15 @@ COSTS_MEMORY = "its operands would stay in memory across eager calls, for little
 Replacements = dict[Node, list[Kernel]]
 
 
-def fuse(graph: Graph, backend: Backend, regroup: bool = True, policy: Policy | None = None) -> Graph:
-    fuser = _Fuser(graph, backend.hardware, regroup, policy)
+def fuse(
+    graph: Graph,
+    backend: Backend,
+    regroup: bool = True,
+    policy: Policy | None = None,
+    walls: Sequence[int] = (),
+) -> Graph:
+    """No kernel gets ops from both sides of a wall. Those are the positions of the ops that follow them."""
+    fuser = _Fuser(graph, backend.hardware, regroup, policy, walls)
     fuser.dependencies.drop_unused()
     # A copy for the backward keeps its launch, so a cast that had joined it would not be worth recomputing.
     copies = set(filter(fuser.copies_an_argument, fuser.kernels())) if graph.name == "forward" else set()
@@ -59,7 +67,10 @@ def fuse(graph: Graph, backend: Backend, regroup: bool = True, policy: Policy | 
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, hardware: Hardware, regroup: bool, policy: Policy | None) -> None:
+    def __init__(
+        self, graph: Graph, hardware: Hardware, regroup: bool, policy: Policy | None, walls: Sequence[int]
+    ) -> None:
+        self.walls = walls
         self.dependencies, self.hardware, self.regroup = DependencyGraph(graph), hardware, regroup
         self.refused: dict[tuple[Node, Node], str] = {}
         self.weighed: set[tuple[object, ...]] = set()
@@ -81,6 +92,10 @@ class _Fuser:
         returned = all(buffer in self.dependencies.outputs for buffer in node.kernel.writes)
         return returned and all(is_argument(store.value) for store in node.kernel.stores)
 
+    def are_walled_off(self, *nodes: Node) -> bool:
+        stretch = lambda node: bisect_right(self.walls, max(node.kernel.origins).position)
+        return bool(self.walls) and len(set(map(stretch, nodes))) > 1
+
     def merge_all(self, besides: Collection[Node] = ()) -> None:
         recent: dict[Value, deque[Node]] = defaultdict(lambda: deque(maxlen=SIBLINGS))
         for node in (each for each in self.kernels() if each not in besides):
@@ -100,6 +115,9 @@ class _Fuser:
 
     def merge(self, first: Node, second: Node) -> None:
         if (first, second) in self.refused:
+            return
+        if self.are_walled_off(first, second):
+            self.refused[first, second] = "fusing them would raise the peak of memory"
             return
         hoisted = self.dependencies.between(first, second)
         if hoisted is None:
@@ -162,29 +180,20 @@ class _Fuser:
         if (key := (*buffers, *writers, *readers)) in self.weighed or set(readers) & set(writers):
             return False
         self.weighed.add(key)
+        if self.are_walled_off(*writers, *readers):
+            return False
         if not all(self.dependencies.can_repeat(writer, reader) for writer in writers for reader in readers):
             return False
-        kept: Replacements = {}
-        taken: list[Store] = []
-        frugal: list[Store] = []
-        for writer in writers:
-            rest, stores = detached(writer.kernel, buffers)
-            kept[writer] = [rest] if rest.stores else []
-            taken += stores
-            frugal += [reading_stored(store, rest) for store in stores]
-        if not all(is_strided(store.address) and not store.value.reductions for store in taken):
-            return False
-        choices = []
-        for stores in [taken] if frugal == taken else [taken, frugal]:
-            sources: dict[Buffer, list[Store]] = defaultdict(list)
-            for store in stores:
-                sources[store.buffer].append(store)
-            pieces = len(stores) > len(sources)
-            if not pieces or all(map(self.can_cut, readers)):
-                choices += self.rewritten(readers, dict(sources), select=False)
-            if pieces:
-                choices += self.rewritten(readers, dict(sources), select=True)
-        replacements = min((kept | replacements for replacements in choices), key=self.seconds, default=None)
+        choices: list[Replacements] = []
+        tried: list[list[Store]] = []
+        for ways in zip(*(ways_to_detach(writer.kernel, buffers) for writer in writers)):
+            if any(way.adds_a_store for way in ways) and any(map(self.pays, choices)):
+                break
+            if (stores := [store for way in ways for store in way.taken]) not in tried:
+                tried.append(stores)
+                kept = {writer: [way.rest] * bool(way.rest.stores) for writer, way in zip(writers, ways)}
+                choices += (kept | each for each in self.computing(readers, stores))
+        replacements = min(choices, key=self.seconds, default=None)
         if replacements is None:
             return False
         old, new = (node.kernel for node in replacements), chain.from_iterable(replacements.values())
@@ -192,10 +201,23 @@ class _Fuser:
             return False
         after = frozenset().union(*(writer.after for writer in writers))
         for node, kernels in replacements.items():
-            self.dependencies.replace([node], kernels, frozenset() if node in kept else after)
+            self.dependencies.replace([node], kernels, frozenset() if node in writers else after)
         for value in {value for writer in writers for value in writer.step.reads}:
             self.forget(value)
         return True
+
+    def computing(self, readers: Collection[Node], stores: Sequence[Store]) -> Iterator[Replacements]:
+        """The ways in which the readers could compute what these store."""
+        if not all(is_strided(store.address) and not store.value.reductions for store in stores):
+            return
+        sources: dict[Buffer, list[Store]] = defaultdict(list)
+        for store in stores:
+            sources[store.buffer].append(store)
+        pieces = len(stores) > len(sources)
+        if not pieces or all(map(self.can_cut, readers)):
+            yield from self.rewritten(readers, dict(sources), select=False)
+        if pieces:
+            yield from self.rewritten(readers, dict(sources), select=True)
 
     def pays(self, replacements: Replacements) -> bool:
         saves_a_launch = sum(map(len, replacements.values())) < len(replacements)

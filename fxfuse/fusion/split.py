@@ -34,13 +34,11 @@ def split_reductions(graph: Graph, backend: Backend) -> Graph:
         if not isinstance(step, Kernel):
             steps.append(step)
             unsplit.clear()
-        elif len(parts := _split(step.coalesced(), backend)) == 1:
-            steps += parts
-            unsplit |= dict.fromkeys(step.writes if step.reduced else (), parts[0])
-        else:
-            stages = (_along_rows(step, unsplit[value], backend) for value in step.reads if value in unsplit)
-            found = next(filter(None, stages), None)
-            steps += [found[0], *_split(found[1], backend)] if found else parts
+            continue
+        producers = [unsplit[value] for value in step.reads if value in unsplit]
+        steps += (parts := _split(step.coalesced(), backend, producers))
+        if len(parts) == 1 and step.reduced:
+            unsplit |= dict.fromkeys(step.writes, parts[0])
     return graph if len(steps) == len(graph.steps) else replace(graph, steps=tuple(steps))
 
 
@@ -68,7 +66,8 @@ def _along_rows(total: Kernel, producer: Kernel, backend: Backend) -> tuple[Kern
     return first, finish.substituted({each: axis(extent(each)) for each in order}).coalesced()
 
 
-def _split(kernel: Kernel, backend: Backend) -> list[Kernel]:
+def _split(kernel: Kernel, backend: Backend, producers: Sequence[Kernel] = ()) -> list[Kernel]:
+    """`producers` are reductions whose results it reads."""
     if not kernel.reduced or kernel.has_segments or kernel.scans:
         return [kernel]
     over, _ = reduced_axes(kernel)
@@ -96,8 +95,12 @@ def _split(kernel: Kernel, backend: Backend) -> list[Kernel]:
     if {v.storage for v in finished} & {v.storage for v in later.reads if v not in finished}:
         return [kernel]  # the second pass would read what has been overwritten
     first, later = _share(kernel, first, later, over)
+    after = _split(later.coalesced(), backend) if rest else []
+    total = Kernel((*first, *finish))
+    if found := next(filter(None, (_along_rows(total, each, backend) for each in producers)), None):
+        return [found[0], *_split(found[1], backend), *after]
     partial, finisher = _in_chunks(kernel, first, Kernel(tuple(finish)), over, parts)
-    return [partial.coalesced(), finisher.coalesced(), *(_split(later.coalesced(), backend) if rest else [])]
+    return [partial.coalesced(), finisher.coalesced(), *after]
 
 
 def _is_first_pass(x: Expr, over: frozenset[Expr]) -> bool:

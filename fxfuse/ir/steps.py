@@ -286,6 +286,7 @@ class Graph:
     saved: frozenset[Value] = frozenset()  # inputs that the forward made, and that a backward frees
     apart: tuple[tuple[Origin, Origin, str], ...] = ()  # neighbouring kernels, and why they weren't merged
     decisions: tuple[Decision, ...] = ()  # those of the user's policy
+    ceiling: int | None = None  # if given, steps keep this order, and share launches within so many bytes
 
     def __repr__(self) -> str:
         names = Names()

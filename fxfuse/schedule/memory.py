@@ -25,21 +25,22 @@ def plan_memory(graph: Graph, commands: Sequence[Command], mode: str) -> Program
     destinations: dict[Call, Any] = {}
     arena = 0
     saved = set(graph.saved)
+    private: set[Value] = set()
     if mode != "naive":
         unshared = _unshared(commands, storages)
-        private: set[Value]
         private = {v for v in unshared if isinstance(v, Buffer) and (v.source == "kernel" or v.owned)}
         spare = private | (unshared & saved)
         for position, command in enumerate(commands):
             allowed = spare if isinstance(command, Launch) else private
             _overwrite_operands(position, command, storages, allowed, destinations)
-        if mode == "arena":
-            arena = _fill_arena(commands, storages, private, destinations)
-        else:
-            _recycle(storages, private, _in_use(commands, storages, saved))
+    needed = _in_use(commands, storages, saved)
+    if mode == "arena":
+        arena = _fill_arena(commands, storages, private, destinations)
+    elif mode != "naive":
+        _recycle(storages, private, list(needed))
     in_use = _in_use(commands, storages, saved)
     peak, kept = max(in_use) + arena, in_use[len(commands)]
-    return Program(graph, tuple(commands), storages, arena, peak, kept, destinations)
+    return Program(graph, tuple(commands), storages, arena, peak, kept, destinations, tuple(needed))
 
 
 def _intervals(graph: Graph, commands: Sequence[Command]) -> Storages:

@@ -24,7 +24,8 @@ Nodes = dict[Node, None]
 
 
 def order_steps(graph: Graph, backend: Backend, specialization: Specialization) -> list[Command]:
-    return list(_Orderer(graph, backend, specialization).commands())
+    orderer = _Orderer(graph, backend, specialization)
+    return list(orderer.commands() if graph.ceiling is None else orderer.as_given(graph.ceiling))
 
 
 def _place(node: Node) -> int:
@@ -65,6 +66,17 @@ class _Orderer:
         yield from self.run(self.overdue)
         assert not self.waiting, "steps wait for each other, and would be left out"
 
+    def as_given(self, ceiling: int) -> Iterator[Command]:
+        batch: list[Node] = []
+        for node in self.dependencies.in_order():
+            are_kernels = all(isinstance(each.step, Kernel) for each in (*batch[:1], node))
+            fits = self.live + memory_of(self.new([*batch, node])) <= ceiling
+            if self.waiting[node] or not (are_kernels and fits):
+                yield from self.run(batch, alone=True)
+                batch = []
+            batch.append(node)
+        yield from self.run(batch, alone=True)
+
     def free_memory(self) -> Iterator[Command]:
         while True:
             ready = list(islice(reversed(self.ready), LOOK_AHEAD))
@@ -95,18 +107,19 @@ class _Orderer:
         waiting = (node for node in nodes if node in self.waiting)
         return dict.fromkeys(reachable(waiting, self.waiting.__getitem__))
 
-    def run(self, wanted: Iterable[Node]) -> Iterator[Command]:
+    def run(self, wanted: Iterable[Node], alone: bool = False) -> Iterator[Command]:
         needed = self.with_needs(wanted)
         wave = [node for node in needed if not self.waiting[node]]
         while wave := sorted((node for node in wave if node in self.waiting), key=lambda node: node.position):
             batches: list[tuple[Command, list[Node]]]
             batches = [(node.step, [node]) for node in wave if isinstance(node.step, Call)]
-            for command, nodes in batches or self.launches(wave, needed):
+            for command, nodes in batches or self.launches(
+                wave, [] if alone else self.horizontal_candidates(needed)
+            ):
                 yield command
                 wave += [follower for follower in self.finish(nodes) if follower in needed]
 
-    def launches(self, due: list[Node], needed: Nodes) -> list[tuple[Command, list[Node]]]:
-        optional = self.horizontal_candidates(needed)
+    def launches(self, due: list[Node], optional: list[Node]) -> list[tuple[Command, list[Node]]]:
         node_of = {node.kernel: node for node in due + optional}
         nodes = lambda kernels: [node_of[kernel] for kernel in kernels]
         frees_memory = lambda kernels: self.growth(nodes(kernels)) < -self.small

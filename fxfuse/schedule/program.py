@@ -41,6 +41,7 @@ class Program:
     peak_bytes: int = 0  # the most memory live at once, arguments left out
     kept_bytes: int = 0  # what is still live when it returns
     destinations: Mapping[Call, Any] = field(default_factory=dict)  # the in-place or `out=` form of a call
+    needed: tuple[int, ...] = ()  # bytes during each command and after the last, if no dead buffer is kept
 
     @property
     def name(self) -> str:

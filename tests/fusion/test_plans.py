@@ -140,3 +140,39 @@ def test_an_elementwise_kernel_peels_rows_that_have_values_of_their_own(device):
     with planning_for(replace(SMALL, processors=1)):
         (tile,) = assert_agrees(lambda x, scales: x.mul_(scales).add_(1), (x, scales), exact=True).tiles
     assert tile.is_peeled
+
+
+def scaled_by_its_largest(x, w):
+    y = F.rms_norm(x, w.shape, w)
+    return y / y.abs().amax()
+
+
+def test_a_total_of_reduced_rows_starts_in_their_kernel_before_a_second_pass(device):
+    x, w = torch.randn(16, 100, device=device), torch.randn(100, device=device)
+    with planning_for(SMALL):
+        assert_agrees(scaled_by_its_largest, (x, w), launches=3)
+    x = meta(16384, 4096)
+    assert fxfuse.explain(scaled_by_its_largest, (x, meta(4096))).bytes_moved < 3.1 * x.nbytes
+
+
+def test_a_sum_of_arguments_is_saved_in_place_of_a_copy_of_each():
+    x, y = meta(4096, 512, grad=True), meta(4096, 512)
+    assert kept(lambda x, y: (x + y).softmax(-1) * 2, x, y) < 2.1
+
+
+def test_a_checkpoint_keeps_the_statistics_of_long_rows(device):
+    fn = lambda x: checkpoint(lambda x: x.sin().logsumexp(-1), x, use_reentrant=False)
+    backward = lambda x: fxfuse.explain(fn, (x,), backward=True).kernels[-1].bytes_moved / x.nbytes
+    assert backward(meta(1024, 1 << 17, grad=True)) < 2.1
+    assert kept(fn, meta(1024, 1024, grad=True)) == 1 / 1024
+    assert_agrees(fn, (torch.randn(2, 1 << 15, device=device, requires_grad=True),))
+
+
+def pooled_norm(x, w):
+    return F.avg_pool2d(F.group_norm(x, 1, w), 3, 1, 1)
+
+
+def test_a_value_that_is_too_costly_to_recompute_is_stored_at_its_narrowest():
+    x = meta(128, 56, 56, 64).permute(0, 3, 1, 2).requires_grad_()
+    _, backward = fxfuse.explain(pooled_norm, (x, meta(64, grad=True)), backward=True).programs
+    assert max(each.nbytes for each in backward.allocations) == x.nbytes

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from fxfuse.backends.triton.build import build
 from fxfuse.backends.triton.gpu import INTERPRETER
+from fxfuse.schedule import ceiling
 from tests.fuzz.programs import EAGERS_ERRORS, generate
 from tests.support.agree import assert_same, watching
 from tests.support.cpus import HOST, RUNNABLE, allocating_with_fences, compiling_for, fence
@@ -115,8 +117,9 @@ def check_natively(program, options, gpu, _, cpu, at_end):
 
 def check(program, options, gpu, fully, device="cpu", at_end=None):
     """What was built, or None if Dynamo or AOTAutograd can't take the program, so that it says nothing."""
+    slack = 0 if gpu is SMALL else ceiling.SLACK_BYTES  # so that small programs get walls too
     try:
-        with planning_for(gpu), watching() as built:
+        with planning_for(gpu), mock.patch.object(ceiling, "SLACK_BYTES", slack), watching() as built:
             compare(program, device, at_end, backend="fxfuse", options=options)
     except (AssertionError, pytest.fail.Exception) as error:  # a wrong result is ours, whoever shares it
         error.add_note(f"# {options} on {gpu.name}\n{program}")

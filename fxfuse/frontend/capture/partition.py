@@ -31,6 +31,7 @@ KEPT = 20  # for each byte in memory until the backward; it breaks ties toward l
 NORMALIZING = 8  # ops: more than a softmax or a norm takes for each element, given its row's statistics
 UNWANTED = 1 << 80  # saving what the user checkpointed
 UNSAVABLE = 1 << 100
+LONG_ROW = 1 << 15  # elements: as many as a GPU's registers can hold
 GROWTH, LARGE = 16, 1 << 20  # a value so many times its sources, and of so many bytes, is written again
 
 
@@ -66,6 +67,10 @@ def _view_sizes(node: fx.Node) -> list[fx.Node]:
     return [*node.all_input_nodes[1:], *_view_sizes(node.all_input_nodes[0])] if is_view(node) else []
 
 
+def _elements(node: fx.Node) -> int:
+    return sum(math.prod(map(symbolic.hint, x.shape)) for x in tensors_of(node))
+
+
 def _nbytes(node: fx.Node) -> int:
     return sum(math.prod(map(symbolic.hint, x.shape)) * x.dtype.itemsize for x in tensors_of(node))
 
@@ -75,14 +80,13 @@ def can_copy(node: fx.Node) -> bool:
     return all(map(has_plain_layout, tensors_of(node))) and not _is_addressed_directly(node)
 
 
-def _copying_cost(node: fx.Node, is_reduced: bool, op_cost: int) -> int:
+def _copying_cost(node: fx.Node) -> int:
     if not can_copy(node):
         return UNWANTED
     (traced,) = tensors_of(node)
     sizes, strides = (list(map(symbolic.hint, each)) for each in (traced.shape, traced.stride()))
-    cost = _nbytes(node) * 2 * ACCESS + span(sizes, strides) * traced.dtype.itemsize * KEPT
-    # A tie goes to the computed value, unless a long row would have to be read a second time to store it.
-    return cost - math.prod(sizes) * NORMALIZING * op_cost if is_reduced else cost + 1
+    # A tie goes to a computed value.
+    return _nbytes(node) * 2 * ACCESS + span(sizes, strides) * traced.dtype.itemsize * KEPT + 1
 
 
 def _is_addressed_directly(node: fx.Node) -> bool:
@@ -126,6 +130,7 @@ class _Cut:
         savable = (n for n in operands if n in forward and self.can_save(n) and not _is_checkpointed(n))
         self.read_by_eager = set(savable) - self.made_from_little()
         self.shared_widely = self.find_shared_widely()
+        self.before_reductions = self.find_before_reductions()
 
     def made_from_little(self) -> set[fx.Node]:
         """Large values, such as attention's mask, that are better written again than saved."""
@@ -164,6 +169,17 @@ class _Cut:
                     sources[node] = large
         return found
 
+    def find_before_reductions(self) -> set[fx.Node]:
+        """What can be saved only as a copy, and the values that a kernel makes of it before any reduction."""
+        found, after = set(self.limits.only_as_copies), set()
+        for node in self.graph.nodes:
+            if node in self.forward and self.is_fused(node):
+                if not (self.is_cheap(node) and after.isdisjoint(node.all_input_nodes)):
+                    after.add(node)
+                elif not found.isdisjoint(node.all_input_nodes):
+                    found.add(node)
+        return found
+
     def spans_a_call(self, node: fx.Node) -> bool:
         """Whether kernels on both sides of an eager call use it."""
         users = [user for user in users_of(node) if user in self.forward]
@@ -194,21 +210,29 @@ class _Cut:
         is_mask = node not in self.forward and [x.dtype for x in tensors_of(node)] == [torch.bool]
         return is_mask and {*map(base_of, node.all_input_nodes)} <= self.read_by_eager
 
+    def spares_a_pass(self, node: fx.Node) -> bool:
+        """A long row's statistic, such as a softmax's sum, is too small to undo a checkpoint's saving."""
+        is_reduction = self.is_fused(node) and not self.is_cheap(node) and joint.may_save(node)
+        return is_reduction and any(_elements(node) * LONG_ROW <= _elements(x) for x in node.all_input_nodes)
+
     def saving_cost(self, node: fx.Node) -> int:
         if not self.can_save(node):
             return UNSAVABLE
-        if _is_checkpointed(node):
+        if _is_checkpointed(node) and not self.spares_a_pass(node):
             return UNWANTED + _nbytes(node)
         if self.is_mask_of_what_is_kept(node):
             return UNWANTED
+        # To store what a reduction makes of a long row, the row would have to be read a second time.
+        is_first_pass = node in self.before_reductions and self.feeds_a_reduction(node)
+        discount = _elements(node) * NORMALIZING * self.op_cost * is_first_pass
         if node in self.limits.only_as_copies:
-            return _copying_cost(node, self.feeds_a_reduction(node), self.op_cost)
+            return _copying_cost(node) - discount
         users = [user for user in users_of(node) if user in self.forward or user.op == "output"]
         is_returned = any(user.op == "output" for user in users)
         kept = node.op == "placeholder" or node in self.read_by_eager or is_returned
         meets_eager = not self.is_fused(node) or any(user in self.eager for user in users)
         stored = kept or meets_eager or node in self.shared_widely
-        return _nbytes(node) * (ACCESS * (2 - stored) + KEPT * (not kept))
+        return _nbytes(node) * (ACCESS * (2 - stored) + KEPT * (not kept)) - (0 if stored else discount)
 
     def recomputing_cost(self, node: fx.Node) -> int:
         if not self.can_recompute(node):
@@ -217,6 +241,8 @@ class _Cut:
             return 0
         if node in self.eager:
             return _nbytes(node) * 2 * ACCESS
+        if _is_checkpointed(node) and self.spares_a_pass(node):
+            return max(map(_elements, node.all_input_nodes)) * ACCESS
         return _nbytes(node) // tensors_of(node)[0].dtype.itemsize * self.op_cost
 
     def solve(self) -> tuple[set[fx.Node], set[fx.Node]]:

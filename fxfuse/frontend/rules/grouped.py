@@ -155,17 +155,21 @@ def _has_flash_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, caus
 
 def _attend_folded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     (_, heads, rows, _), groups = q.shape, k.shape[1]
+    added = 0.0  # bytes, that are written and then read
     if mask is not None:
         require(2 <= mask.dim() <= 4)
+        before = nbytes(mask) / mask.itemsize
         mask = mask if mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]
         if mask.shape[1] != 1:
             mask = _folded(mask.expand(-1, -1, rows, -1), groups)
         elif mask.shape[2] != 1:
             mask = _folded(mask.expand(-1, heads // groups, -1, -1), 1)
-        # Attention makes a float mask of a boolean one.
-        copied = nbytes(mask) * q.itemsize / mask.itemsize
-        spared = (nbytes(k) + nbytes(v)) * hint(heads // groups)
-        worthwhile(lambda site: copied < spared, "the repeated mask would be larger than the keys and values")
+        added = (nbytes(mask) / mask.itemsize - before) * q.itemsize  # attention makes a float mask of it
+    spared = (nbytes(k) + nbytes(v)) * hint(heads // groups)
+    worthwhile(lambda site: added < spared, "the repeated mask would be larger than the keys and values")
+    if on_cuda(q) and rows != 1:  # its result has each row's heads together, so a launch must unfold it
+        pays = lambda site: 2 * (spared - added - nbytes(q)) > site.backend.hardware.launch_bytes
+        worthwhile(pays, "copying the result would cost more than repeating the keys and values")
     return _unfolded(F.scaled_dot_product_attention(_folded(q, groups), k, v, mask, scale=scale), q)
 
 

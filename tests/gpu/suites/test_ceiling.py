@@ -1,0 +1,1 @@
+from tests.schedule.test_ceiling import *  # noqa: F403
