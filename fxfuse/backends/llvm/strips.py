@@ -160,7 +160,7 @@ class _Planner:
         is_long = (self.limit(looped[-1]) or math.inf) > FEW_ROWS and (
             self.limit(*looped) or math.inf
         ) > SHORT_CHAIN
-        if not (is_long and _adds_float32(kernel, looped[-1])):
+        if kernel.scans or not (is_long and _adds_float32(kernel, looped[-1])):
             return kernel, loops
         groups, _, few = self.blocks(Dim(looped[-1:], FEW_ROWS))
         group = axis(groups.steps)
