@@ -11,6 +11,7 @@ import platform
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -22,7 +23,7 @@ from fxfuse.ir.hardware import Hardware
 from fxfuse.ir.index import ZERO, extent, strides_of
 from fxfuse.ir.layouts import fastest, memory_order
 from fxfuse.ir.primitives import PRIMITIVES
-from fxfuse.ir.sizes import hint, power_of_two_above
+from fxfuse.ir.sizes import at_most, divide, hint, power_of_two_above
 from fxfuse.ir.steps import Kernel, volume
 from fxfuse.ir.traffic import fast_axes, major_accesses, nbytes, traffic
 
@@ -132,6 +133,8 @@ class Cpu(Hardware):
             stride = lane_stride(address, along)
             if stride in (0, 1):
                 return SIMPLE
+            if is_load and (found := stretch(address, along)) and lanes % found.factor == 0:
+                return 2 * SIMPLE
             if is_load and stride is not None and abs(stride) <= SHUFFLED:
                 return abs(stride)
             is_blocked = along in transposable and strides_of(address).get(fastest(address)) == 1
@@ -220,3 +223,26 @@ def lane_stride(index: Expr, along: Expr) -> int | None:
             return None
         total += step
     return total
+
+
+class Stretch(NamedTuple):
+    """Lane n reads the element that is `(phase + n) // factor` after the first lane's."""
+
+    factor: int
+    phase: int
+
+
+def stretch(index: Expr, along: Expr) -> Stretch | None:
+    """If it repeats each element, as an upsampled row does. It holds for vectors that start on a multiple."""
+    if index.op == "within":
+        return stretch(index.args[0], along)
+    if index.op == "affine":
+        moving = [(term, stride) for term, stride in strides_of(index).items() if along in term.axes]
+        return stretch(moving[0][0], along) if len(moving) == 1 and moving[0][1] == 1 else None
+    if index.op != "quot" or not isinstance(factor := index.attr[-1], int):
+        return None
+    (dividend,) = index.args
+    if strides_of(dividend) != {along: 1} or not at_most(0, dividend.attr[0]):
+        return None
+    _, phase = divide(dividend.attr[0], factor)
+    return Stretch(factor, phase % factor) if isinstance(phase, int) else None

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from fxfuse.backends.llvm.statements import Range
 from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.expr import Expr
-from fxfuse.ir.index import extent, is_strided, strides_of
-from fxfuse.ir.sizes import Poly, Size, divide, hint
+from fxfuse.ir.index import extent, strides_of
+from fxfuse.ir.sizes import Size, divide, hint
 
 LINE = 64  # Fact: bytes, on x86-64 and on most of AArch64
 AHEAD = 4096  # Timed: bytes. Half as many or twice as many gain less
@@ -26,7 +26,7 @@ def distance(buffer: Buffer, address: Expr, along: Expr, around: Sequence[Loop],
 
     At each of their steps, the kernel loads so many `runs` of this buffer.
     """
-    if buffer.nbytes < LEAST_BYTES or not is_strided(address):
+    if buffer.nbytes < LEAST_BYTES:
         return 0
     ahead, run = AHEAD // buffer.dtype.itemsize, max(hint(extent(along)), 1)
     if run * buffer.dtype.itemsize >= LONG_RUN:
@@ -35,9 +35,11 @@ def distance(buffer: Buffer, address: Expr, along: Expr, around: Sequence[Loop],
     return ahead if hint(step) == run else step * math.ceil(ahead / (run * runs))
 
 
-def _step(address: Expr, loop: Loop) -> Size:
-    """How far the address moves from one of the loop's steps to the next."""
-    if isinstance(loop, Expr):
-        return strides_of(address).get(loop, 0)
-    offset = address.attr[0]
-    return divide(offset, loop.index)[0] if isinstance(offset, Poly) else 0
+def _step(index: Expr, loop: Loop) -> Size:
+    """How far it moves from one of the loop's steps to the next. A gathered or divided term counts as 0."""
+    if index.op == "within":
+        return _step(index.args[0], loop)
+    if index.op != "affine":
+        return int(index is loop)
+    own = divide(index.attr[0], loop.index)[0] if isinstance(loop, Range) else 0
+    return sum((stride * _step(term, loop) for term, stride in strides_of(index).items()), own)

@@ -27,10 +27,16 @@ CASES = {
         lambda: [R(9, 37), torch.randint(-9, 9, (41,))],
     ),
     "pooled": ("rows", lambda x: F.max_pool2d(x, 3, 2, 1), lambda: [R(2, 3, 9, 71).requires_grad_()]),
+    "stretched": (
+        "rows",
+        lambda x: (F.interpolate(x, scale_factor=(1, 2)) + 1, x.repeat_interleave(4, -1)[..., 3:] * 2),
+        lambda: [R(2, 3, 3, 37)],
+    ),
     "softmax": ("rows", lambda x: x.softmax(-1), lambda: [R(9, 203).requires_grad_()]),
     "long rows": ("rows", lambda x: (x.logsumexp(1), *torch.var_mean(x, 1)), lambda: [R(2, 2051)]),
     "shared columns": ("columns", lambda x, w: x * w.exp(), lambda: [R(70, 37), R(37)]),
     "column totals": ("columns", lambda x: (x.softmax(0), x.argmax(0)), lambda: [R(131, 37)]),
+    "scan beside a total": ("columns", lambda x: x.cumsum(0) - x.sum(0), lambda: [R(40, 37)]),
     "rows and columns": (
         "columns",
         lambda x, w, b: F.layer_norm(x, w.shape, w, b),

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from fxfuse.backends.llvm.codegen.builder import Builder, Val, constant, integers, suffix, type_of
-from fxfuse.backends.llvm.cpu import MOST_LANES, SHUFFLED, InstructionSet
+from fxfuse.backends.llvm.cpu import MOST_LANES, SHUFFLED, InstructionSet, Stretch
+from fxfuse.ir.sizes import power_of_two_above
 
 LONGEST_ACCESS = (
     MOST_LANES * SHUFFLED * 8
@@ -142,6 +143,28 @@ class Accesses:
         overlap = whole.lanes - span
         wanted = [at + overlap * (at >= whole.lanes - lanes) for at in range(0, span, abs(stride))]
         return b.shuffle(whole, whole, wanted if stride > 0 else wanted[::-1])
+
+    def load_and_repeat(self, place: Place, stretch: Stretch) -> Val:
+        """`place` has the first lane's pointer. An element is loaded if any of its lanes takes part."""
+        b, lanes = self.b, place.lanes
+        sources = [(stretch.phase + lane) // stretch.factor for lane in range(lanes)]
+        count = sources[-1] + 1
+        width, mask = power_of_two_above(count), place.mask
+        if mask is None:
+            loaded = b.take(
+                self.load(Place(place.pointer, place.element, count, 1, place.condition)), 0, width
+            )
+            return b.shuffle(loaded, loaded, sources)
+        off = wanted = constant(0, "i1", lanes)
+        for repeat in range(stretch.factor):
+            users = (element * stretch.factor + repeat - stretch.phase for element in range(lanes))
+            wanted = b.binary(
+                "or", wanted, b.shuffle(mask, off, (n if 0 <= n < lanes else lanes for n in users))
+            )
+        loaded = self.load(
+            Place(place.pointer, place.element, width, 1, place.condition, b.take(wanted, 0, width))
+        )
+        return b.select(mask, b.shuffle(loaded, loaded, sources), 0)
 
     def load_some(self, pointer: Val, place: Place) -> Val:
         b, element, lanes = self.b, place.element, place.lanes

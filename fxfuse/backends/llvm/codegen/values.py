@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import torch
 
@@ -11,7 +12,7 @@ from fxfuse.backends.llvm.codegen.accesses import Accesses, Place
 from fxfuse.backends.llvm.codegen.builder import SCALAR, Builder, Val, constant, integers
 from fxfuse.backends.llvm.codegen.parameters import Parameters
 from fxfuse.backends.llvm.codegen.primitives import Arithmetic, literal, memory_type, register_type
-from fxfuse.backends.llvm.cpu import AVX512, InstructionSet, lane_stride
+from fxfuse.backends.llvm.cpu import AVX512, InstructionSet, lane_stride, stretch
 from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.expr import EXACT, INDEX, SCANS, TRUE, Expr, walk, where
 from fxfuse.ir.index import ZERO, guards, presence, strides_of
@@ -160,11 +161,13 @@ class Values:
     # Indices
 
     def first_lane(self, x: Expr) -> Val:
-        """Of an index that steps evenly from lane to lane, or not at all."""
+        """Of an index that steps evenly from lane to lane, is stretched, or stands still."""
         if x.op == "axis":
             return self.positions[x]
         if x.op == "affine":
             return self.sum(x, self.first_lane)
+        if x.op == "quot" and self.vector_axis in x.axes:
+            return self.b.binary("udiv", self.first_lane(x.args[0]), x.attr[-1])
         return self.first_lane(x.args[0]) if self.vector_axis in x.axes else self[x]
 
     def index(self, x: Expr) -> Val:
@@ -225,6 +228,9 @@ class Values:
     def load(self, buffer: Buffer, address: Expr) -> Val:
         place = self.place(buffer, address)
         self.stream(buffer, address, place)
+        if (found := stretch(address, self.vector_axis)) and self.lanes % found.factor == 0:
+            first = self.pointer(buffer, self.first_lane(self.parameters.relative(buffer, address)))
+            return self.accesses.load_and_repeat(replace(place, pointer=first, stride=1), found)
         moving = {
             term: stride for term, stride in strides_of(address).items() if self.vector_axis in term.axes
         }
