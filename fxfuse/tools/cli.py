@@ -58,6 +58,8 @@ def parser() -> argparse.ArgumentParser:
     add("--option", action="append", default=[], metavar="KEY=VALUE", help="such as numerics=fast")
     add("--source", action="store_true", help="also print each kernel's source")
     add("--program", action="store_true", help="also print the commands and their buffers")
+    summary = "list the ATen ops that can join a kernel"
+    commands.add_parser("ops", help=summary, description=summary).set_defaults(run=_ops, traceback=False)
     return top
 
 
@@ -172,6 +174,13 @@ def _explain(given: argparse.Namespace) -> int:
     for source in dict.fromkeys(kernel.source for kernel in report.kernels) if given.source else ():
         print(f"\n{source}")
     sys.stdout.flush()
+    return 0
+
+
+def _ops(given: argparse.Namespace) -> int:
+    from fxfuse.tools.op_list import op_list
+
+    print(op_list(), flush=True)
     return 0
 
 

@@ -214,3 +214,10 @@ def test_the_bare_command_compares_three_correct_arms():
     )
     assert done.stdout.count(" correct ") == 3 and "compiling" in done.stderr
     assert ("GPU time" if torch.cuda.is_available() else "this CPU") in done.stdout
+
+
+def test_ops_lists_every_kind_of_op_that_fuses(capsys):
+    assert cli.main(["ops"]) == 0
+    sections = dict(part.split("\n", 1) for part in capsys.readouterr().out.split("\n\n"))
+    assert " erf," in sections["Elementwise, giving floating point"] and "cumsum" in sections["Scans"]
+    assert "native_layer_norm" in sections["Expanded into the ops above"]

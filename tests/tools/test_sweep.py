@@ -87,3 +87,9 @@ def test_the_command_passes_values_to_a_users_function(tmp_path, monkeypatch, ca
         (["--arg", "rows=1"], "It takes batch, width"),
     ]:
         assert cli.main([*argv, *flags]) == 2 and said in capsys.readouterr().err
+
+
+def test_the_method_is_stated_once_for_all_values():
+    swept = made_up()
+    del swept[8]["eager"].samples[-1], swept[8]["text"].samples[-1]
+    assert str(swept).count("Intervals") == 1 and "from 12 to 13 interleaved rounds" in str(swept)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import fxfuse
 from fxfuse.tools.compare import formats, tables
 from tests.tools.backends import PLAIN, compare, randn
 from tests.tools.random_programs import judging, training_step
@@ -19,6 +20,15 @@ def test_a_whole_step_is_compared_and_titled_as_one(tmp_path):
     result.save(tmp_path / "report.json")
     assert tables.title(formats.load(tmp_path / "report.json")) == "step, training step"
     assert torch.is_grad_enabled()
+
+
+def test_explain_takes_a_whole_step_as_it_is():
+    weight = randn(64, requires_grad=True)
+    report = fxfuse.explain(lambda x: (x * weight).sin().sum().backward(), (randn(64),))
+    assert [program.name for program in report.programs] == ["forward", "backward"]
+    assert weight.grad is None
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        fxfuse.explain(lambda x: x.sin().sum().backward(), (randn(64),))
 
 
 def test_a_second_backward_of_a_whole_step_is_refused():

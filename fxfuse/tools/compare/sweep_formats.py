@@ -31,12 +31,12 @@ def outline(sweep: Sweep) -> Outline:
     where, first = next(iter(parts.items()))
     header = [(f"{name} at {where}" if name == "Inputs" else name, value) for name, value in first.header]
     faults = [f"{label}: {fault}" for label, part in parts.items() for fault in part.faults]
-    shared = [note for note in first.notes if all(note in part.notes for part in parts.values())]
-    own = [f"{label}: {note}" for label, part in parts.items() for note in part.notes if note not in shared]
+    remarks = {label: tables.remarks(comparison) for label, comparison in sweep.labelled().items()}
+    shared = [note for note in remarks[where] if all(note in each for each in remarks.values())]
+    own = [f"{label}: {note}" for label, each in remarks.items() for note in each if note not in shared]
+    notes = [*shared, *own, tables.method(sweep.labelled().values())]
     shown = [_speedups(sweep, gpu) for gpu in _clocks(sweep)]
-    return Outline(
-        f"{first.title}, by {sweep.parameter}", header, sweep.failures() + faults, shown, shared + own
-    )
+    return Outline(f"{first.title}, by {sweep.parameter}", header, sweep.failures() + faults, shown, notes)
 
 
 def _clocks(sweep: Sweep) -> list[bool]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -183,16 +183,25 @@ def faults(comparison: Comparison) -> list[str]:
 
 
 def notes(comparison: Comparison) -> list[str]:
+    return [*remarks(comparison), method([comparison])]
+
+
+def remarks(comparison: Comparison) -> list[str]:
     setup = comparison.setup
     found = [f"{arm.label}: {clipped(note, NOTE_WIDTH)}" for arm in comparison.arms for note in arm.notes]
     found += [clipped(note, NOTE_WIDTH) for note in setup.notes]
     if setup.device == "cpu":
         found.append("These are CPU times, and say nothing of speed on a GPU.")
-    found.append(
-        f"Intervals are {CONFIDENCE:.0%}, from {len(comparison[EAGER].samples)} interleaved rounds. "
+    return found
+
+
+def method(comparisons: Iterable[Comparison]) -> str:
+    counts = [len(comparison[EAGER].samples) for comparison in comparisons]
+    rounds = " to ".join(map(str, sorted({min(counts), max(counts)})))
+    return (
+        f"Intervals are {CONFIDENCE:.0%}, from {rounds} interleaved rounds. "
         f"A speedup whose interval comes within {SMALLEST_DIFFERENCE - 1:.0%} of 1 is no difference."
     )
-    return found
 
 
 def _counted(names: list[str]) -> str | None:

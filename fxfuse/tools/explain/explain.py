@@ -18,6 +18,8 @@ from fxfuse.schedule.plan import Plan
 from fxfuse.tools.explain.rehearsal import rehearsal
 from fxfuse.tools.explain.report import Report
 
+NO_GRADIENT = "does not require grad and does not have a grad_fn"  # autograd, of a backward under no_grad
+
 
 def explain(
     fn: Callable[..., Any],
@@ -31,7 +33,7 @@ def explain(
     """Plan `fn(*args, **kwargs)` for the GPU that is present, or else for an H100; or for the CPU.
 
     It runs `fn` once in eager, to find every graph, and then undoes whatever that changed. Without
-    `backward` the plan is for inference, as under `torch.no_grad()`.
+    `backward` the plan is for inference, as under `torch.no_grad()`, unless `fn` runs a backward itself.
     """
     chosen = Options.parse(options)
     check_choice("target", target, ("cuda", "cpu"))
@@ -54,12 +56,17 @@ def explain(
 
         rewrites.extend(compiler.rehearse(gm, inputs, record))
 
-    with (
-        rehearsal(fn, args, kwargs, study, hardware, chosen) as call,
-        torch.set_grad_enabled(backward),
-        laid_out_as_by_cudnn() if target == "cuda" else contextlib.nullcontext(),
-    ):
-        call()
+    try:
+        with (
+            rehearsal(fn, args, kwargs, study, hardware, chosen) as call,
+            torch.set_grad_enabled(backward),
+            laid_out_as_by_cudnn() if target == "cuda" else contextlib.nullcontext(),
+        ):
+            call()
+    except RuntimeError as error:
+        if backward or NO_GRADIENT not in str(error):
+            raise
+        return explain(fn, args, kwargs, backward=True, options=chosen, target=target)
     if backward and plans and not any(each.program.name == "backward" for each in plans):
         raise ValueError(
             "backward=True, but no output needs a gradient: no argument or parameter requires one"
