@@ -7,9 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fxfuse.backends.triton.codegen.body import loops_of
-
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 PAGES = {page: page.read_text(encoding="utf-8") for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 EXAMPLES = {
     page.name: re.findall(r"^```python\n(.*?)^```", text, re.S | re.M) for page, text in PAGES.items()
@@ -33,14 +31,26 @@ def test_links_between_pages_lead_somewhere():
     assert links and not [link for link in links if not link.exists()]
 
 
+def test_links_to_sections_name_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", PAGES[page], re.M)
+        return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+    links = [
+        ((page.parent / name).resolve() if name else page, anchor)
+        for page, text in PAGES.items()
+        for name, anchor in re.findall(r"\]\(([^):# ]*)#([^) ]+)\)", text)
+    ]
+    assert links and not [(page.name, anchor) for page, anchor in links if anchor not in anchors(page)]
+
+
 def test_the_architecture_page_shows_the_real_ir(caplog, interpreter):
     scope = {}
     with caplog.at_level(logging.DEBUG, "fxfuse"):
         exec(EXAMPLES["architecture.md"][0], scope)
     (program,), (kernel,) = scope["report"].programs, scope["report"].kernels
-    (launch,) = program.commands
-    printed = [*caplog.messages, launch, program, loops_of(launch.members[0], ()), kernel.source]
+    printed = [*caplog.messages, *program.commands, kernel.source]
     shown = re.findall(r"^```text\n(.*?)\n^```", PAGES[ROOT / "docs" / "architecture.md"], re.S | re.M)
-    assert len(shown) == 6
+    assert len(shown) == 4
     for text in shown:
         assert any(text in str(each) for each in printed), text
