@@ -1,4 +1,5 @@
 import faulthandler
+import importlib.util
 import logging
 import os
 import signal
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from fxfuse import backend
+from fxfuse.backends import choice
 from fxfuse.runtime import graph_cache
 from tests.support.verifying import verifying
 
@@ -22,10 +24,22 @@ logging.getLogger("torch.__trace").propagate = True
 TIME_LIMITS = {"gpu": 120, "default": 600, "sweep": 7200}
 GRACE = 30  # then the process ends, as a signal can't interrupt a compiler or a driver
 STDERR = pytest.StashKey()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 def pytest_configure(config):
     config.stash[STDERR] = os.dup(sys.__stderr__.fileno())  # the terminal's, whatever is captured later
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """The vision models need timm, and so a torchvision that not every build of torch has."""
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if error.name != "timm":
+            raise
+        pytest.skip("it needs timm")
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +85,13 @@ def verified_stages(ir_faults):
 @pytest.fixture
 def interpreter():
     pytest.importorskip("triton")
+
+
+@pytest.fixture(autouse=True)
+def skipped_without_triton(monkeypatch):
+    """A test that asks for `interpret` needs Triton, whether or not it takes `interpreter`."""
+    if not HAS_TRITON:
+        monkeypatch.setattr(choice, "require_triton", lambda: pytest.skip("it needs Triton"))
 
 
 @pytest.fixture
