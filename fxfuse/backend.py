@@ -7,12 +7,14 @@ from torch import fx
 
 from fxfuse._compat.frames import skip_if_streams_switch
 from fxfuse.backends.choice import backend_for
+from fxfuse.collection import without_collection
 from fxfuse.compiler import Compiler, devices_in
 from fxfuse.frontend.capture.fallback import needs_eager
 from fxfuse.frontend.capture.restore import restore_ops
 from fxfuse.options import Options
 
 
+@without_collection()
 def backend(
     gm: fx.GraphModule,
     inputs: Sequence[Any],

@@ -1,8 +1,20 @@
-"""Keeps Python's garbage collector out of the stages that make many small objects."""
+"""The small objects that a stage makes by the million: when they are collected, and which are kept."""
 
 import contextlib
+import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+RECENT = 256  # Judged: more than the kernels of a model's layer
+_T = TypeVar("_T")
+_caches: list[Any] = []
+
+
+def remembered(function: Callable[..., _T]) -> Callable[..., _T]:
+    """Its recent answers are kept until the end of the stage that runs `without_collection`."""
+    _caches.append(functools.lru_cache(RECENT)(function))
+    return _caches[-1]
 
 
 @contextlib.contextmanager
@@ -13,5 +25,7 @@ def without_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        for cache in _caches:
+            cache.cache_clear()
         if enabled:
             gc.enable()

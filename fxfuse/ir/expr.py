@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -239,17 +239,17 @@ def walk(roots: Iterable[Expr], skip: Callable[[Expr], bool] | None = None) -> l
     """Each expression once, operands first. Uses no recursion, as chains can be long."""
     order: list[Expr] = []
     seen: set[Expr] = set()
-    stack = [(root, False) for root in roots][::-1]
+    stack: list[tuple[Any, Iterator[Expr]]] = [(None, iter(roots))]  # users, and their unvisited operands
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            if skip is None or not skip(node):
-                stack.append((node, True))
-                stack.extend([(arg, False) for arg in node.args[::-1] if arg not in seen])
-    return order
+        for node in stack[-1][1]:
+            if node not in seen:
+                seen.add(node)
+                if skip is None or not skip(node):
+                    stack.append((node, iter(node.args)))
+                    break
+        else:
+            order.append(stack.pop()[0])
+    return order[:-1]
 
 
 def in_order(exprs: Iterable[Expr]) -> list[Expr]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from fxfuse.collection import remembered
 from fxfuse.ir.expr import INDEX, Expr, in_order
 from fxfuse.ir.index import ZERO, affine, always_inside, axis, bounds, extent, flatten, quot, rem, strides_of
 from fxfuse.ir.sizes import Size, at_most, divide, exact_quotient, hint
@@ -102,7 +103,8 @@ def locate(written: Expr, address: Expr, only_writer: bool) -> Indices | None:
     return indices if inside else None
 
 
-def fastest_first(index: Expr) -> list[Expr]:
+@remembered
+def fastest_first(index: Expr) -> tuple[Expr, ...]:
     """The axes that an access moves along, by how little."""
     found: list[Expr] = []
     pending, seen = [index], set()  # a quotient and its remainder share an operand, however deep they nest
@@ -114,7 +116,7 @@ def fastest_first(index: Expr) -> list[Expr]:
             found += in_order(x.axes)[::-1]
         else:
             pending += [term for term, _ in by_stride(x)][::-1] if x.op == "affine" else x.args[:1]
-    return list(dict.fromkeys(found))
+    return tuple(dict.fromkeys(found))
 
 
 def fastest(address: Expr) -> Expr:
@@ -123,6 +125,12 @@ def fastest(address: Expr) -> Expr:
 
 def memory_order(kernel: Kernel, axes: Collection[Expr]) -> list[Expr]:
     """The axes from slowest to fastest, as the kernel's largest accesses have them."""
+    order = _accessed_axes(kernel)
+    return [each for each in in_order(set(axes) - set(order)) + order if each in axes]
+
+
+@remembered
+def _accessed_axes(kernel: Kernel) -> list[Expr]:
     order: list[Expr] = []
     for _, address in sorted(kernel.accesses, key=lambda at: -volume(at[1].axes) * at[0].dtype.itemsize):
         position = len(order)
@@ -130,4 +138,4 @@ def memory_order(kernel: Kernel, axes: Collection[Expr]) -> list[Expr]:
             if each not in order:
                 order.insert(position, each)
             position = order.index(each)
-    return [each for each in in_order(set(axes) - set(order)) + order if each in axes]
+    return order

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch.fx.node import map_aggregate
 
+from fxfuse.collection import remembered
 from fxfuse.ir.buffers import Buffer, Value, View
 from fxfuse.ir.decisions import Decision
 from fxfuse.ir.expr import Expr, in_order, is_scan, walk
@@ -214,6 +215,11 @@ class Kernel:
 
 def volume(axes: Iterable[Expr]) -> int:
     """How many positions the axes have, at the sizes seen while tracing."""
+    return _volume(frozenset(axes))
+
+
+@remembered
+def _volume(axes: frozenset[Expr]) -> int:
     return math.prod([(usual_length(each) or max(hint(each.attr[0]), 1)) for each in axes])
 
 

@@ -160,7 +160,8 @@ def test_odd_names_and_paths_stay_text(device, tmp_path):
         return compile(module.函数, dynamic=True)(*(random(device, 4) for _ in range(8)))
 
     (kernel,) = assert_plays_alike(scenario, device, backend="fxfuse", options=STRICT).kernels
-    assert all(line.lstrip().startswith(("#", ";")) for line in kernel.text.splitlines() if "Exit" in line)
+    text = getattr(kernel, "source", kernel).text  # Triton's or LLVM's
+    assert all(line.lstrip().startswith(("#", ";")) for line in text.splitlines() if "Exit" in line)
 
 
 def step(x, w, state):

@@ -95,7 +95,7 @@ class Cpu(Hardware):
 
     def seconds(self, kernel: Kernel) -> float:
         moved = traffic(kernel) + sum(self._wasted_bytes(kernel))
-        times = moved / self.bandwidth, self.cycles(kernel, self.vector_axis(kernel)) / CLOCK
+        times = moved / self.bandwidth, min(self.cycles(kernel, each) for each in _ways(kernel)) / CLOCK
         return self.launch_seconds + max(times) + UNHIDDEN * min(times)
 
     def _wasted_bytes(self, kernel: Kernel) -> list[float]:
@@ -109,15 +109,8 @@ class Cpu(Hardware):
 
     def vector_axis(self, kernel: Kernel) -> Expr:
         """The axis whose elements are the lanes of a vector. ZERO, if the kernel has none."""
-        order = memory_order(kernel, kernel.axes)
-        candidates = dict.fromkeys([*fast_axes(kernel)[:2], *order[:-3:-1]])
-        if kernel.combines:  # two lanes must never have one address
-            terms = kernel.stores[0].address.args
-            apart = [each for each in candidates if [term for term in terms if each in term.axes] == [each]]
-            candidates = dict.fromkeys([*apart, ZERO])
-        if len(candidates) < 2:
-            return next(iter(candidates), ZERO)
-        return min(candidates, key=lambda each: self.cycles(kernel, each))
+        ways = _ways(kernel)
+        return min(ways, key=lambda each: self.cycles(kernel, each)) if len(ways) > 1 else ways[0]
 
     def cycles(self, kernel: Kernel, along: Expr) -> float:
         """Of the whole kernel on one core, with vectors along that axis."""
@@ -169,6 +162,18 @@ class Cpu(Hardware):
         if x.op in PRIMITIVES and not PRIMITIVES[x.op].basic:
             return INLINE_FUNCTION if (x.op, x.dtype) in INLINE else LIBRARY_FUNCTION * width
         return SIMPLE * width
+
+
+def _ways(kernel: Kernel) -> list[Expr]:
+    """The axes that vectors might run along."""
+    order = memory_order(kernel, kernel.axes)
+    candidates = list(dict.fromkeys([*fast_axes(kernel)[:2], *order[:-3:-1]]))
+    if kernel.combines:  # two lanes must never have one address
+        terms = kernel.stores[0].address.args
+        return [each for each in candidates if [term for term in terms if each in term.axes] == [each]] + [
+            ZERO
+        ]
+    return candidates or [ZERO]
 
 
 @functools.cache

@@ -45,6 +45,7 @@ from fxfuse.ir.sizes import (
 from fxfuse.ir.specialization import Specialization
 from fxfuse.ir.steps import Kernel, Store, volume
 
+SLIGHT = 8192  # Judged: elements so few that unrolling would cost more time to build than it ever saves
 FEW_ROWS = SHORT_CHAIN // 2  # Judged: added up in float32 at a time, which then errs less than eager's chain
 
 
@@ -52,14 +53,20 @@ def plan_strips(
     tile: CpuTile, overwriting: Collection[Value], specialization: Specialization, cpu: Cpu
 ) -> tuple[Loops, dict[Buffer, int]]:
     """The loops over the tile's grid, and the elements of each scratch buffer."""
-    planner = _Planner(overwriting, specialization, cpu)
+    is_slight = volume(tile.kernel.axes) <= SLIGHT and all(
+        isinstance(extent(x), int) for x in tile.kernel.axes
+    )
+    planner = _Planner(overwriting, specialization, cpu, unrolls=not is_slight)
     kernel = with_plain_reductions(without_needless_roundings(tile.kernel))
     return planner.grid(replace(tile, kernel=kernel)), planner.scratch
 
 
 class _Planner:
-    def __init__(self, overwriting: Collection[Value], specialization: Specialization, cpu: Cpu) -> None:
+    def __init__(
+        self, overwriting: Collection[Value], specialization: Specialization, cpu: Cpu, unrolls: bool
+    ) -> None:
         self.overwriting, self.specialization, self.cpu = overwriting, specialization, cpu
+        self.unrolls = unrolls
         self.scratch: dict[Buffer, int] = {}
         self.widths: dict[Symbol, int] = {}  # the greatest of each loop's blocks
         self.numbers = itertools.count()
@@ -180,12 +187,12 @@ class _Planner:
         updates = [pair for accumulator in each.accumulators for pair in accumulator.update]
         updated = _assigned(updates, known)
         *outer, (row, steps) = loops.items()
-        count = 1 if stores else rows_at_once(steps, [updated[variable] for variable in variables], self.cpu)
+        new_totals = [updated[variable] for variable in variables]
+        count = rows_at_once(steps, new_totals, self.cpu) if self.unrolls and not stores else 1
         totals = {store.load: store.load for store in variables.values()}
         for offset in range(count):  # the totals stay in registers from one of these rows to the next
             here = {row: affine(steps.index * count + offset)}
-            following = substitute([updated[variable] for variable in variables], here)
-            totals = dict(zip(totals, replaced(following, totals)))
+            totals = dict(zip(totals, replaced(substitute(new_totals, here), totals)))
         stores += [replace(store, value=totals[store.load]) for store in variables.values()]
         body = Kernel(tuple(stores)).substituted({row: affine(steps.index) for row, steps in loops.items()})
         last = steps if count == 1 else replace(steps, block=count)
@@ -199,6 +206,7 @@ class _Planner:
             whole = Dim(axes, power_of_two_above(volume(axes)), "persistent")
             return Strip(plan_loops(Tiled(kernel, (whole,)), self.overwriting, ()), vector, whole.block)
         lanes, length = count_lanes(kernel, vector, self.scratch, self.cpu), self.limit(*axes)
+        lanes = lanes if self.unrolls else min(lanes, self.cpu.instructions.lanes)
         terms_in_a_lane = length and math.ceil(length / min(lanes, self.limit(vector) or 1))
         kernel = with_long_sums(kernel, frozenset(axes), terms_in_a_lane)
         elements = math.prod(self.limit(each) or 0 for each in axes)  # 0 if there is no limit

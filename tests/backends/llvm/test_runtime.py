@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import fxfuse
 from fxfuse import cache, errors
 from fxfuse.backends.llvm import jit
 from fxfuse.backends.llvm.backend import LlvmBackend
+from fxfuse.backends.llvm.codegen import kernel
 from tests.promise.test_faults import composite, pieces, writes
 from tests.support.agree import fusing, watching
 from tests.support.cpus import HOST, RUNNABLE, allocating_with_fences, fence
@@ -171,3 +173,13 @@ def test_explain_shows_the_cpus_plan_and_code():
     assert "softmax(-1)" in kernel.source and "@run" in kernel.source and "run:" in kernel.assembly
     with pytest.raises(Exception, match="needs CPU tensors"):
         fxfuse.explain(fn, (torch.empty(64, 512, device="meta"),), target="cpu")
+
+
+def test_kernels_that_differ_only_in_their_tensors_are_written_once():
+    layer = lambda a, b, scale: (a - b * scale).softmax(-1)
+    fn = lambda x: [layer(*x[:2], 2), layer(x[3], x[2], 2), layer(*x[4:6], 3), layer(x[6], x[6], 2)]
+    args = [torch.randn(3, 211) for _ in range(7)]
+    with watching() as built, mock.patch.object(kernel, "plan_strips", wraps=kernel.plan_strips) as planned:
+        found = compiled(fn)(args)
+    torch.testing.assert_close(found, fn(args))
+    assert (planned.call_count, len(built.kernels)) == (3, 4)

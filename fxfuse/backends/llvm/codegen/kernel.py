@@ -4,16 +4,19 @@ import functools
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fxfuse.backends.llvm.codegen.body import Body
 from fxfuse.backends.llvm.codegen.builder import Builder, Val, constant
 from fxfuse.backends.llvm.codegen.module import BEGIN, END, write_module
 from fxfuse.backends.llvm.codegen.parameters import Parameters
+from fxfuse.backends.llvm.codegen.twins import Twin
 from fxfuse.backends.llvm.codegen.values import Values
 from fxfuse.backends.llvm.cpu import CLOCK, MOST_LANES, Cpu
 from fxfuse.backends.llvm.strips import plan_strips
 from fxfuse.backends.llvm.tiling import CpuTile, choose_tile, scatters
 from fxfuse.backends.naming import QUOTED_LINES, describe
+from fxfuse.collection import remembered
 from fxfuse.ir.buffers import Buffer, Value
 from fxfuse.ir.index import axis, extent
 from fxfuse.ir.launches import Launch, Pointer, RenderedKernel, Scalar
@@ -39,8 +42,28 @@ def write_kernel(
 ) -> LlvmKernel:
     (given,) = launch.members
     assert isinstance(given, CpuTile)
-    tile, narrow = _of_any_length(given, cpu), specialization.is_narrow(given.kernel)
-    grid, scratch = plan_strips(tile, overwriting, specialization, cpu)
+    twin = Twin.of(given, overwriting, specialization, cpu)
+    code = _write_code(twin)
+    own = dict(zip(code.buffers, twin.buffers))
+    arguments = [Pointer(own[x.buffer], x.offset) if isinstance(x, Pointer) else x for x in code.arguments]
+    name, ops, lines = describe(launch, given.kernel)
+    shape = "x".join(str(dim.block) for dim in given.dims if dim.block > 1)
+    label, moved = f"{given.schedule} {shape}".strip(), _bytes_moved(given)
+    return LlvmKernel(name, tuple(arguments), 1, ops, lines, moved, code.module, code.messages, label)
+
+
+class _Code(NamedTuple):
+    module: str
+    messages: tuple[str, ...]
+    arguments: list[Pointer | Scalar]
+    buffers: tuple[Buffer, ...]  # of the twin that it was written for
+
+
+@remembered
+def _write_code(twin: Twin) -> _Code:
+    cpu, specialization = twin.cpu, twin.specialization
+    tile, narrow = _of_any_length(twin.tile, cpu), specialization.is_narrow(twin.tile.kernel)
+    grid, scratch = plan_strips(tile, twin.overwriting, specialization, cpu)
     declarations: dict[str, None] = {}
     arguments: list[Pointer | Scalar] = []
 
@@ -55,10 +78,7 @@ def write_kernel(
     )
     grain = _grain(entry, steps, tile, cpu) if grid.ranges and not scatters(tile.kernel) else None
     module = write_module(body.b, entry.b, steps, grain)
-    name, ops, lines = describe(launch, given.kernel)
-    shape = "x".join(str(dim.block) for dim in given.dims if dim.block > 1)
-    label, messages = f"{given.schedule} {shape}".strip(), tuple(body.values.messages)
-    return LlvmKernel(name, tuple(arguments), 1, ops, lines, _bytes_moved(given), module, messages, label)
+    return _Code(module, tuple(body.values.messages), arguments, twin.buffers)
 
 
 def _of_any_length(tile: CpuTile, cpu: Cpu) -> CpuTile:
