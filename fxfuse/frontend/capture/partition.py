@@ -171,7 +171,8 @@ class _Cut:
 
     def find_before_reductions(self) -> set[fx.Node]:
         """What can be saved only as a copy, and the values that a kernel makes of it before any reduction."""
-        found, after = set(self.limits.only_as_copies), set()
+        found = set(self.limits.only_as_copies)
+        after: set[fx.Node] = set()
         for node in self.graph.nodes:
             if node in self.forward and self.is_fused(node):
                 if not (self.is_cheap(node) and after.isdisjoint(node.all_input_nodes)):
