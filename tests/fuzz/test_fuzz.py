@@ -31,8 +31,8 @@ OPTIONS = {
 }
 
 
-def observe(fn, program, shape, device, refill=False, at_end=None):
-    """With `refill`, the arguments' memory is overwritten before the backward.
+def observe(fn, program, shape, device, refill=None, at_end=None):
+    """With `refill`, the arguments are overwritten before the backward, "openly" or "secretly" to autograd.
 
     NaN shows a read even where the terms that it feeds would cancel.
     """
@@ -48,7 +48,7 @@ def observe(fn, program, shape, device, refill=False, at_end=None):
     if roots and leaves:
         seeds = [torch.randn(x.shape, device=device).to(x.dtype) for x in roots]
         for x in args if refill else ():
-            x.detach().fill_(torch.nan)
+            (x.detach() if refill == "openly" else x.data).fill_(torch.nan)
         gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
         seen["gradient"] = [x for x in gradients if x is not None]
         seen["missing gradient"] = [torch.tensor([x is None for x in gradients])]
@@ -72,11 +72,13 @@ def compare(program, device, at_end=None, **keywords):
         assert_same(observe(compiled, program, shape, device, at_end=at_end), want, **tolerance)
         if want["gradient"] and keywords.get("options", {}).get("numerics") != "fast":
             try:
-                refilled = observe(eager, program, shape, device, refill=True)
+                refilled = observe(eager, program, shape, device, refill="openly")
             except RuntimeError as error:  # eager's backward holds an argument, so a refill is no option
                 assert "modified by an inplace operation" in str(error) or "modified inplace" in str(error)
                 continue
-            assert_same(observe(compiled, program, shape, device, refill=True), refilled, **tolerance)
+            # All outputs share one backward, which checks even what only an unused one has saved.
+            refill = "secretly" if program.unused else "openly"
+            assert_same(observe(compiled, program, shape, device, refill), refilled, **tolerance)
 
 
 def assert_builds(built, fully):
