@@ -118,7 +118,8 @@ class Engine:
         return self.options.max_rewrites is not None and len(self.fired) >= self.options.max_rewrites
 
     def _pass(self, step: Pass, site: Site, verifier: RewriteVerifier | None) -> bool:
-        with site.entered():
+        on_miss = lambda node, reason: self._note(step, Attempt(node, MATCHED, reason))
+        with replace(site, on_miss=on_miss).entered():
             if not step.is_applicable(site.facts.graph):
                 self._note(step, Attempt(None, 0, "is_applicable(graph) returned False"))
                 return False

@@ -21,6 +21,7 @@ class Site:
     fast: bool
     match: Match | None = None  # None in a pass
     costs: bool = True  # `check_rule` asks whether a rule is right, not whether it pays
+    on_miss: Callable[[fx.Node, str], None] = lambda node, reason: None  # a pass tells `why` what stopped it
 
     def node(self, tensor: Tensor) -> fx.Node:
         """The node of one of the rule's arguments."""

@@ -20,7 +20,7 @@ from fxfuse.frontend.rewrite.facts import Facts, Kind, Region
 from fxfuse.frontend.rewrite.guards import Miss, require
 from fxfuse.frontend.rewrite.passes import BuiltinPass
 from fxfuse.frontend.rewrite.record import Recorder
-from fxfuse.frontend.rewrite.site import worthwhile
+from fxfuse.frontend.rewrite.site import current_site, worthwhile
 from fxfuse.frontend.rules.axes import ATTENTION, INDEXING, RESHAPES, Size, index_items, same, source_dims
 from fxfuse.ir.symbolic import hint, slowest_first
 from fxfuse.lower.barrier import restride
@@ -83,14 +83,20 @@ class HoistSlices(BuiltinPass):
             try:
                 _check(facts, group)
                 rebuilder.build()
-            except (Miss, GuardOnDataDependentSymNode):
+            except (Miss, GuardOnDataDependentSymNode) as miss:
                 rebuilder.discard()
+                _note_miss(min(group.slices), str(miss).partition("\n")[0])
             else:
                 rebuilder.commit()
                 changed = True
         if changed:
             facts.walk()
         return changed
+
+
+def _note_miss(node: fx.Node, reason: str) -> None:
+    if site := current_site():
+        site.on_miss(node, reason)
 
 
 # Which part of each node is needed
@@ -113,6 +119,9 @@ def _groups(facts: Facts) -> list[_Group]:
         for operand in found.sources.get(node, {}).keys() - seen:
             seen.add(operand)
             heapq.heappush(pending, (-position[operand], operand))
+    for node in found.slices:
+        if (operand := node.all_input_nodes[0]) not in found.parts:
+            _note_miss(node, f"all of {operand} is needed: by another user, or by its own op")
     return _connected(facts, found)
 
 
@@ -210,7 +219,8 @@ def _check(facts: Facts, group: _Group) -> None:
     require(is_current, "one of its operands has just been replaced")
     saved = _terms_saved(facts, group)
     worthwhile(lambda site: saved > site.backend.hardware.launch_terms, "it would save no large matmul")
-    require(all(_may_lose_its_base(facts, node, group) for node in group.slices))
+    stands_alone = all(_may_lose_its_base(facts, node, group) for node in group.slices)
+    require(stands_alone, "the slice is written to, or something can see the rest of its memory")
 
 
 def _terms_saved(facts: Facts, group: _Group) -> int:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxfuse import check_rule
+from fxfuse import check_rule, why
 from fxfuse.frontend.nodes import value_of
 from fxfuse.frontend.rules.slices import HoistSlices
 from tests.frontend.rewrite.support import leaf, rewritten
@@ -131,6 +131,13 @@ KEPT = {
 @pytest.mark.parametrize("name", KEPT)
 def test_it_keeps_out(name):
     assert "hoist_slices" not in run(KEPT[name]).fired
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("small", "no large matmul"), ("also returned", "all of h is needed")]
+)
+def test_why_says_what_stopped_it(name, reason):
+    assert reason in repr(why("hoist_slices", KEPT[name], operands()))
 
 
 def test_one_graph_serves_every_length():
