@@ -100,4 +100,4 @@ def test_a_bad_policy_is_named():
 def test_random_answers_keep_random_programs_right(seed, monkeypatch):
     pick = random.Random(seed).choice
     monkeypatch.setitem(test_fuzz.OPTIONS, "policy", [lambda _: True, lambda _: pick([False, True, None])])
-    test_fuzz.fuzz(50, seed, "cpu", independent=True, native=True)
+    test_fuzz.fuzz(50, seed, "cpu", native=True)

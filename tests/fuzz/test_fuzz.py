@@ -3,11 +3,12 @@
 import contextlib
 import os
 from dataclasses import replace
+from random import Random
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, note, seed, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fxfuse.backends.triton.build import build
@@ -78,6 +79,8 @@ def compare(program, device, at_end=None, **keywords):
                 continue
             # All outputs share one backward, which checks even what only an unused one has saved.
             refill = "secretly" if program.unused else "openly"
+            if program.unused:
+                refilled = observe(eager, program, shape, device, refill)
             assert_same(observe(compiled, program, shape, device, refill), refilled, **tolerance)
 
 
@@ -140,51 +143,57 @@ def check(program, options, gpu, fully, device="cpu", at_end=None):
     return built
 
 
-def fuzz(examples, first_seed, device, independent=False, native=False):
-    """Runs until this many different programs have passed.
+def attempt(random, device, native=False):
+    """A program's text if it passed, and whether it had a kernel if it might have."""
+    program = generate(random, large=native and random.randrange(LARGE) == 0)
+    chosen = draw_settings(program, random) + (draw_cpu(random) if native else ())
+    if not program.lines:
+        return None, None
+    built = check_natively(program, *chosen) if native else check(program, *chosen, device)
+    if not built:
+        return None, None
+    return str(program), bool(built.kernels) if chosen[0]["fuse"] and not program.refused else None
 
-    Hypothesis can shrink the programs that it steers, but most are variations of one another.
-    """
-    passed, tried, fused = set(), set(), []
 
-    def attempt(random):
-        program = generate(random, large=native and random.randrange(LARGE) == 0)
-        chosen = draw_settings(program, random) + (draw_cpu(random) if native else ())
-        if program.lines and (case := f"{chosen}{program}") not in tried:
-            note(case)
-            if built := check_natively(program, *chosen) if native else check(program, *chosen, device):
-                passed.add(str(program))
-                if chosen[0]["fuse"] and not program.refused:
-                    fused.append(bool(built.kernels))
-            tried.add(case)
-
-    quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-    phases = [Phase.generate] if independent else [Phase.generate, Phase.shrink]
-    for turn in range(20):
-        if (left := examples - len(passed)) <= 0:
-            break
-        test = given(st.randoms(use_true_random=independent))(attempt)
-        test = settings(max_examples=max(left, 10), phases=phases, **quiet)(test)
-        seed(first_seed * 100 + turn)(test)()
-    assert len(passed) >= examples
-    assert sum(fused) >= LEAST_FUSED * len(fused), f"only {sum(fused)} of {len(fused)} programs had a kernel"
+def fuzz(examples, batch, device, native=False):
+    """Runs until this many different programs have passed. A batch has the same ones on every run."""
+    fused = {}
+    for seed in range(2 * examples):
+        if len(fused) < examples:
+            program, has_kernel = attempt(Random(f"{batch} {seed}"), device, native)
+            fused |= {program: has_kernel} if program else {}
+    assert len(fused) == examples
+    might = [each for each in fused.values() if each is not None]
+    assert sum(might) >= LEAST_FUSED * len(might), f"only {sum(might)} of {len(might)} programs had a kernel"
 
 
 def test_random_programs_agree_with_eager(device):
-    fuzz(20, 0, device, independent=device != "cpu")
+    fuzz(20, 0, device)
+
+
+@pytest.mark.sweep
+def test_programs_that_hypothesis_steers_and_shrinks(device):
+    """Most are variations of one another, with the smallest sizes."""
+
+    @settings(max_examples=500, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @given(st.randoms(use_true_random=False))
+    def agrees(random):
+        attempt(random, device)
+
+    agrees()
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("batch", range(int(os.environ.get("FUZZ_PROGRAMS", 10_000)) // 250))
 def test_many_random_programs_agree_with_eager(batch, device):
-    fuzz(250, 1 + batch, device, independent=True)
+    fuzz(250, 1 + batch, device)
 
 
 def test_random_programs_agree_as_machine_code():
-    fuzz(40, 0, "cpu", independent=True, native=True)
+    fuzz(40, 0, "cpu", native=True)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("batch", range(int(os.environ.get("FUZZ_PROGRAMS", 10_000)) // 250))
 def test_many_random_programs_agree_as_machine_code(batch):
-    fuzz(250, 1 + batch, "cpu", independent=True, native=True)
+    fuzz(250, 1 + batch, "cpu", native=True)

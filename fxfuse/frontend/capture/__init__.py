@@ -14,7 +14,7 @@ from fxfuse.frontend.capture.backward_rules import rewrite_backward
 from fxfuse.frontend.capture.cleanup import clean_up
 from fxfuse.frontend.capture.custom_ops import keeping_unused_calls, mark_writes
 from fxfuse.frontend.capture.decompose import decompose
-from fxfuse.frontend.capture.derivatives import BACKWARD_FORMS, divide_products, select_gradients
+from fxfuse.frontend.capture.derivatives import BACKWARD_FORMS, divide_products, select_gradients, widen_means
 from fxfuse.frontend.capture.dispatch import AS_IN_EAGER, AS_ON_CUDA, LAYOUTS, MISSING_FAKES
 from fxfuse.frontend.capture.layouts import match_layouts
 from fxfuse.frontend.capture.partition import can_copy, choose_saved
@@ -50,6 +50,8 @@ def capture(
         if backward_engine:
             rewrite_backward(module, backward_engine)
         if backend.generates_kernels:
+            if not planning:
+                widen_means(module.graph)
             decompose(module.graph, backend)
         clean_up(module.graph)
 

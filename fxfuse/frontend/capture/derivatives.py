@@ -1,7 +1,8 @@
-"""Puts back the formulas of eager's backward that autograd swaps for others while it is traced."""
+"""Keeps a traced backward as good as eager's, where autograd records another formula or a fragile one."""
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from fxfuse.lower.nodes import base_of
 
 aten = torch.ops.aten
 _SELECTING = aten.max.default, aten.min.default, aten.median.default, aten.nanmedian.default
+_SPREADS = aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction
 _PRODUCTS = aten.prod.default, aten.prod.dim_int
 _STEPS_OF_PROD_BACKWARD = aten.slice.Tensor, aten.cumprod.default, aten.mul.Tensor
 
@@ -50,6 +52,33 @@ def _is_gradient_of_a_selection(product: fx.Node) -> bool:
     return selected.target in _SELECTING and selected.meta.get("seq_nr") == product.meta.get("seq_nr")
 
 
+def widen_means(graph: fx.Graph) -> None:
+    """On the CPU, the gradient of a float32 variance adds up its mean in float64, as the forward does.
+
+    The gradient is `x - mean`, so far from zero the luck of a sum's order would decide its whole error.
+    """
+    spreads = {node.meta.get("seq_nr") for node in graph.nodes if node.target in _SPREADS}
+    for node in filter(is_in_backward, list(graph.nodes)):
+        if node.target in (aten.mean.default, aten.mean.dim) and node.meta.get("seq_nr") in spreads:
+            x = node.all_input_nodes[0]
+            if x.meta["val"].dtype == torch.float32 and x.meta["val"].device.type == "cpu":
+                _replace(node, functools.partial(_wide_mean, node.args[1:]), [x])
+
+
+def _wide_mean(options: tuple[Any, ...], x: Tensor) -> Tensor:
+    return x.double().mean(*options).float()
+
+
+def _replace(node: fx.Node, formula: Callable[..., Tensor], operands: list[fx.Node]) -> None:
+    """The node's users get the formula's result in its place. The node itself may be an operand."""
+    users = list(node.users)
+    template = aot.trace_function(formula, [each.meta["val"] for each in operands])
+    with node.graph.inserting_before(node.next):
+        copies = copy_template(template, operands, node.meta)
+    for user in users:
+        user.replace_input_with(node, copies[template.output_node().all_input_nodes[0]])
+
+
 def divide_products(graph: fx.Graph) -> None:
     """Unless an element is zero, eager's gradient of `prod` is the product divided by each element.
 
@@ -70,14 +99,8 @@ def divide_products(graph: fx.Graph) -> None:
 
 
 def _choose_formula(product: fx.Node, scanned: fx.Node, x: fx.Node, dim: Any) -> None:
-    graph, users = scanned.graph, list(scanned.users)
-    operands = [scanned.all_input_nodes[0], x, product, scanned]
     formula = functools.partial(_prod_backward, dim, product.target is aten.prod.default)
-    template = aot.trace_function(formula, [each.meta["val"] for each in operands])
-    with graph.inserting_before(scanned.next):
-        copies = copy_template(template, operands, scanned.meta)
-    for user in users:
-        user.replace_input_with(scanned, copies[template.output_node().all_input_nodes[0]])
+    _replace(scanned, formula, [scanned.all_input_nodes[0], x, product, scanned])
 
 
 def _prod_backward(

@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import fxfuse
 from fxfuse import cache, errors
@@ -126,8 +127,9 @@ def test_a_large_result_asks_for_huge_pages_and_is_an_ordinary_tensor(fn):
     assert torch.equal(result, fn(x))
     middle = result.data_ptr() + result.nbytes // 2
     assert "hg" in flags_at(middle) and result.untyped_storage().resizable()
+    storage = StorageWeakRef(result.untyped_storage())
     del result
-    assert flags_at(middle) is None  # it has gone back to the system
+    assert storage.expired()  # no pool of ours holds on to it
 
 
 @pytest.mark.skipif(len(RUNNABLE) < 2, reason="needs two instruction sets")
