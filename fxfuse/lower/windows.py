@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from fxfuse.ir.buffers import View
@@ -186,7 +187,7 @@ def _ratio_dtype(b: Builder, x: View) -> torch.dtype:
 @lowering(aten.upsample_nearest1d.default, aten.upsample_nearest2d.default, aten.upsample_nearest3d.default)
 def upsample_nearest(b: Builder, x: View, size: Any, *scales: float | None) -> None:
     scales += (None,) * (x.ndim - 2 - len(scales))
-    if factors := _whole_factors(x, b.out, scales):
+    if factors := _whole_factors(x, b.out, scales) or _even_repeats(b, x, scales):
         index = axes(x.sizes)
         dims = zip(index, factors, axes(factors))
         grown = [affine(0, [(at, factor), (copy, 1)]) for at, factor, copy in dims]
@@ -195,13 +196,30 @@ def upsample_nearest(b: Builder, x: View, size: Any, *scales: float | None) -> N
     index = axes(b.out.sizes)
     source = index[:2]
     for at, small, large, scale in zip(index[2:], x.sizes[2:], b.out.sizes[2:], scales):
-        need(isinstance(small, int) and isinstance(large, int), "a dynamic ratio")
-        has_short_cut = large in (small, 2 * small)
-        need(not has_short_cut or scale in (None, hint(large) / hint(small)), "an ambiguous ratio")
-        ratio = 1 / scale if scale else hint(small) / hint(large)
+        ratio = _nearest_ratio(small, large, scale)
         nearest = (shifted(at).to(_ratio_dtype(b, x)) * ratio).to(torch.float32).to(torch.int64)
         source.append(within(apply("minimum", nearest, hint(small) - 1), small))
     b.emit((b.out, index, x[source]))
+
+
+def _nearest_ratio(small: Size, large: Size, scale: float | None) -> float:
+    need(isinstance(small, int) and isinstance(large, int), "a dynamic ratio")
+    has_short_cut = large in (small, 2 * small)
+    need(not has_short_cut or scale in (None, hint(large) / hint(small)), "an ambiguous ratio")
+    return 1 / scale if scale else hint(small) / hint(large)
+
+
+def _even_repeats(b: Builder, x: View, scales: Sequence[float | None]) -> list[int] | None:
+    """How often each element is repeated, if eager's rounded ratios give them all the same number."""
+    factors, real = [1, 1], np.float32 if _ratio_dtype(b, x) == torch.float32 else np.float64
+    for small, large, scale in zip(x.sizes[2:], b.out.sizes[2:], scales):
+        ratio, positions = real(_nearest_ratio(small, large, scale)), np.arange(hint(large))
+        nearest = (positions.astype(real) * ratio).astype(np.float32).astype(np.int64)
+        factor, left_over = divmod(hint(large), hint(small))
+        if left_over or not np.array_equal(nearest, positions // factor):
+            return None
+        factors.append(factor)
+    return factors
 
 
 @lowering(aten.upsample_nearest1d_backward.default, recomputable=False)

@@ -80,3 +80,10 @@ def test_the_gradient_finds_every_reader(source, align_corners, device):
     sizes = [size for size in range(1, min(source * 8, 70)) if size != source]
     fn = lambda *xs: [resize(size=size, align_corners=align_corners)(x) for x, size in zip(xs, sizes)]
     assert_agrees(fn, tuple(torch.randn(1, 2, source, device=device, requires_grad=True) for _ in sizes))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_nearest_repeats_follow_eagers_rounded_ratio(dtype, device):
+    """1/41 rounds down in float32, so its copies aren't shared out evenly as those of 3 are."""
+    fn = lambda x: [F.interpolate(x * n, scale_factor=n) + F.interpolate(x, 9 * n) for n in (3, 41, 49)]
+    assert_agrees(fn, (torch.rand(1, 2, 9, dtype=dtype, device=device),), exact=True)

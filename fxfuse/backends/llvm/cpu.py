@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 from fxfuse.backends.llvm.functions import INLINE
+from fxfuse.backends.llvm.interleaving import short_axis
 from fxfuse.errors import ToolchainError
 from fxfuse.ir.dtypes import HALVES
 from fxfuse.ir.expr import EXACT, Expr, walk
@@ -121,6 +122,7 @@ class Cpu(Hardware):
         row_axis = next((each for each in memory_order(kernel, kernel.axes)[::-1] if each not in run), ZERO)
         sharing = min(volume(row_axis.axes), ROWS_EACH)
         transposable = [] if kernel.reduced else fast_axes(kernel)[:2]
+        short = short_axis(kernel, along)
 
         def access(address: Expr, is_load: bool) -> float:
             stride = lane_stride(address, along)
@@ -130,6 +132,8 @@ class Cpu(Hardware):
                 return 2 * SIMPLE
             if is_load and stride is not None and abs(stride) <= SHUFFLED:
                 return abs(stride)
+            if not is_load and short and stride == extent(short):
+                return 3 * SIMPLE
             is_blocked = along in transposable and strides_of(address).get(fastest(address)) == 1
             is_long = hint(extent(fastest(address))) >= lanes
             return (SIMPLE if is_blocked and is_long else EACH_LANE) * min(lanes, length)

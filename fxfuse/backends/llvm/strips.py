@@ -14,6 +14,7 @@ from dataclasses import replace
 import torch
 
 from fxfuse.backends.llvm.cpu import Cpu
+from fxfuse.backends.llvm.interleaving import short_axis, written_out
 from fxfuse.backends.llvm.reductions import (
     SHORT_CHAIN,
     quick_update,
@@ -89,6 +90,9 @@ class _Planner:
         return [self.grid(choose_tile(kernel, self.cpu))] if kernel.stores else []
 
     def grid(self, tile: CpuTile) -> Loops:
+        if tile.schedule == "rows" and (short := short_axis(tile.kernel, tile.vector_axis)):
+            others = tuple(dim for dim in tile.dims if short not in dim.axes)
+            tile = replace(tile, kernel=written_out(tile.kernel, short), dims=others)
         ranges, indices = [], {}
         inner: list[Expr] = []  # the axes within blocks
         for dim in tile.dims:

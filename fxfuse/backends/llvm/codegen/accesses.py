@@ -1,6 +1,7 @@
 """Loads and stores of vectors. None touches a byte that belongs to a lane which is switched off."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from fxfuse.backends.llvm.codegen.builder import Builder, Val, constant, integers, suffix, type_of
 from fxfuse.backends.llvm.cpu import MOST_LANES, SHUFFLED, InstructionSet, Stretch
@@ -111,6 +112,18 @@ class Accesses:
             pointers = self.each_lane(place, is_load=False)
             arguments = [value, pointers, constant(1, "i32"), constant(1, "i1", place.lanes)]
             b.call(f"llvm.masked.scatter.{suffix(value)}.{suffix(pointers)}", arguments)
+
+    def store_woven(self, values: Sequence[Val], place: Place) -> None:
+        """The first lane of each value, then the second of each, and on. `place` is the first value's."""
+        b, lanes, ways = self.b, place.lanes, len(values)
+        joined = b.join([b.splat(value, lanes) for value in values])
+        for start in range(0, (place.count or lanes) * ways, lanes):
+            elements = range(start, start + lanes)
+            piece = b.shuffle(joined, joined, (n % ways * lanes + n // ways for n in elements))
+            count = place.count and min(place.count * ways - start, lanes)
+            mask = place.mask and b.shuffle(place.mask, place.mask, (n // ways for n in elements))
+            pointer = b.offset(place.pointer, place.element, start)
+            self.store(piece, replace(place, pointer=pointer, stride=1, mask=mask, count=count))
 
     def harmless(self, is_load: bool) -> Val:
         if is_load:

@@ -8,6 +8,7 @@ from fxfuse.backends.llvm import prefetch
 from fxfuse.backends.llvm.codegen.builder import Val, constant
 from fxfuse.backends.llvm.codegen.values import Values
 from fxfuse.backends.llvm.cpu import AVX512
+from fxfuse.backends.llvm.interleaving import weaves
 from fxfuse.backends.llvm.reductions import quick_update
 from fxfuse.backends.llvm.statements import Loops, Range, Statement, Strip, Transpose
 from fxfuse.backends.loops.nest import Accumulator, Assignment, Evaluate, Pass
@@ -149,9 +150,14 @@ class Body:
             self.b.known[store.value] = self.values[store.load]
         self.work(each.body)
 
-    def work(self, statements: Iterable[Work]) -> None:
+    def work(self, statements: Sequence[Work]) -> None:
+        stores = [each for each in statements if isinstance(each, Store)]
+        woven = {store: group for group in weaves(stores, self.values.vector_axis) for store in group}
         for statement in statements:
             match statement:
+                case Store() if statement in woven:
+                    if statement is max(woven[statement], key=stores.index):
+                        self.values.store_woven(woven[statement])
                 case Evaluate(value):
                     self.values[value]
                 case Accumulator():

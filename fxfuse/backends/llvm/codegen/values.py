@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -18,6 +18,7 @@ from fxfuse.ir.expr import EXACT, INDEX, SCANS, TRUE, Expr, walk, where
 from fxfuse.ir.index import ZERO, guards, presence, strides_of
 from fxfuse.ir.reductions import combine, identity
 from fxfuse.ir.sizes import Size, Symbol, hint
+from fxfuse.ir.steps import Store
 
 _PASS_NANS_ON = {
     *("const", "cast", "reduce", "after", "where", "neg", "abs", "copysign", "maximum", "minimum"),
@@ -244,6 +245,11 @@ class Values:
         place = self.place(buffer, address, is_vector=bool(value.lanes))
         self.stream(buffer, address, place)
         self.accesses.store(value, place)
+
+    def store_woven(self, stores: Sequence[Store]) -> None:
+        buffer, address = stores[0].buffer, stores[0].address
+        values = [self.arithmetic.to_memory(self[store.value], buffer.dtype) for store in stores]
+        self.accesses.store_woven(values, self.place(buffer, address))
 
     def stream(self, buffer: Buffer, address: Expr, place: Place) -> None:
         if place.stride == 1 and buffer not in self.scratch:
