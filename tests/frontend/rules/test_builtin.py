@@ -1,5 +1,6 @@
 """Each built-in rule passes `check_rule`, fires somewhere, keeps out somewhere, and is documented."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -265,7 +266,9 @@ def test_relaxed_rules_run_only_when_asked_for():
 
 def test_the_reference_lists_each_rule_with_its_class():
     page = (Path(__file__).parents[3] / "docs" / "rules.md").read_text(encoding="utf-8")
-    assert [step.name for step in BUILTIN if f"| `{step.name}` | {step.numerics} |" not in page] == []
+    rows = re.findall(r"^\| (`.*?`) \| (exact|reorder|relaxed) \|", page, re.M)
+    listed = {name.strip("`"): numerics for names, numerics in rows for name in names.split(", ")}
+    assert listed == {step.name: step.numerics for step in BUILTIN}
 
 
 def test_values_with_gradients_are_not_merged_and_a_sliced_cat_keeps_its_zero_gradients():
