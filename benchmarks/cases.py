@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from benchmarks import cpu
+from benchmarks import cpu, jobs
 from benchmarks.dropout_models import DROPOUT_MODELS
 from benchmarks.families import FAMILIES
 from benchmarks.host_bound import Job
@@ -41,7 +41,7 @@ VARIATIONS = {
     "nchw": (replace(LARGE, nhwc=False), _matching("*groupnorm*", "*batchnorm*")),
 }
 
-CASES: dict[str, Case] = {**WORKLOADS, **MODELS, **DROPOUT_MODELS, **FAMILIES, **PATTERNS}
+CASES: dict[str, Case] = {**WORKLOADS, **MODELS, **DROPOUT_MODELS, **FAMILIES, **PATTERNS, **jobs.FOR_A_GPU}
 SETS = {
     # Where Inductor moves the fewest bytes possible, so that only the card's bandwidth is left to reach.
     "ceiling": [
@@ -57,7 +57,7 @@ SETS = {
     "models": list(MODELS),
     "dropout": list(DROPOUT_MODELS),
     "families": list(FAMILIES),
-    "patterns": list(PATTERNS),
+    "patterns": [*PATTERNS, *jobs.FOR_A_GPU],
 }
 SETS["other"] = [name for name in WORKLOADS if name not in SETS["ceiling"] + SETS["headroom"]]
 for _variation, (_sizes, _names) in VARIATIONS.items():

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks import algebra
+from benchmarks import algebra, jobs
 from benchmarks.host_bound import JOBS, Job
 from benchmarks.models import MODELS, Built, Model
 from benchmarks.workloads import WORKLOADS, Sizes, Workload, build
@@ -55,7 +55,6 @@ FEW = [
 ]
 # Eager's generator takes most of their time, and Inductor has one of its own.
 DROPOUT = ["dropout_layernorm_train", "softmax_dropout_train"]
-DECODING = ["decode_int8", "decode_int4", "decode_float8"]  # at full size, as a real model's weights are
 CONVERSIONS = ["norm_float8_rows", "norm_float8_tensor", "bilinear_add", "bilinear_add_train"]
 SCATTERS_AND_SCANS = ["graph_layer", "graph_layer_train", "moe_train", "embeddings_train"]
 SCATTERS_AND_SCANS += ["nucleus_filter", "min_gru"]
@@ -91,10 +90,11 @@ def _sets() -> dict[str, dict[str, Workload | Model | Job]]:
             for batch in (1, LARGER_BATCH)
             if model.batch == 1
         }
-    found["decoding"] = {name: WORKLOADS[name] for name in DECODING}
+    found["decoding"] = {name: WORKLOADS[name] for name in jobs.DECODING}
     in_cache = build(IN_CACHE)
     found["conversions"] = {name: in_cache[name] for name in CONVERSIONS}
     found["algebra32"] = algebra.cases(DTYPES[32])
+    found["jobs"] = dict(jobs.for_a_cpu(IN_CACHE))
     found["host"] = dict(JOBS)
     return {
         group: {f"{name}@{group}": case for name, case in cases.items()} for group, cases in found.items()

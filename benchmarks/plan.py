@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 import fxfuse
-from benchmarks import workers
+from benchmarks import jobs, workers
 from benchmarks.cases import CASES, SET_OF, VARIATIONS, Case
 from benchmarks.models import Model
 from benchmarks.targets import TARGETS, is_library_call
@@ -76,7 +76,7 @@ def _key(worker: str, case: Case) -> str:
         sources += ["models.py", "dropout_models.py", "families.py", "unet.py"]
         facts += map(importlib.metadata.version, ("transformers", "timm"))
     else:
-        sources += ["layers.py", "patterns.py"]
+        sources += ["layers.py", "patterns.py"] + ["jobs.py"] * (case.fn.__module__ == jobs.__name__)
         layout = lambda x: (x.shape, x.stride(), x.dtype, x.requires_grad, x.dynamic)
         facts += [case.fn.__name__, tree_map_only(torch.Tensor, layout, case.inputs)]
     return hashlib.sha256(
