@@ -9,7 +9,7 @@ from fxfuse._compat import aten as schemas
 from fxfuse._compat import bindings
 from fxfuse._compat.custom_ops import is_custom
 from fxfuse.ir.steps import leaves
-from fxfuse.ir.symbolic import to_size
+from fxfuse.ir.symbolic import is_expanded, to_size
 from fxfuse.lower.choice import GENERATED
 from fxfuse.lower.nodes import base_of, has_plain_layout, is_only_read, is_view, nodes_in, producer, users_of
 
@@ -19,6 +19,7 @@ _SLICES: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
 }
+_BY_ELEMENT = aten.scatter_add.default, aten.scatter_reduce.two
 _SCATTERS = {aten.index_put, aten.index_copy, aten.index_add, aten.scatter, aten.scatter_add, aten.copy}
 
 
@@ -34,6 +35,32 @@ def remove_copies(graph: fx.Graph) -> None:
         if _same_layout(node, source) and (unseen or (len(source.users) == 1 and _is_own(source))):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
+    for op in _BY_ELEMENT:
+        for node in graph.find_nodes(op="call_function", target=op):
+            _expand_index(node, written)
+
+
+def _expand_index(scatter: fx.Node, written: set[fx.Node]) -> None:
+    """An index that is only repeated along a row becomes a view, which shows that whole rows are sent."""
+    index: Any = scatter.args[2]
+    if index.target not in (aten.repeat.default, aten.clone.default):
+        return
+    source, full = index.args[0], index.meta["val"]
+    if not written.isdisjoint([index, base_of(source)]) or source.meta["val"].ndim != full.ndim:
+        return
+    if index.target is aten.repeat.default:
+        pairs = list(zip(map(to_size, source.meta["val"].shape), index.args[1]))
+        if not all(size == 1 or count == 1 for size, count in pairs):
+            return
+        sizes = [count if size == 1 else -1 for size, count in pairs]
+        with scatter.graph.inserting_before(scatter):
+            view = scatter.graph.call_function(aten.expand.default, (source, sizes))
+        view.meta, source = index.meta | {"val": source.meta["val"].expand(full.shape)}, view
+    elif not is_expanded(source.meta["val"]):
+        return
+    scatter.update_arg(2, source)
+    if not index.users:
+        scatter.graph.erase_node(index)
 
 
 def _may_be_written(graph: fx.Graph) -> list[fx.Node]:

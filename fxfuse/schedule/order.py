@@ -1,13 +1,13 @@
 """Puts the steps in order, for few launches and a low peak of memory.
 
-Eager calls keep their order. A kernel waits until it is needed, or can go with another. Before a call
+Eager calls keep their order, and a kernel waits until it is needed, or can go with another. But before a call
 would raise the peak, whatever can free memory goes first.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 
 from fxfuse.fusion.dependencies import DependencyGraph, Node
 from fxfuse.ir.backend import Backend, Packer
@@ -54,17 +54,29 @@ class _Orderer:
         return self.backend.packer(self.specialization)
 
     def commands(self) -> Iterator[Command]:
-        for node in sorted(self.waiting, key=_place):
+        nodes = sorted(self.waiting, key=_place)
+        next_call = dict(pairwise(node for node in nodes if isinstance(node.step, Call)))
+        for node in nodes:
             if node in self.waiting and isinstance(node.step, Kernel):
                 self.overdue[node] = None
             elif node in self.waiting:
                 yield from self.run(self.waiting[node])
                 if self.live + memory_of(node.step.writes) > self.peak:
                     yield from self.free_memory()
+                    if self.goes_better_first(following := next_call.get(node, node), node):
+                        yield from self.run([following])
                 yield from self.run([node])
         self.overdue = dict.fromkeys(self.waiting)
         yield from self.run(self.overdue)
         assert not self.waiting, "steps wait for each other, and would be left out"
+
+    def goes_better_first(self, second: Node, first: Node) -> bool:
+        """Of two calls. A weight's gradient frees the layer's input, and so makes room for that one's."""
+        is_free = isinstance(second.step, Call) and not second.step.ordered
+        if not (is_free and first in self.ready and second in self.ready):
+            return False
+        peak = lambda a, b: max(memory_of(a.step.writes), self.growth([a]) + memory_of(b.step.writes))
+        return peak(second, first) + TRIVIAL < peak(first, second)
 
     def as_given(self, ceiling: int) -> Iterator[Command]:
         batch: list[Node] = []

@@ -176,3 +176,9 @@ def test_a_value_that_is_too_costly_to_recompute_is_stored_at_its_narrowest():
     x = meta(128, 56, 56, 64).permute(0, 3, 1, 2).requires_grad_()
     _, backward = fxfuse.explain(pooled_norm, (x, meta(64, grad=True)), backward=True).programs
     assert max(each.nbytes for each in backward.allocations) == x.nbytes
+
+
+def test_a_weights_gradient_goes_first_where_that_frees_its_input():
+    x, w, bias = meta(4096, 1024, grad=True), meta(8192, 1024, grad=True), meta(8192, grad=True)
+    report = fxfuse.explain(lambda x, w, bias: F.linear(x.sin(), w, bias), (x, w, bias), backward=True)
+    assert report.programs[1].peak_bytes < 1.1 * (w.nbytes + x.nbytes)

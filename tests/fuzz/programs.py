@@ -60,6 +60,8 @@ SUMS = """
     {a}[:{n}].index_add(0, order({a}, 0) % {n}, {a}[order({a}, 0)]) |
     {a}.index_put((order({a}, 0)[:{n}] // 2 - 1,), {b}[:{n}], accumulate=True) |
     {a}.scatter_add({d}, (ramp({a}, {d}) // {n}).expand_as({a}), {b}) |
+    {a}.scatter_add(0, (ramp({a}, 0) // {n}).repeat(1, *{a}.shape[1:]), {b}) |
+    ({a} - {a}.sum({d}, keepdim=True)).abs().amax() - {a} |
     {a}.scatter_reduce({d}, places({a}) % {a}.size({d}) // 2, {b}, "sum", include_self=False)
 """
 EXACT = """
@@ -69,7 +71,7 @@ EXACT = """
     {a}.argmax({d}) | {a}.min({d})[1] | {a}.any({d}) | {a}.max() | F.max_pool2d({a}, {n}, 2, {n} // 2) |
     {a}.sign().cumprod({d}) | {a}.scatter_reduce(0, (ramp({a}, 0) % {n}).expand_as({a}), {b}, "amax") |
     {a}.scatter_reduce({d}, (ramp({a}, {d}) // 3).expand_as({a}), {b}, "amin", include_self=False) |
-    {a} * 0.3 | {a} + 0.7
+    {a}.index_reduce({d}, order({a}, {d}) // {n}, {b}, "amax") | {a} * 0.3 | {a} + 0.7
 """
 INTEGERS = """
     {a} + (ramp({a}, {d}) - {m}) % {w} | {a} * (places({a}) - {m}).fmod({w}) | (places({a}) - {m}) % {w} |
@@ -115,6 +117,7 @@ SMOOTH = """
     {a}.logcumsumexp({d}) | {a}.softmax({d}).cumsum({d}) | {a}.tanh().cumprod({d}) |
     {a}.scatter_reduce(0, (ramp({a}, 0) // {n}).expand_as({a}), {b}, "mean", include_self={k} > 0) |
     F.embedding(order({a}, 0) // {n}, {a}, padding_idx=0) |
+    torch.utils.checkpoint.checkpoint(torch.log_softmax, {a} * 2, {d}, use_reentrant=False) |
     F.dropout({a}, 0.5) | torch.lerp({a}, {b}, 0.25) | ({a} * {a} + 1).norm(dim={d})
 """
 WRITES = """

@@ -41,6 +41,18 @@ def test_messages_are_never_stored(whole, device):
     assert stored_bytes(agrees(layer, (x, source, target, whole(edges)))) < edges * WIDTH
 
 
+@pytest.mark.parametrize("spread", [lambda x: x.repeat(1, WIDTH), lambda x: x.expand(-1, WIDTH).contiguous()])
+def test_an_index_that_is_copied_along_its_rows_sends_whole_rows(spread, whole, device):
+    def layer(x, source, target):
+        return torch.zeros_like(x).scatter_add(
+            0, spread(target[:, None]), x.gather(0, spread(source[:, None]))
+        )
+
+    x, edges = whole(NODES, WIDTH).requires_grad_(), 100
+    source, target = destinations(edges, device), destinations(edges, device)
+    assert stored_bytes(agrees(layer, (x, source, target))) < edges * WIDTH
+
+
 def test_segments_that_end_on_a_cut(whole, device):
     index = torch.arange(6).repeat_interleave(torch.tensor([128, 0, 256, 1, 127, 3])).to(device)
     agrees(lambda x, index, y: x.index_add(0, index, y, alpha=-1), (whole(7, 8), index, whole(515, 8)))

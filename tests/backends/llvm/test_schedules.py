@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from fxfuse.backends.llvm import jit
 from fxfuse.backends.llvm.cpu import AVX512, NEON
-from tests.support.agree import STRICT, assert_same, fusing, observe, watching
+from tests.support.agree import STRICT, assert_agrees, assert_same, fusing, observe, watching
 from tests.support.cpus import HOST, RUNNABLE, allocating_with_fences, compiling_for, fence, small
 
 R = torch.randn
@@ -123,3 +123,11 @@ def test_probing_a_large_stack_frame_disturbs_no_value():
     for kernel in built.kernels:
         before_any_branch = re.split(r"\tj\w+\t", jit.assembly(kernel.module, AVX512))[0]
         assert "(%rsp)" in before_any_branch or "(%rbp)" in before_any_branch
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_narrow_edges_are_padded_with_no_gather(mode):
+    fn = lambda x: [F.pad(x.relu(), pad, mode) for pad in [(1, 1, 1, 1), (3, 0, 0, 2), (0, 4, 0, 0)]]
+    calls = [(torch.randn(3, 5, width),) for width in (37, 5, 150)]
+    built = assert_agrees(fn, calls, exact=True, options={"interpret": False})
+    assert not any("gather" in kernel.module for kernel in built.kernels)
