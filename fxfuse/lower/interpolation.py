@@ -106,6 +106,7 @@ def _resizes(source: View, resized: View, align_corners: bool, scales: Sequence[
 def interpolate(b: Builder, x: View, size: Any, align_corners: bool, *scales: Any) -> None:
     resizes = _resizes(x, b.out, align_corners, scales)
     if x.strides[-1] == 1 and len(resizes) > 1 and not b.backend.hardware.has_quick_gathers:
+        need(hint(x.sizes[-2]) < hint(b.out.sizes[-2]), "eager shrinks an image faster")
         # Along a row each element is a load of its own. Rows that are resized first have fewer of those.
         rows = _next_step(b, x, resizes[-1].dim)
         b.fill(rows, functools.partial(_blend, x, [resizes.pop()]))

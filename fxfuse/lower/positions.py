@@ -10,12 +10,11 @@ import torch
 from fxfuse.ir.buffers import View
 from fxfuse.ir.dtypes import HALVES, opmath
 from fxfuse.ir.expr import TRUE, Expr, apply, const, where
-from fxfuse.ir.index import affine, inside, number, rem, shifted, within
+from fxfuse.ir.index import ZERO, affine, inside, number, rem, shifted, within
 from fxfuse.ir.sizes import Size, modulo
 from fxfuse.lower.table import Builder, Index, axes, fill_value, lowering, need, put, scalar
 
 aten = torch.ops.aten
-NARROW_EDGE = 4  # Judged: elements of a reflection that cost less to choose among than to gather
 
 
 @lowering(aten.lift_fresh_copy.default)
@@ -108,34 +107,34 @@ def constant_pad(b: Builder, x: View, pad: list[Size], value: Any = 0) -> None:
 def _pad_from_edges(reflect: bool, b: Builder, x: View, pad: list[Size]) -> None:
     need(all(isinstance(n, int) and n >= 0 for n in pad), "pads by a negative or dynamic amount")
 
-    is_narrow = not reflect or max(pad[:2]) <= NARROW_EDGE
-    chooses = is_narrow and x.strides[-1] == 1 and not b.backend.hardware.has_quick_gathers
-
-    def element(index: Index) -> Expr:
-        for dim, before in list(zip(range(x.ndim - 1, -1, -1), pad[::2]))[chooses:]:
+    def source(index: Index, skipped: int) -> Index:
+        """Where an element comes from. The last `skipped` dimensions are left as they are."""
+        for dim, before in list(zip(range(x.ndim - 1, -1, -1), pad[::2]))[skipped:]:
             at, last = shifted(index[dim], -before).to(torch.int64), number(x.sizes[dim] - 1, torch.int64)
             if reflect:
                 at = last - apply("abs", last - apply("abs", at))
             else:
                 at = apply("minimum", apply("maximum", at, 0), last)
             index = put(index, dim, within(at, x.sizes[dim]))
-        return _with_edges(reflect, x, index, *pad[:2]) if chooses else x[index]
+        return index
 
-    b.fill(b.out, element)
+    (before, after), size = pad[:2], x.sizes[-1]
+    if x.strides[-1] != 1 or b.backend.hardware.has_quick_gathers:
+        b.fill(b.out, lambda index: x[source(index, 0)])
+    elif not reflect or max(before, after) <= 1:
+        b.fill(b.out, lambda index: _with_edges(reflect, x, source(index, 1), before))
+    else:  # in three pieces, of which the outer ones are read backwards
+        parts = x.narrow(-1, before, before, step=-1), x, x.narrow(-1, size - 2, after, step=-1)
+        for start, part in zip((0, before, before + size), parts):
+            piece = b.out.narrow(-1, start, part.sizes[-1])
+            b.fill(piece, lambda index, part=part: part[source(index, 1)])
 
 
-def _with_edges(reflect: bool, x: View, index: Index, before: Any, after: Any) -> Expr:
-    """With no gather along a row: each element of an edge is loaded alone, and chosen in its place."""
-    *row, column = index
-    at, size = shifted(column, -before), x.sizes[-1]
-    single = lambda place: x[[*row, within(affine(place), size)]]
-    value = x[[*row, within(at, size)]]
-    # Each step replaces all that lies so far outside the row, or further.
-    for far in range(1, 1 + (before if reflect else min(before, 1))):
-        value = where(at <= affine(-far), single(far * reflect), value)
-    for far in range(1, 1 + (after if reflect else min(after, 1))):
-        value = where(at >= affine(size - 1 + far), single(size - 1 - far * reflect), value)
-    return value
+def _with_edges(reflect: bool, x: View, index: Index, before: Size) -> Expr:
+    """With no gather along the row, for edges that have one value each."""
+    row, at, size = index[:-1], shifted(index[-1], -before), x.sizes[-1]
+    left, right = (x[[*row, within(affine(place), size)]] for place in (int(reflect), size - 1 - reflect))
+    return where(inside(at, size), x[[*row, within(at, size)]], where(at < ZERO, left, right))
 
 
 for _kind, _rank in itertools.product(("reflection", "replication"), (1, 2, 3)):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
 from fxfuse.backends.llvm.cpu import FEWEST_ROWS, SHUFFLED, Cpu, column_bytes, lane_stride, vector_run
@@ -15,8 +16,8 @@ from fxfuse.fusion.forms import frontier, reduced_axes
 from fxfuse.ir.expr import INDEX, Expr, walk
 from fxfuse.ir.index import ZERO, extent, is_strided, strides_of
 from fxfuse.ir.launches import Dim, Launch, Tiled
-from fxfuse.ir.layouts import memory_order
-from fxfuse.ir.sizes import ceil_div, hint, power_of_two_below
+from fxfuse.ir.layouts import by_stride, memory_order
+from fxfuse.ir.sizes import Size, at_most, ceil_div, hint, power_of_two_below
 from fxfuse.ir.steps import Kernel, volume
 from fxfuse.ir.traffic import fast_axes
 
@@ -53,6 +54,25 @@ class CpuPacker:
 def scatters(kernel: Kernel) -> bool:
     """Then indices may repeat, and as in eager the last must win."""
     return kernel.combines or any(store.address.loads for store in kernel.stores)
+
+
+def count_independent_loops(tile: CpuTile) -> int:
+    """Of a scatter's outer loops, those whose steps store to different elements, whatever the indices."""
+    stores = tile.kernel.stores
+    if len(stores) > len(tile.kernel.writes) or not all(_is_nested(store.address) for store in stores):
+        return 0
+    is_apart = lambda dim: dim.block == 1 and all(dim.axes[0] in store.address.args for store in stores)
+    return len(list(takewhile(is_apart, (dim for dim in tile.dims if dim.role == "grid"))))
+
+
+def _is_nested(address: Expr) -> bool:
+    """Whether each term's stride is beyond all that the faster ones reach."""
+    reach: Size = 0
+    for term, stride in by_stride(address):
+        if not at_most(reach + 1, stride):
+            return False
+        reach = reach + (extent(term) - 1) * stride
+    return True
 
 
 def choose_tile(kernel: Kernel, cpu: Cpu) -> CpuTile:

@@ -78,6 +78,16 @@ def test_a_sums_bits_do_not_depend_on_the_threads(threads):
     assert all(torch.equal(*pair) for each in found[1:] for pair in zip(each, found[0]))
 
 
+def test_threads_share_a_scatter_only_where_its_messages_cannot_meet(threads):
+    threads(2)
+    x, at = torch.randn(300, 1000), torch.randint(7, (300, 1000))
+    for dim, is_shared in [(1, True), (0, False)]:
+        fn = lambda x, at, dim=dim: (x * 2).scatter_add(dim, at, x)
+        with watching() as built:
+            assert torch.equal(compiled(fn)(x, at), fn(x, at))
+        assert ("@parallel_for" in built.kernels[-1].module) == is_shared
+
+
 def test_a_kernel_releases_the_gil_and_runs_on_several_threads_at_once():
     run, inputs = compiled(lambda x: x.sin().softmax(-1)), [torch.randn(300, 1000) for _ in range(4)]
     with fusing():

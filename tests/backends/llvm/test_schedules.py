@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from fxfuse.backends.llvm import jit
 from fxfuse.backends.llvm.cpu import AVX512, NEON
+from fxfuse.ir.steps import volume
 from tests.support.agree import STRICT, assert_agrees, assert_same, fusing, observe, watching
 from tests.support.cpus import HOST, RUNNABLE, allocating_with_fences, compiling_for, fence, small
 
@@ -127,7 +128,17 @@ def test_probing_a_large_stack_frame_disturbs_no_value():
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate"])
 def test_narrow_edges_are_padded_with_no_gather(mode):
-    fn = lambda x: [F.pad(x.relu(), pad, mode) for pad in [(1, 1, 1, 1), (3, 0, 0, 2), (0, 4, 0, 0)]]
+    fn = lambda x: [F.pad(x.relu(), pad, mode) for pad in [(1, 1, 1, 1), (1, 0, 0, 2), (0, 1, 3, 0)]]
     calls = [(torch.randn(3, 5, width),) for width in (37, 5, 150)]
     built = assert_agrees(fn, calls, exact=True, options={"interpret": False})
     assert not any("gather" in kernel.module for kernel in built.kernels)
+
+
+@pytest.mark.parametrize("pad", [(3, 0, 0, 2), (2, 4, 0, 0)], ids=str)
+def test_a_wide_reflection_gathers_at_most_its_edges(pad):
+    calls = [(torch.randn(3, 5, width),) for width in (37, 5, 150)]
+    fn = lambda x: F.pad(x.relu(), pad, "reflect")
+    built = assert_agrees(fn, calls, exact=True, options={"interpret": False})
+    edges = 3 * 7 * max(pad)
+    gathering = [tile for tile, kernel in zip(built.tiles, built.kernels) if "gather" in kernel.module]
+    assert all(volume(tile.kernel.axes) <= edges for tile in gathering)

@@ -13,8 +13,9 @@ from fxfuse.backends.llvm.codegen.parameters import Parameters
 from fxfuse.backends.llvm.codegen.twins import Twin
 from fxfuse.backends.llvm.codegen.values import Values
 from fxfuse.backends.llvm.cpu import CLOCK, MOST_LANES, Cpu
+from fxfuse.backends.llvm.statements import Loops
 from fxfuse.backends.llvm.strips import plan_strips
-from fxfuse.backends.llvm.tiling import CpuTile, choose_tile, scatters
+from fxfuse.backends.llvm.tiling import CpuTile, choose_tile, count_independent_loops, scatters
 from fxfuse.backends.naming import QUOTED_LINES, describe
 from fxfuse.collection import remembered
 from fxfuse.ir.buffers import Buffer, Value
@@ -64,6 +65,9 @@ def _write_code(twin: Twin) -> _Code:
     cpu, specialization = twin.cpu, twin.specialization
     tile, narrow = _of_any_length(twin.tile, cpu), specialization.is_narrow(twin.tile.kernel)
     grid, scratch = plan_strips(tile, twin.overwriting, specialization, cpu)
+    if scatters(tile.kernel):  # threads share only the loops in which no two steps can meet
+        shared = count_independent_loops(tile)
+        grid = Loops(grid.ranges[:shared], (Loops(grid.ranges[shared:], grid.body),))
     declarations: dict[str, None] = {}
     arguments: list[Pointer | Scalar] = []
 
@@ -76,7 +80,7 @@ def _write_code(twin: Twin) -> _Code:
     steps = functools.reduce(
         functools.partial(entry.b.binary, "mul"), map(entry.steps, grid.ranges), constant(1)
     )
-    grain = _grain(entry, steps, tile, cpu) if grid.ranges and not scatters(tile.kernel) else None
+    grain = _grain(entry, steps, tile, cpu) if grid.ranges else None
     module = write_module(body.b, entry.b, steps, grain)
     return _Code(module, tuple(body.values.messages), arguments, twin.buffers)
 
