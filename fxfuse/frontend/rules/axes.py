@@ -143,6 +143,14 @@ def _cat(form: Form, result: Tensor, dim: int) -> Sources:
     return [(x, dim) for x in parts if value_of(x).dim() == result.dim()]
 
 
+@_traces("stack")
+def _stack(form: Form, result: Tensor, dim: int) -> Sources:
+    parts, new = form.get("tensors"), _dims(form.get("dim"), result.dim())
+    if not isinstance(parts, list | tuple) or dim in new:
+        return []
+    return [(x, dim - (dim > new[0])) for x in parts]
+
+
 @_traces("layer_norm", "rms_norm")
 def _norm(form: Form, result: Tensor, dim: int) -> Sources:
     normalized = fx.map_arg(form.get("normalized_shape"), value_of)

@@ -16,7 +16,9 @@ from fxfuse.frontend.rewrite.site import Site, on_cuda, worthwhile
 from fxfuse.ir.dtypes import FLOATS
 from fxfuse.ir.steps import reachable
 
-_CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}  # by the rank of their weights
+_ByRank = dict[int, Callable[..., Tensor]]  # that of their weights
+_CONVOLUTIONS: _ByRank = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+_TRANSPOSED: _ByRank = {3: F.conv_transpose1d, 4: F.conv_transpose2d, 5: F.conv_transpose3d}
 
 
 def _require_frozen(*tensors: Tensor | None) -> None:
@@ -52,7 +54,6 @@ def _folded(
     eps: float,
 ) -> tuple[Tensor, Tensor]:
     """The weight and bias of a layer that gives what this one and its batch norm do."""
-    _require_frozen(w, b, mean, var, gain, shift)
     require(all(x is None or x.shape == w.shape[:1] for x in (b, mean, var, gain, shift)))
     wide = torch.promote_types(w.dtype, torch.float32)
     scale = (_cast(var, wide) + eps).rsqrt()
@@ -63,8 +64,9 @@ def _folded(
 
 
 def _normalized(convolve: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def pattern(x, w, b, stride, padding, dilation, groups, mean, var, gain, shift, momentum, eps):  # type: ignore
-        y = convolve(x, w, b, stride, padding, dilation, groups)
+    def pattern(x, w, b, stride, padding, dilation, groups, mean, var, gain, shift, momentum, eps, extra):  # type: ignore
+        rest = (extra, groups, dilation) if convolve in _TRANSPOSED.values() else (dilation, groups)
+        y = convolve(x, w, b, stride, padding, *rest)
         return F.batch_norm(y, mean, var, gain, shift, False, momentum, eps)
 
     return pattern
@@ -76,13 +78,14 @@ def _norms(t: Any) -> list[dict[str, Any]]:
 
 
 @rule(
-    *map(_normalized, _CONVOLUTIONS.values()),
+    *map(_normalized, [*_CONVOLUTIONS.values(), *_TRANSPOSED.values()]),
     numerics="relaxed",
     exclusive=True,
     examples=lambda t: [
-        {"x": t(2, 6, *[5] * rank), "w": t(4, 3, *[3] * rank), "groups": 2, **norm}
-        | {"stride": [2] * rank, "padding": [1] * rank, "dilation": [1] * rank}
+        {"x": t(2, 6, *[5] * rank), "w": t(*channels, *[3] * rank), "groups": groups, **norm}
+        | {"stride": [2] * rank, "padding": [1] * rank, "dilation": [1] * rank, "extra": [1] * rank}
         for rank in (1, 2, 3)
+        for channels, groups in (((4, 3), 2), ((6, 4), 1))
         for norm in _norms(t)
     ],
 )
@@ -100,10 +103,18 @@ def batch_norm_into_conv(
     shift: Float | None,
     momentum: Any,
     eps: Const,
+    extra: Any = None,  # a transposed convolution's output padding
 ) -> Tensor:
     require(x.dim() == w.dim(), "with no batch, the norm is not along the channels")
-    weight, bias = _folded(w, b, mean, var, gain, shift, eps)
-    convolve = lambda bias: _CONVOLUTIONS[w.dim()](x, weight, bias, stride, padding, dilation, groups)
+    _require_frozen(w, b, mean, var, gain, shift)
+    if extra is None:
+        weight, bias = _folded(w, b, mean, var, gain, shift, eps)
+        op, rest = _CONVOLUTIONS[w.dim()], [dilation, groups]
+    else:
+        require(groups == 1, "no dim of the weight has all of the result's channels")
+        weight, bias = _folded(w.transpose(0, 1), b, mean, var, gain, shift, eps)
+        op, weight, rest = _TRANSPOSED[w.dim()], weight.transpose(0, 1), [extra, groups, dilation]
+    convolve = lambda bias: op(x, weight, bias, stride, padding, *rest)
     if not on_cuda(x):
         return convolve(bias)
     # cuDNN's convolution adds its bias in a launch of its own. Here it can join the kernel that follows.
@@ -111,13 +122,22 @@ def batch_norm_into_conv(
     return y + _cast(bias, y.dtype).view(-1, *[1] * (w.dim() - 2))
 
 
+def _normalized_rows(x, w, b, mean, var, gain, shift, momentum, eps, last):  # type: ignore
+    """A norm of tokens, which takes the batch's and the sequence's dims as one."""
+    y = F.linear(x, w, b)
+    return F.batch_norm(y.flatten(0, last), mean, var, gain, shift, False, momentum, eps).reshape_as(y)
+
+
 @rule(
     lambda x, w, b, mean, var, gain, shift, momentum, eps: F.batch_norm(
         F.linear(x, w, b), mean, var, gain, shift, False, momentum, eps
     ),
+    _normalized_rows,
     numerics="relaxed",
     exclusive=True,
-    examples=lambda t: [{"x": t(5, 6), "w": t(4, 6), **norm} for norm in _norms(t)],
+    examples=lambda t: [
+        {"x": t(*rows, 6), "w": t(4, 6), "last": 1, **norm} for rows in ([5], [2, 3]) for norm in _norms(t)
+    ],
 )
 def batch_norm_into_linear(
     x: Float,
@@ -129,8 +149,10 @@ def batch_norm_into_linear(
     shift: Float | None,
     momentum: Any,
     eps: Const,
+    last: int = 0,
 ) -> Tensor:
-    require(x.dim() == w.dim() == 2, "the norm is not along the linear's outputs")
+    require(w.dim() == 2 and x.dim() == last + 2, "the norm is not along the linear's outputs")
+    _require_frozen(w, b, mean, var, gain, shift)
     return F.linear(x, *_folded(w, b, mean, var, gain, shift, eps))
 
 

@@ -8,7 +8,7 @@ matmul's, and only the much smaller gradient of the input is a running sum.
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fxfuse.frontend.rewrite.definitions import rule
 from fxfuse.frontend.rewrite.facts import Region
-from fxfuse.frontend.rewrite.guards import Float, Int, require
+from fxfuse.frontend.rewrite.guards import Const, Float, Int, require
 from fxfuse.frontend.rewrite.site import on_cuda, worthwhile
 from fxfuse.frontend.rules.padding import ALIGNMENT
 from fxfuse.frontend.rules.products import gives_float32, product_dtype
@@ -33,16 +33,20 @@ LEAST_CLASSES_PER_FEATURE = 12  # below this, the float32 sums of the input's gr
 _IGNORED = 1  # among one class: neither that class, nor a target that was out of range among more
 _DROPPED = -2  # in place of the target of a row that a slice leaves out. No other is below -1
 
+Backward = Callable[[Tensor], Tensor]
 _NO_AUTOCAST = Region(grad=False, autocast=())
 _library = torch.library.Library("fxfuse", "FRAGMENT")
 
 
 def _loss(
     form: tuple[str, ...], x: Any, weight: Any, bias: Any, target: Any, ignored: Any, reduction: Any,
-    wide: Any, index: Any, shape: Any, last: Any, swapped: Any, order: Any,
+    wide: Any, index: Any, shape: Any, last: Any, swapped: Any, order: Any, divisor: Any, factor: Any,
 ) -> Tensor:  # fmt: skip
     """One way to write it. `form` is what comes between the linear and the loss."""
     steps = {
+        "divide": lambda logits: logits / divisor,
+        "tanh": lambda logits: logits.tanh(),
+        "multiply": lambda logits: logits * factor,
         "cast": lambda logits: logits.to(wide),
         "slice": lambda logits: logits[index],
         "contiguous": lambda logits: logits.contiguous(),
@@ -61,17 +65,20 @@ _ARRANGEMENTS = [
     *((), *_FLAT, ("transpose",), ("permute",), ("contiguous", "view"), ("slice", "contiguous", "view")),
     *(("slice", *last) for last in (*_FLAT, ("transpose",))),
 ]
+_SCALINGS = [("divide",), ("multiply",), ("divide", "tanh", "multiply")]  # the last is a soft cap
 _FORMS = [
     *_ARRANGEMENTS,
     *(("cast", *steps) for steps in _ARRANGEMENTS if steps[:1] != ("contiguous",)),
     *(form for flat in _FLAT for form in ((*flat, "cast"), ("slice", "cast", *flat))),
     ("contiguous", "cast", "view"),
+    *((*scaling, *cast, *flat) for scaling in _SCALINGS for cast in ((), ("cast",)) for flat in _FLAT),
 ]
 
 
 def _examples(t: Any) -> list[dict[str, Any]]:
     target = torch.tensor([0, 130, -100, 128, 7, 7])
     common = {"weight": t(131, 8), "target": target, "ignored": -100, "wide": torch.float32}
+    common |= {"divisor": 3.0, "factor": 3.0}
     flat = {**common, "bias": None, "reduction": "mean", "shape": [-1, 131], "last": 1}
     turned = {**common, "bias": t(131), "reduction": "none", "target": target.view(2, 3), "swapped": 1}
     shifted = {"x": t(2, 4, 8), "index": (slice(None), slice(None, -1))}
@@ -104,6 +111,8 @@ def chunked_cross_entropy(
     last: int | None = None,
     swapped: int | None = None,
     order: Any = None,
+    divisor: Const | None = None,
+    factor: Const | None = None,
 ) -> Tensor:
     require(x.dim() >= 2 and weight.dim() == 2 and target.dtype is torch.int64)
     (classes, features), dtype = weight.shape, product_dtype(x)
@@ -140,7 +149,9 @@ def chunked_cross_entropy(
     if index is not None:
         places = used(torch.arange(rows.shape[0], device=x.device)[:, None]).flatten()
         every = every.new_full(rows.shape[:1], _DROPPED).scatter(0, places, every)
-    picked = torch.ops.fxfuse.log_likelihood.default(*operands, every, _edges(int(classes)), result)
+    picked = torch.ops.fxfuse.log_likelihood.default(
+        *operands, every, _edges(int(classes)), result, divisor, factor
+    )
     picked = used(picked).reshape(target.shape).unsqueeze(1)
     # As a loss over one class, eager's own op ignores, checks and reduces the targets.
     only = torch.where((target >= 0) & (target < classes), 0, target).masked_fill(target == ignored, _IGNORED)
@@ -166,17 +177,28 @@ def _edges(classes: int) -> list[int]:
     return sorted({*range(0, aligned, width), aligned, classes})
 
 
+def _scaled(logits: Tensor, divisor: float | None, factor: float | None) -> tuple[Tensor, Backward]:
+    """One of `_SCALINGS`, or none, and its backward. Each op rounds, as eager's does."""
+    divide = lambda x: x if divisor is None else x / divisor
+    multiply = lambda x: x if factor is None else x * factor
+    if divisor is None or factor is None:
+        return multiply(divide(logits)), lambda grad: divide(multiply(grad))
+    capped = divide(logits).tanh()
+    return multiply(capped), lambda grad: divide(torch.ops.aten.tanh_backward(multiply(grad), capped))
+
+
 class _LogLikelihood(torch.autograd.Function):
-    """The log-softmax of `linear(x, weight, bias)` at each row's target, as a column of `dtype`."""
+    """The log-softmax of the scaled `linear(x, weight, bias)` at each target, as a column of `dtype`."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, edges: list[int],
-        dtype: torch.dtype,
+        dtype: torch.dtype, divisor: float | None, factor: float | None,
     ) -> Tensor:  # fmt: skip
         statistics = []
+        ctx.chunks = functools.partial(_chunks, edges, dtype, divisor, factor)
         with _NO_AUTOCAST.entered():
-            for _, logits, is_target in _chunks(x, weight, bias, target, edges, dtype):
+            for _, logits, is_target, _ in ctx.chunks(x, weight, bias, target):
                 # A bias of -inf may hide a whole chunk.
                 top = logits.amax(1, keepdim=True).clamp(min=torch.finfo(logits.dtype).min)
                 sums = [
@@ -187,7 +209,6 @@ class _LogLikelihood(torch.autograd.Function):
             top = tops.amax(1, keepdim=True)
             log_total = (totals * (tops - top).exp()).sum(1, keepdim=True).log()
             ctx.save_for_backward(x, weight, bias, target, top, log_total)
-            ctx.edges = edges
             return (picks.sum(1, keepdim=True) - top - log_total).to(dtype)
 
     @staticmethod
@@ -197,9 +218,9 @@ class _LogLikelihood(torch.autograd.Function):
         of_x, of_weight, of_bias = None, [], []
         with _NO_AUTOCAST.entered():
             x = barrier(x)  # or these matmuls would be taken for the forward's, whose results would be saved
-            for rows, logits, is_target in _chunks(x, weight, bias, target, ctx.edges, grad.dtype):
+            for rows, logits, is_target, unscale in ctx.chunks(x, weight, bias, target):
                 chance = (logits - top - log_total).to(grad.dtype).to(top.dtype).exp()
-                of_logits = (grad.where(is_target, 0) - chance * grad).to(grad.dtype).to(x.dtype)
+                of_logits = unscale((grad.where(is_target, 0) - chance * grad).to(grad.dtype).to(x.dtype))
                 of_logits = of_logits.where(target[:, None] != _DROPPED, 0)  # even if its logits overflow
                 if wants_x:
                     term = _unrounded_product(of_logits, rows)
@@ -209,18 +230,20 @@ class _LogLikelihood(torch.autograd.Function):
                 if wants_bias:
                     of_bias.append(of_logits.sum(0))
             joined = (torch.cat(each) if each else None for each in (of_weight, of_bias))
-            return None if of_x is None else of_x.to(x.dtype), *joined, None, None, None
+            return None if of_x is None else of_x.to(x.dtype), *joined, *[None] * 5
 
 
 def _chunks(
-    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, edges: list[int], dtype: torch.dtype
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each chunk's rows of the weight, its logits as softmax computes with them, and which are targets."""
+    edges: list[int], dtype: torch.dtype, divisor: float | None, factor: float | None,
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor,
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Backward]]:  # fmt: skip
+    """For each chunk: the weight's rows, softmax's logits, which are targets, and the scaling's backward."""
     for start, stop in itertools.pairwise(edges):
         rows = weight[start:stop]
         logits = F.linear(x, rows, None if bias is None else bias[start:stop])
+        logits, unscale = _scaled(logits, divisor, factor)
         is_target = torch.arange(start, stop, device=x.device) == target[:, None]
-        yield rows, logits.to(torch.promote_types(dtype, torch.float32)), is_target
+        yield rows, logits.to(torch.promote_types(dtype, torch.float32)), is_target, unscale
 
 
 def _unrounded_product(a: Tensor, b: Tensor) -> Tensor:
@@ -232,7 +255,7 @@ def _unrounded_product(a: Tensor, b: Tensor) -> Tensor:
 
 # AOTAutograd traces through this, so each chunk's arithmetic is fused like any other.
 _library.define(
-    "log_likelihood(Tensor x, Tensor weight, Tensor? bias, Tensor target, int[] edges, ScalarType dtype)"
-    " -> Tensor"
+    "log_likelihood(Tensor x, Tensor weight, Tensor? bias, Tensor target, int[] edges, ScalarType dtype,"
+    " float? divisor, float? factor) -> Tensor"
 )
 _library.impl("log_likelihood", _LogLikelihood.apply, "CompositeImplicitAutograd")

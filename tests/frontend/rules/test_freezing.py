@@ -39,6 +39,7 @@ def rewrites(model, x, **keywords):
     [
         (nn.Conv1d(4, 6, 3, padding="same", bias=False), nn.BatchNorm1d(6, affine=False), (2, 4, 7)),
         (nn.Conv2d(4, 6, 3, stride=2, groups=2), nn.BatchNorm2d(6), (2, 4, 7, 7)),
+        (nn.ConvTranspose2d(4, 4, 3, 2, 1, output_padding=1, dilation=2), nn.BatchNorm2d(4), (2, 4, 5, 5)),
         (nn.Linear(4, 6), nn.BatchNorm1d(6), (3, 4)),
     ],
 )
@@ -47,6 +48,14 @@ def test_a_batch_norm_is_folded(layer, norm, shape, device):
     assert frozen_plan(model, x)[0] in ("convolution", "addmm")
     (name,) = rewrites(model, x)
     assert name.startswith("batch_norm_into")
+
+
+def test_a_norm_of_flattened_tokens_is_folded():
+    linear, norm = trained(nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6)))
+    fn = lambda x: norm((y := linear(x)).flatten(0, 1)).reshape_as(y)
+    assert rewrites(fn, R(2, 3, 4)) == ["batch_norm_into_linear"]
+    assert frozen_plan(fn, R(2, 3, 4)) == ["addmm"]
+    assert rewrites(fn, R(2, 3, 6, 4)) == []
 
 
 def test_inductors_own_setting_for_freezing_changes_nothing():
@@ -61,6 +70,8 @@ def test_a_batch_norm_stays_where_folding_would_be_wrong_or_done_on_each_call():
     assert rewrites(along_rows, R(2, 6, 4)) == []
     assert rewrites(along_rows, R(2, 4), backward=True) == []
     assert rewrites(along_rows.train(), R(2, 4)) == []
+    grouped = trained(nn.Sequential(nn.ConvTranspose1d(4, 6, 2, groups=2), nn.BatchNorm1d(6)))
+    assert rewrites(grouped, R(2, 4, 7)) == []
     unbatched = trained(nn.Sequential(nn.Conv1d(4, 6, 2), nn.BatchNorm1d(6)))
     assert rewrites(unbatched, R(4, 7)) == []
 

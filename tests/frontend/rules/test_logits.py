@@ -79,6 +79,31 @@ def test_logits_may_be_shifted_or_have_their_classes_second(any_size, arranged):
     assert NAME in rewritten(fn, *operands(), exact=False).fired
 
 
+SCALINGS = {
+    "divided": lambda logits: logits / 3,
+    "multiplied": lambda logits: 0.3 * logits,
+    "capped": lambda logits: torch.tanh(logits / 3.0) * 5.0,
+}
+
+
+def scaled_loss(name):
+    return lambda x, w, target: F.cross_entropy(
+        SCALINGS[name](F.linear(x, w)).float().view(-1, len(w)), target
+    )
+
+
+@pytest.mark.parametrize("name", SCALINGS)
+def test_logits_may_be_scaled_or_capped(any_size, name):
+    assert NAME in rewritten(scaled_loss(name), *operands(), exact=False).fired
+
+
+@pytest.mark.sweep
+def test_capped_chunks_agree_with_eager_in_half_precision(any_size, device):
+    args = tuple(operands(torch.bfloat16, device))
+    built = assert_agrees(scaled_loss("capped"), args, eager=["mm"], scaled=1e-2)
+    assert str(built.plans[0].program).count("call mm") > 1
+
+
 def test_a_row_that_is_sliced_off_reaches_the_gradients_as_in_eager(any_size, device):
     fn = lambda x, w, target: F.cross_entropy(F.linear(x, w)[:, :-1].flatten(0, 1), target[:-2])
     x, weight, target = operands(device=device)

@@ -87,6 +87,8 @@ CUT = {
     "gated": (gated, [2]),
     "one of several results": (lambda x, w: F.linear(x.unbind()[0].repeat(2, 1), w)[5], [1]),
     "unbound": (lambda x, w: F.linear(torch.stack([x, x]).unbind()[0], w)[:, 5], [2]),
+    "stacked": (lambda x, w: torch.stack([x, F.linear(x, w)], 1)[:, :, 5], [2]),
+    "interleaved": (lambda x, w: torch.stack([x, F.linear(x, w)], -1).flatten(-2)[:, 5], [2]),
     "other modes": (other_modes, [4, 4]),
 }
 
