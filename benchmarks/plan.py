@@ -32,6 +32,7 @@ from fxfuse.tools.files import write_whole
 HERE = Path(__file__).parent
 BASELINE = HERE / "baseline.json"
 SAME_BYTES = 1.01  # the two compilers' counts differ by this much for one plan, in partial sums and the like
+MOST_SECONDS = 300  # for one of Inductor's plans, whose time is exponential in some programs
 # Padding trades bytes for a matmul's speed, which a plan doesn't show. Inductor's is off in its plan too.
 OPTIONS = {"on_error": "raise", "disable": ["pad_matmul"]}
 Counts = dict[str, Any]  # launches, bytes, peak, seconds, all_seconds and eager_calls; or error
@@ -65,7 +66,9 @@ def from_inductor(worker: str, names: Sequence[str], fresh: bool) -> dict[str, C
     files = {name: cache.folder() / worker / f"{name}-{_key(worker, CASES[name])}.json" for name in names}
     for file in files.values() if fresh else ():
         file.unlink(missing_ok=True)
-    return workers.run(f"benchmarks.{worker}", files, environment={"CUDA_VISIBLE_DEVICES": ""})
+    return workers.run(
+        f"benchmarks.{worker}", files, environment={"CUDA_VISIBLE_DEVICES": ""}, most_seconds=MOST_SECONDS
+    )
 
 
 def _key(worker: str, case: Case) -> str:

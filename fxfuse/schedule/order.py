@@ -1,7 +1,7 @@
 """Puts the steps in order, for few launches and a low peak of memory.
 
 Eager calls keep their order, and a kernel waits until it is needed, or can go with another. But before a call
-would raise the peak, whatever can free memory goes first.
+would raise the peak, whatever can free memory goes first, even later calls.
 """
 
 from collections import Counter, defaultdict
@@ -20,6 +20,7 @@ from fxfuse.ir.steps import Call, Graph, Kernel, reachable
 SMALL_SHARE = 16  # memory is too little to matter under a sixteenth of the graph's largest buffer
 TRIVIAL = 1 << 20  # bytes that a kernel may add to the peak, to save a launch
 LOOK_AHEAD = 512  # waiting steps that are considered at a time, beyond those that are needed
+MOST_OVERTAKING = 16  # calls that may go before an earlier one: about a layer's backward
 Nodes = dict[Node, None]
 
 
@@ -31,6 +32,10 @@ def order_steps(graph: Graph, backend: Backend, specialization: Specialization) 
 def _place(node: Node) -> int:
     """Where eager would have finished it."""
     return node.step.origin.position if isinstance(node.step, Call) else max(node.step.origins).position
+
+
+def _is_ordered(node: Node) -> bool:
+    return isinstance(node.step, Call) and node.step.ordered
 
 
 class _Orderer:
@@ -46,6 +51,7 @@ class _Orderer:
         self.unread = Counter(value for step in graph.steps for value in step.reads)
         self.made = set(graph.saved)
         self.live = self.peak = 0
+        self.least_peak = 0  # if every result took the place of the operands that die with it
         largest = max((memory_of([value]) for step in graph.steps for value in step.writes), default=0)
         self.small = largest // SMALL_SHARE
 
@@ -65,6 +71,8 @@ class _Orderer:
                     yield from self.free_memory()
                     if self.goes_better_first(following := next_call.get(node, node), node):
                         yield from self.run([following])
+                for later in self.making_room(node, next_call):
+                    yield from self.run([later])
                 yield from self.run([node])
         self.overdue = dict.fromkeys(self.waiting)
         yield from self.run(self.overdue)
@@ -72,11 +80,29 @@ class _Orderer:
 
     def goes_better_first(self, second: Node, first: Node) -> bool:
         """Of two calls. A weight's gradient frees the layer's input, and so makes room for that one's."""
-        is_free = isinstance(second.step, Call) and not second.step.ordered
-        if not (is_free and first in self.ready and second in self.ready):
+        if _is_ordered(second) or first not in self.ready or second not in self.ready:
             return False
         peak = lambda a, b: max(memory_of(a.step.writes), self.growth([a]) + memory_of(b.step.writes))
         return peak(second, first) + TRIVIAL < peak(first, second)
+
+    def making_room(self, call: Node, next_call: dict[Node, Node]) -> list[Node]:
+        """Later calls that free much before it. A vocabulary's gradient can so wait for the last layer's."""
+        size = memory_of(call.step.writes)
+        if call not in self.waiting or _is_ordered(call) or size <= self.small + TRIVIAL:
+            return []
+        best: list[Node] = []
+        calls, steps = [call], set[Node]()
+        on_the_way, lowest = self.least_peak - self.live, size - self.small - TRIVIAL
+        while on_the_way < lowest and len(calls) <= MOST_OVERTAKING and calls[-1] in next_call:
+            calls.append(next_call[calls[-1]])
+            needs = self.with_needs(calls[-1:]).keys() - steps
+            if call in needs or any(map(_is_ordered, needs)):
+                break
+            on_the_way = max(on_the_way, self.growth(steps) + memory_of(self.new(needs)))
+            steps |= needs
+            if (peak := max(on_the_way, self.growth(steps) + size)) < lowest:
+                best, lowest = calls[1:], peak
+        return best
 
     def as_given(self, ceiling: int) -> Iterator[Command]:
         batch: list[Node] = []
@@ -144,6 +170,7 @@ class _Orderer:
         growth = self.growth(nodes)
         self.peak = max(self.peak, self.live + growth + self.dying(nodes))
         self.live += growth
+        self.least_peak = max(self.least_peak, self.live)
         for node in nodes:
             del self.waiting[node], self.ready[node]
             self.overdue.pop(node, None)

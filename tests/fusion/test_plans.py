@@ -182,3 +182,14 @@ def test_a_weights_gradient_goes_first_where_that_frees_its_input():
     x, w, bias = meta(4096, 1024, grad=True), meta(8192, 1024, grad=True), meta(8192, grad=True)
     report = fxfuse.explain(lambda x, w, bias: F.linear(x.sin(), w, bias), (x, w, bias), backward=True)
     assert report.programs[1].peak_bytes < 1.1 * (w.nbytes + x.nbytes)
+
+
+def test_a_large_weights_gradient_waits_until_other_layers_have_freed_memory():
+    def network(x, head, *weights):
+        for weight in weights:
+            x = F.linear(x, weight).sin()
+        return F.linear(x, head).sin().sum()
+
+    x, head = meta(4096, 1024), meta(16384, 1024, grad=True)
+    args = x, head, *(meta(1024, 1024, grad=True) for _ in range(4))
+    assert fxfuse.explain(network, args, backward=True).programs[1].peak_bytes < head.nbytes * 0.6

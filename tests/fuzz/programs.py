@@ -250,6 +250,11 @@ def _values(program):
     return runs if all(is_tame(run[-1]) and run[-1].ndim <= 5 for run in runs) else None
 
 
+def _overlaps_itself(x):
+    offsets = torch.arange(x.untyped_storage().nbytes() // x.element_size()).as_strided(x.shape, x.stride())
+    return len(offsets.unique()) < x.numel()
+
+
 def _adds_exactly(x):
     x = x.double() if x.element_size() > 2 or not x.is_floating_point() else x.double() * (2**24 / 256)
     return bool((x == x.round()).all()) and x.abs().sum() < 2**24
@@ -263,6 +268,9 @@ def _statement(random, program, kind, runs):
     template = random.choice(_templates(kind))
     adds = (kind is SUMS or "sum" in template) and not program.smooth
     if adds and not all(_adds_exactly(run[a]) and _adds_exactly(run[b]) for run in runs):
+        return None
+    # Eager's result would overlap as the operand does, and what a write to it leaves there is undefined.
+    if "_scatter(" in template and any(_overlaps_itself(run[a]) for run in runs):
         return None
     numbers = {"d": random.randrange(rank), "e": random.randrange(rank), "n": random.randint(1, 4)}
     numbers |= {"k": random.randint(-2, 3), "t": f"torch.{random.choice(DTYPES)}"}
