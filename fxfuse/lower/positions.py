@@ -121,13 +121,14 @@ def _pad_from_edges(reflect: bool, b: Builder, x: View, pad: list[Size]) -> None
     (before, after), size = pad[:2], x.sizes[-1]
     if x.strides[-1] != 1 or b.backend.hardware.has_quick_gathers:
         b.fill(b.out, lambda index: x[source(index, 0)])
-    elif not reflect or max(before, after) <= 1:
+    elif not reflect or {before, after} <= {0, 1}:
         b.fill(b.out, lambda index: _with_edges(reflect, x, source(index, 1), before))
     else:  # in three pieces, of which the outer ones are read backwards
+        along_rows = lambda part, index: part[source(index, 1)]
         parts = x.narrow(-1, before, before, step=-1), x, x.narrow(-1, size - 2, after, step=-1)
         for start, part in zip((0, before, before + size), parts):
             piece = b.out.narrow(-1, start, part.sizes[-1])
-            b.fill(piece, lambda index, part=part: part[source(index, 1)])
+            b.fill(piece, functools.partial(along_rows, part))
 
 
 def _with_edges(reflect: bool, x: View, index: Index, before: Size) -> Expr:

@@ -211,7 +211,8 @@ def _nearest_ratio(small: Size, large: Size, scale: float | None) -> float:
 
 def _even_repeats(b: Builder, x: View, scales: Sequence[float | None]) -> list[int] | None:
     """How often each element is repeated, if eager's rounded ratios give them all the same number."""
-    factors, real = [1, 1], np.float32 if _ratio_dtype(b, x) == torch.float32 else np.float64
+    factors = [1, 1]
+    real: Any = np.float32 if _ratio_dtype(b, x) == torch.float32 else np.float64
     for small, large, scale in zip(x.sizes[2:], b.out.sizes[2:], scales):
         ratio, positions = real(_nearest_ratio(small, large, scale)), np.arange(hint(large))
         nearest = (positions.astype(real) * ratio).astype(np.float32).astype(np.int64)
