@@ -19,6 +19,11 @@ from fxfuse._compat import fingerprint
 from fxfuse._compat.patching import configured, wrapping
 
 
+def dangles_when_pickled(x: Any) -> bool:
+    """Before torch 2.14, the record of a view gives its state as references to freed memory."""
+    return isinstance(x, torch._C._functionalization.ViewMeta) and torch.__version__ < "2.14"
+
+
 class CachePlace(Protocol):
     def find(self, description: str) -> Any:
         """The entry for a graph that is described so, or None."""

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from fxfuse import __version__, cache
+from fxfuse._compat.aot_cache import dangles_when_pickled
 from fxfuse._compat.aten import is_op
 from fxfuse._compat.storage import real_tensors
 from fxfuse.ir import index
@@ -100,7 +101,10 @@ class _GraphPickler(pickle.Pickler):
             return pkgutil.resolve_name, (f"torch:ops.{x}",)
         if isinstance(x, ModuleType):
             return pkgutil.resolve_name, (x.__name__,)
-        if isinstance(x, fx.Node | torch.nn.Module) or (isinstance(x, torch.Tensor) and x.requires_grad):
+        is_live = isinstance(x, fx.Node | torch.nn.Module) or (
+            isinstance(x, torch.Tensor) and x.requires_grad
+        )
+        if is_live or dangles_when_pickled(x):
             raise pickle.PicklingError(f"it holds a {type(x).__name__}")
         return NotImplemented
 

@@ -102,6 +102,12 @@ def test_a_second_start_plans_nothing(fn, train):
     assert [start(fn, x).cold for _ in range(2)] == [True, False]
 
 
+def test_returned_views_are_cached_only_where_torch_can_pickle_them():
+    fn = lambda x: ((y := x**2 + 1), y[1:3], y.view(-1))
+    x = torch.randn(6, 4, requires_grad=True)
+    assert [start(fn, x).cold for _ in range(2)] == [True, torch.__version__ < (2, 14)]
+
+
 SCRIPT = """
 import sys, torch
 from torch._functorch import aot_autograd

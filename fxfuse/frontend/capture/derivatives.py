@@ -66,7 +66,8 @@ def widen_means(graph: fx.Graph) -> None:
 
 
 def _wide_mean(options: tuple[Any, ...], x: Tensor) -> Tensor:
-    return x.double().mean(*options).float()
+    total = x.double().sum(*options).float()  # which overflows where eager's does
+    return torch.where(total.isinf(), total, x.double().mean(*options).float())
 
 
 def _replace(node: fx.Node, formula: Callable[..., Tensor], operands: list[fx.Node]) -> None:
