@@ -1,4 +1,5 @@
 import faulthandler
+import gc
 import importlib.util
 import logging
 import os
@@ -66,6 +67,9 @@ def registered_backend():
 def fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
+    # torch keeps records of every compilation. Walking them in each collection would take longer and longer.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

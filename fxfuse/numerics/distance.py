@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-SLICE = 1 << 24
+SLICE, CPU_SLICE = 1 << 24, 1 << 16  # Timed: elements. A CPU's stay in its cache
 HUGE = 1e300  # stands for an error relative to zero, since JSON has no infinity
 
 
@@ -35,11 +35,13 @@ def distance(found: Tensor, exact: Tensor, eager: Tensor | None = None) -> Dista
         return Distance((found != exact).sum().item(), exact_norm=eager.numel())
     norms, peaks, misplaced = [0.0, 0.0], [0.0, 0.0], 0
     for x, reference, e in _slices(found, exact, eager):
-        finite = x.isfinite() & reference.isfinite()
-        same = (x == e) | (x.isnan() & e.isnan()) | (x.isfinite() & e.isfinite())
-        misplaced += int((~(same | finite)).sum())  # avoiding an overflow that eager has is no fault
-        for i, values in enumerate((x - reference, reference)):
-            values = values.where(finite & e.isfinite(), 0).abs()
+        measured = [x - reference, reference]
+        if not (measured[0].sum() + e.sum()).isfinite():
+            finite = x.isfinite() & reference.isfinite()
+            same = (x == e) | (x.isnan() & e.isnan()) | (x.isfinite() & e.isfinite())
+            misplaced += int((~(same | finite)).sum())  # avoiding an overflow that eager has is no fault
+            measured = [each.where(finite & e.isfinite(), 0) for each in measured]
+        for i, values in enumerate(map(torch.abs, measured)):
             if peak := values.max().item():
                 norm = peak * (values / peak).norm().item()  # squares may overflow
                 # An infinite norm would allow any error.
@@ -71,8 +73,9 @@ def summary(drawn: Any, eager: Any, other: Any) -> list[float]:
 
 def _slices(*tensors: Tensor) -> Iterator[list[Tensor]]:
     flat = [x.detach().reshape(-1) for x in tensors]
-    for start in range(0, len(flat[0]), SLICE):
-        pieces = (x[start : start + SLICE] for x in flat)
+    length = CPU_SLICE if flat[0].is_cpu else SLICE
+    for start in range(0, len(flat[0]), length):
+        pieces = (x[start : start + length] for x in flat)
         yield [x.to(torch.complex128 if x.is_complex() else torch.float64) for x in pieces]
 
 
