@@ -8,6 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+# Before torch starts OpenMP, whose idle threads would spin on the cores of pytest's other workers.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 
@@ -19,7 +22,7 @@ from tests.support.verifying import verifying
 # pytest captures any logger that doesn't propagate, and torch then writes out every graph for this one.
 logging.getLogger("torch.__trace").handlers.clear()
 logging.getLogger("torch.__trace").propagate = True
-
+gc.set_threshold(50_000)  # tracing makes many small objects, and few of them are garbage
 
 # Seconds for one test. A whole run on a GPU has 8 minutes, so one that hangs mustn't take them all.
 TIME_LIMITS = {"gpu": 120, "default": 600, "sweep": 7200}

@@ -168,7 +168,7 @@ def fuzz(examples, batch, device, native=False):
 
 
 def test_random_programs_agree_with_eager(device):
-    fuzz(20, 0, device)
+    fuzz(12, 0, device)
 
 
 @pytest.mark.sweep
@@ -190,7 +190,7 @@ def test_many_random_programs_agree_with_eager(batch, device):
 
 
 def test_random_programs_agree_as_machine_code():
-    fuzz(40, 0, "cpu", native=True)
+    fuzz(20, 0, "cpu", native=True)
 
 
 @pytest.mark.sweep

@@ -1,5 +1,6 @@
 """DDP, FSDP2, DTensor and collectives against eager, in two gloo processes that share one cache."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -29,17 +30,17 @@ def ranks(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("case", ["ddp", "fsdp", "dtensor", "order"])
-def test_both_ranks_agree_with_eager(case, path, ranks):
-    verdicts = [rank[f"{case} {path}"] for rank in ranks]
-    for verdict in verdicts:
-        assert verdict["error"] is None, verdict["error"]
-    # A rank that is behind may find its graph in the cache, where the other left it.
-    assert any(verdict["kernels" if path == "kernels" else "graphs"] for verdict in verdicts)
-
-
-@pytest.mark.parametrize("path", PATHS)
-def test_collectives_keep_their_order(path, ranks):
+def test_both_ranks_agree_with_eager_and_collectives_keep_their_order(ranks):
+    """In one test, or each of pytest's workers would start the ranks anew."""
+    for case, path in itertools.product(["ddp", "fsdp", "dtensor", "order"], PATHS):
+        verdicts = [rank[f"{case} {path}"] for rank in ranks]
+        for verdict in verdicts:
+            assert verdict["error"] is None, f"{case} {path}: {verdict['error']}"
+        # A rank that is behind may find its graph in the cache, where the other left it.
+        assert any(verdict["kernels" if path == "kernels" else "graphs"] for verdict in verdicts), (
+            case,
+            path,
+        )
     written = ["all_reduce"] * 3 + ["all_gather_into_tensor", "all_reduce"]
-    assert [rank[f"order {path}"]["collectives"] for rank in ranks] == [written, written]
+    for path in PATHS:
+        assert [rank[f"order {path}"]["collectives"] for rank in ranks] == [written, written]

@@ -225,7 +225,7 @@ CASES = {
 # These fire only on large tensors. test_logits.py and test_padding.py have their cases.
 LARGE = ("chunked_cross_entropy", "pad_matmul")
 SLOW_TO_CHECK = (*LARGE, "grouped_attention", "fold_query_groups", "grouped_matmul")
-SLOW_TO_CHECK += ("attention", "cat_matmul", "cat_addmm", "plan_einsum", "batch_norm_into_conv")
+SLOW_TO_CHECK += ("attention", "cat_matmul", "cat_addmm", "cat_einsum", "plan_einsum", "batch_norm_into_conv")
 NAMES = [step.name for step in BUILTIN if step.name not in LARGE and step not in FREEZING]
 
 
