@@ -60,9 +60,10 @@ class DependencyGraph:
             fence = frozenset([node]) if isinstance(step, Call) and step.fence else fence
             if isinstance(step, Call) and step.custom:
                 self.custom_calls.append(node)
-            for value in step.writes:
-                for old in versions(value.overwrites):
-                    self.later[old][value] = None
+        # A version has no writer if its stores changed nothing. It still needs the versions before it.
+        for value in (*self.writers, *self.readers, *self.outputs):
+            for old in versions(value.overwrites):
+                self.later[old][value] = None
 
     def add(self, step: Step, position: int | Fraction, after: frozenset[Node]) -> Node:
         node = Node(step, position, after)

@@ -55,7 +55,9 @@ class KernelVerifier:
         for buffer, got in zip(command.writes, written):
             if isinstance(buffer, Buffer) and buffer.traced_as and self.last_writer[buffer] == position:
                 node, index = self.nodes[buffer.traced_as[0]], buffer.traced_as[1]
-                self.check(command, node, index, got)
+                # An op whose sizes alone are needed may be a draw, which must not advance the stream twice.
+                with torch.random.fork_rng([got.device] * got.is_cuda):
+                    self.check(command, node, index, got)
                 if isinstance(node.meta["val"], Tensor):
                     checked.append((node, got))
         self.known.update((node, _copy(got)) for node, got in checked)

@@ -114,7 +114,7 @@ SMOOTH = """
     F.rms_norm({a}, {a}.shape[-1:], {b}, 0.1) | F.glu({a}, {d}) | F.adaptive_avg_pool2d({a}, {n}) |
     F.linear(torch.cat([{a}, {b}], -1), torch.cat([{c}, {c}], -1)) | F.linear({a}, {b}) + {c} |
     torch.einsum("...i,...i->...", {a}, {b}) | torch.var_mean({a}, {d}, correction=0)[{k}] |
-    {a}.logcumsumexp({d}) | {a}.softmax({d}).cumsum({d}) | {a}.tanh().cumprod({d}) |
+    {a}.logcumsumexp({d}) | {a}.softmax({d}).cumsum({d}) * 0.7071 | {a}.tanh().cumprod({d}) |
     {a}.scatter_reduce(0, (ramp({a}, 0) // {n}).expand_as({a}), {b}, "mean", include_self={k} > 0) |
     F.embedding(order({a}, 0) // {n}, {a}, padding_idx=0) |
     torch.utils.checkpoint.checkpoint(torch.log_softmax, {a} * 2, {d}, use_reentrant=False) |
@@ -271,6 +271,8 @@ def _statement(random, program, kind, runs):
         return None
     # Eager's result would overlap as the operand does, and what a write to it leaves there is undefined.
     if "_scatter(" in template and any(_overlaps_itself(run[a]) for run in runs):
+        return None
+    if "as_strided" in template and runs[0][a].ndim == 0:  # a loss's storage holds eager's leftovers
         return None
     numbers = {"d": random.randrange(rank), "e": random.randrange(rank), "n": random.randint(1, 4)}
     numbers |= {"k": random.randint(-2, 3), "t": f"torch.{random.choice(DTYPES)}"}

@@ -5,6 +5,8 @@ import torch
 
 import fxfuse
 from tests.support.agree import assert_agrees
+from tests.support.cpus import allocating_with_fences
+from tests.support.gpus import SMALL, planning_for
 
 ROWS = 7
 
@@ -115,3 +117,18 @@ def test_the_bytes_for_each_row_are_the_same_in_a_longer_run(fn, backward):
         return fxfuse.explain(fn, (x,), backward=backward).bytes_moved / x.nbytes
 
     assert passes(24) < 1.2 * passes(8)
+
+
+def test_writes_that_change_nothing_keep_the_writes_before_them(device):
+    """In the backward, each window's gradient is written back where it was read."""
+
+    def fn(x):
+        kept = x * (torch.rand(x.shape, device=x.device) < 0.5)
+        y = kept - kept.sum(0, keepdim=True)
+        for i in range(6):
+            y.narrow(0, i, 3).add_(i)
+        return y[0].fill_(4)
+
+    x = torch.randn(300, dtype=torch.float64, device=device, requires_grad=True)
+    with planning_for(SMALL), allocating_with_fences(False):  # fresh memory holds NaN
+        assert_agrees(fn, (x,), eager={"rand"})

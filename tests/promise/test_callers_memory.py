@@ -129,12 +129,20 @@ def test_each_position_of_a_foreach_sees_the_writes_before_it(compile, device):
     return compile(fn)(*args), args
 
 
-def test_a_foreach_whose_positions_overlap_has_eagers_gradient(interpreter):
-    def fn(x):
-        a, b = x * 2, x + 1
-        torch._foreach_add_([a, b], [b, a])
-        return a * b
+def adds_each_to_the_other(x):
+    a, b = x * 2, x + 1
+    torch._foreach_add_([a, b], [b, a])
+    return a * b
 
+
+def adds_twice_to_a_view_with_no_gradient(x):
+    view = (base := torch.ones_like(x) * 2).reshape_as(x)
+    torch._foreach_add_([view, view], [base.clone(), x])
+    return base * 3 + view
+
+
+@pytest.mark.parametrize("fn", [adds_each_to_the_other, adds_twice_to_a_view_with_no_gradient])
+def test_a_foreach_whose_positions_overlap_has_eagers_gradient(fn, interpreter):
     def scenario(compile, device):
         return with_gradients(compile(fn)(x := random(device, 3, grad=True)), x)
 

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.steps import Kernel, values_in
-from tests.support.agree import assert_agrees
+from tests.support.agree import STRICT, assert_agrees
 
 DRAWS = {"cpu": {"bernoulli"}, "cuda": set()}  # the eager calls that a dropout leaves
 
@@ -89,3 +89,13 @@ def test_a_checkpoint_makes_the_same_mask_again(device):
     fn = lambda x: checkpoint(lambda x: F.dropout(x.cos(), 0.5).sin(), x, use_reentrant=False)
     replays = {"run_and_save_rng_state", "run_with_rng_state"} if device == "cpu" else set()
     assert_agrees(fn, (leaf(device, 6, 8),), eager=replays)
+
+
+def test_verify_does_not_repeat_a_draw_that_gives_only_its_sizes(interpreter):
+    fn = lambda x: x.movedim(2, 1) + torch.full_like(F.dropout(x.movedim(2, 1) * 2 + 1, 0.5), 4)
+    following = []
+    for each in (fn, torch.compile(fn, backend="fxfuse", options=STRICT | {"verify": True})):
+        torch.manual_seed(0)
+        each(torch.ones(2, 6, 3).permute(2, 1, 0))
+        following.append(torch.rand(1))
+    assert torch.equal(*following)

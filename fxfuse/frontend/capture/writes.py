@@ -74,6 +74,13 @@ def _arguments(node: fx.Node) -> list[Any]:
     return [*node.args, *(value for _, value in named)]
 
 
+def _may_record_a_gradient(node: fx.Node) -> bool:
+    """A written view's example may not show the gradient that it gets from another operand."""
+    written = [value_of(each) for each in _arguments(node)[0]]
+    read = (x for x in tensors_given(node) if not any(x is each for each in written))
+    return any(x.grad_fn for x in written) or any(x.requires_grad for x in read)
+
+
 def _positions_overlap(node: fx.Node) -> bool:
     operands: list[Any] = []
     positions: list[int | None] = []  # None for an operand that every position reads
@@ -124,8 +131,7 @@ def writes_untraceably(gm: fx.GraphModule) -> bool:
         results, call = _plain_results(node), call_of(node)
         if windows and not windows.isdisjoint(written_by(node, call)):
             return True
-        written = _arguments(node)[0] if _is_foreach_write(node) else []
-        if any(value_of(each).grad_fn for each in written) and _positions_overlap(node):
+        if _is_foreach_write(node) and _may_record_a_gradient(node) and _positions_overlap(node):
             return True
         op = call.op if call else None
         detaches = op == "detach" or (op == "view" and any(isinstance(x, torch.dtype) for x in node.args))
