@@ -92,10 +92,15 @@ def test_a_checkpoint_makes_the_same_mask_again(device):
 
 
 def test_verify_does_not_repeat_a_draw_that_gives_only_its_sizes(interpreter):
-    fn = lambda x: x.movedim(2, 1) + torch.full_like(F.dropout(x.movedim(2, 1) * 2 + 1, 0.5), 4)
-    following = []
-    for each in (fn, torch.compile(fn, backend="fxfuse", options=STRICT | {"verify": True})):
+    def fn(x):
+        whole = (x * x).to(torch.int8)
+        first = F.dropout(torch.stack([whole] * 8, 2).bfloat16(), 0.5).amax(2)
+        moved = whole.movedim(2, 1)
+        return whole, first, moved + torch.full_like(F.dropout((moved // 4).float() + 1, 0.5), 4)
+
+    following, options = [], STRICT | {"verify": True, "fusion_threshold": 4}
+    for each in (fn, torch.compile(fn, backend="fxfuse", options=options)):
         torch.manual_seed(0)
-        each(torch.ones(2, 6, 3).permute(2, 1, 0))
+        each(torch.ones(2, 6, 3, dtype=torch.bool).permute(2, 1, 0))
         following.append(torch.rand(1))
     assert torch.equal(*following)
