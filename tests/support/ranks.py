@@ -3,6 +3,7 @@
 import datetime
 import functools
 import json
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -113,4 +114,5 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
     verdicts = {f"{name} {path}": verdict(CASES[name], PATHS[path]) for name in CASES for path in PATHS}
     (folder / f"{rank}.json").write_text(json.dumps(verdicts))
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads abort a process if they ask for the GIL while Python is shutting down
