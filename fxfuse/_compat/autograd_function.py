@@ -58,9 +58,27 @@ def _adapt(function: Any) -> None:
 
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)
     function._compiled_autograd_key = staticmethod(compiled_autograd_key)
+    _ignore_unit_strides(function.metadata.subclass_tangent_meta)
     context = function._backward_cls
     context.saved_were_seen = False
     context.saved_tensors, context._raw_saved_tensors = _noting_access(_unpack), _noting_access(_packed)
+
+
+class _Strides(tuple[int, ...]):
+    """Equal to any that give the same addresses, for a tensor of these `sizes`."""
+
+    sizes: Sequence[int]
+
+    def __eq__(self, other: Any) -> bool:
+        return all(size == 1 or own == theirs for size, own, theirs in zip(self.sizes, self, other))
+
+
+def _ignore_unit_strides(tangent_forms: Sequence[Any]) -> None:
+    """AOTAutograd copies a gradient whose strides aren't as traced, even if only in a dimension of size 1."""
+    for layout in (form.memory_format for form in tangent_forms):
+        if layout and layout.stride and 1 in layout.size:
+            layout.stride = _Strides(layout.stride)
+            layout.stride.sizes = layout.size
 
 
 def _noting_access(get: Callable[[Any], Any]) -> property:

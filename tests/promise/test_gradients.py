@@ -151,6 +151,19 @@ def test_no_zeros_are_made_or_read_for_an_unused_output(device):
     assert [call.origin.op for call in program.commands if hasattr(call, "origin")] == ["mm", "mm"]
 
 
+@pytest.mark.parametrize("unit_stride", [1, 6, 24, 1000])
+def test_a_gradient_is_not_copied_for_the_stride_of_a_single_row(unit_stride, device):
+    x = torch.randn(1, 4, 6, device=device, requires_grad=True)
+    fn = lambda x: (x * 2).transpose(1, 2).relu()
+    incoming = torch.randn(24, device=device).as_strided((1, 6, 4), (unit_stride, 1, 6))
+    output = compiled(fn, fuse=False)(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        got = torch.autograd.grad(output, x, incoming)
+    copies = [event for event in profile.events() if event.name == "aten::copy_"]
+    assert not [event for event in copies if event.cpu_parent.name == "CompiledFunctionBackward"]
+    assert_close(got, torch.autograd.grad(fn(x), x, incoming), atol=0, rtol=0)
+
+
 def test_an_unused_head_gets_no_gradient_across_a_graph_break(device):
     def fn(a, b):
         head = (b * 0).sqrt()
