@@ -1,7 +1,8 @@
 """Puts the steps in order, for few launches and a low peak of memory.
 
 Eager calls keep their order, and a kernel waits until it is needed, or can go with another. But before a call
-would raise the peak, whatever can free memory goes first, even later calls.
+would raise the peak, whatever can free memory goes first, even later calls. A call that makes a large output
+from very little goes last.
 """
 
 from collections import Counter, defaultdict
@@ -60,7 +61,7 @@ class _Orderer:
         return self.backend.packer(self.specialization)
 
     def commands(self) -> Iterator[Command]:
-        nodes = sorted(self.waiting, key=_place)
+        nodes = sorted(self.waiting, key=lambda node: (self.goes_last(node), _place(node)))
         next_call = dict(pairwise(node for node in nodes if isinstance(node.step, Call)))
         for node in nodes:
             if node in self.waiting and isinstance(node.step, Kernel):
@@ -77,6 +78,13 @@ class _Orderer:
         self.overdue = dict.fromkeys(self.waiting)
         yield from self.run(self.overdue)
         assert not self.waiting, "steps wait for each other, and would be left out"
+
+    def goes_last(self, node: Node) -> bool:
+        """As a classifier's weight gradient can. Keeping its operands costs far less than keeping it."""
+        if not isinstance(node.step, Call) or node.step.ordered or self.followers[node]:
+            return False
+        kept = {each for value in node.step.reads for each in (value, *value.aliases)}
+        return memory_of(kept) * SMALL_SHARE < memory_of(self.new([node]))
 
     def goes_better_first(self, second: Node, first: Node) -> bool:
         """Of two calls. A weight's gradient frees the layer's input, and so makes room for that one's."""

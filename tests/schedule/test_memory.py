@@ -153,6 +153,16 @@ def test_commands_are_reordered_to_lower_the_peak(fuse):
     assert fxfuse.explain(fn, (x, weights), options={"fuse": fuse}).peak_bytes < 1.1 * x.nbytes
 
 
+def test_a_large_output_from_small_operands_is_made_after_the_peak(device):
+    def fn(column, row, x, wide):
+        return column @ row, ((x @ wide) @ wide.t()).relu() * 2
+
+    shapes = (128, 1), (1, 512), (128, 32), (32, 512)
+    args = tuple(torch.randn(shape, device=device, dtype=torch.float64) for shape in shapes)
+    (plan,) = assert_agrees(fn, args, eager={"mm"}).plans
+    assert plan.program.peak_bytes < 1.25 * (args[0] @ args[1]).nbytes
+
+
 def test_a_slice_is_taken_early_where_the_whole_would_be_held_at_the_peak(device):
     def fn(x, wide, w):
         skip = (x @ wide)[:, :32].tanh()
