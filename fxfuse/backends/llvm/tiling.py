@@ -22,7 +22,8 @@ from fxfuse.ir.steps import Kernel, volume
 from fxfuse.ir.traffic import fast_axes
 
 LONGEST_STRIP = 4096  # Judged: elements of a row that one step takes, so that threads can share a long one
-SQUARE = 128  # Timed: the side of a transposed block, whose rows are then long enough to prefetch
+TURNED_COLUMNS = 128  # Timed: of a transposed block, whose rows are then long enough to prefetch
+FEWEST_TURNED_ROWS = 32  # Timed: with fewer, too little of each run in memory is read at a time
 BLOCK_ROWS = 64  # Judged: rows of an elementwise kernel that share such values
 WORTH_SHARING = 2.0  # Judged: cycles that a value must cost, to be stored for each column
 PARTS_EACH = 2  # Judged: for each core, so that uneven shares matter less
@@ -148,16 +149,23 @@ def is_transposed(address: Expr, across: Expr, vector: Expr) -> bool:
 
 
 def _transposed(kernel: Kernel, order: list[Expr], cpu: Cpu) -> CpuTile | None:
-    """Elementwise, in square blocks. Those that lie the other way are turned over in the cache."""
+    """Elementwise, in blocks. Those that lie the other way are turned over in the cache."""
     vector = order[-1]
     for across in fast_axes(kernel):
         turned = [buffer for buffer, at in kernel.accesses if is_transposed(at, across, vector)]
         if turned and across is not vector and hint(extent(across)) > SHUFFLED:
-            room = cpu.row_bytes / sum(buffer.dtype.itemsize for buffer in turned)
-            side = min(SQUARE, power_of_two_below(room**0.5))
+            rows, columns = _turned_block(sum(buffer.dtype.itemsize for buffer in turned), cpu)
             outer = _loops([each for each in order[:-1] if each is not across])
-            return CpuTile(kernel, (*outer, Dim((across,), side), Dim((vector,), side)), "transposed", vector)
+            dims = *outer, Dim((across,), rows), Dim((vector,), columns)
+            return CpuTile(kernel, dims, "transposed", vector)
     return None
+
+
+def _turned_block(nbytes: int, cpu: Cpu) -> tuple[int, int]:
+    """Its rows and columns, for so many bytes each. It fits in the L1 cache if it can, and else in the L2."""
+    columns = min(TURNED_COLUMNS, power_of_two_below((cpu.row_bytes / nbytes) ** 0.5))
+    rows = max(power_of_two_below(2 * cpu.block_bytes / (nbytes * columns)), FEWEST_TURNED_ROWS)
+    return min(rows, columns), columns
 
 
 def count_parts(kernel: Kernel, launches: int, cpu: Cpu) -> int:
