@@ -129,6 +129,7 @@ class _Cut:
         operands = (base_of(each) for call in late_calls for each in call.all_input_nodes)
         savable = (n for n in operands if n in forward and self.can_save(n) and not _is_checkpointed(n))
         self.read_by_eager = set(savable) - self.made_from_little()
+        self.inside_checkpoints = self.find_inside_checkpoints()
         self.shared_widely = self.find_shared_widely()
         self.before_reductions = self.find_before_reductions()
 
@@ -148,6 +149,19 @@ class _Cut:
         traced = node.meta.get("val")
         is_value = not isinstance(traced, list | tuple) and node.op != "get_attr"
         return is_value and node not in self.overwritten and (joint.must_save(node) or not is_view(node))
+
+    def find_inside_checkpoints(self) -> set[fx.Node]:
+        """Values that never leave a checkpoint, and what the backward makes of them, which has no mark."""
+        found: set[fx.Node] = set()
+        for node in self.graph.nodes:
+            if node in self.forward:
+                users = (user for user in node.users if user in self.forward and tensors_of(user))
+                is_inside = _is_checkpointed(node) and all(map(joint.must_recompute, users))
+            else:
+                is_inside = bool(tensors_of(node)) and not found.isdisjoint(node.all_input_nodes)
+            if is_inside:
+                found.add(node)
+        return found
 
     def find_shared_widely(self) -> set[fx.Node]:
         """Values that the forward stores, as a residual sum is: recomputing each would reach ever further.
@@ -219,7 +233,7 @@ class _Cut:
     def saving_cost(self, node: fx.Node) -> int:
         if not self.can_save(node):
             return UNSAVABLE
-        if _is_checkpointed(node) and not self.spares_a_pass(node):
+        if (_is_checkpointed(node) or node in self.inside_checkpoints) and not self.spares_a_pass(node):
             return UNWANTED + _nbytes(node)
         if self.is_mask_of_what_is_kept(node):
             return UNWANTED

@@ -51,6 +51,15 @@ def test_checkpointing_saves_nothing_inside_its_region():
     ) == 5
 
 
+@pytest.mark.parametrize("target", ["cuda", "cpu"])
+@pytest.mark.parametrize("op", [F.relu, torch.sin, lambda x: x**3, lambda x: x.log_softmax(-1)])
+def test_a_derivative_inside_a_checkpoint_is_not_saved_either(op, target):
+    fn = lambda x, w: checkpoint(lambda x: op(x @ w).sum(-1), x, use_reentrant=False)
+    args = [torch.randn(size, requires_grad=True) for size in [(256, 64), (64, 2048)]]
+    forward, _ = fxfuse.explain(fn, args, backward=True, target=target).programs
+    assert forward.kept_bytes == 256 * 4  # the result
+
+
 @pytest.mark.parametrize(
     "region", [block, lambda x, w: F.layer_norm(x @ w, [8]).softmax(-1) @ w], ids=["dropout", "norms"]
 )
