@@ -21,7 +21,7 @@ from fxfuse.ir.steps import Call, Graph, Kernel, Step, values_in
 # These are judgement. Each round moves the peak elsewhere: a sum of n large terms takes nearly n of them.
 ROUNDS, MOST_ROUNDS = 3, 64
 SHARE = 64  # a kernel must free at least one part in this many of the peak
-LARGE = 16 << 20  # and after the first rounds, at least this many bytes
+LARGE = 2 << 20  # and after the first rounds, at least this many bytes
 
 
 def reduce_peak_memory(graph: Graph) -> Graph:

@@ -9,6 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import fxfuse
 from benchmarks.models import MODELS
+from benchmarks.patterns import checkpointed_loss
 from fxfuse.schedule.arena import place
 from tests.support.agree import assert_agrees, assert_same, observe, watching
 
@@ -161,6 +162,15 @@ def test_a_large_output_from_small_operands_is_made_after_the_peak(device):
     args = tuple(torch.randn(shape, device=device, dtype=torch.float64) for shape in shapes)
     (plan,) = assert_agrees(fn, args, eager={"mm"}).plans
     assert plan.program.peak_bytes < 1.25 * (args[0] @ args[1]).nbytes
+
+
+def test_a_checkpointed_loss_of_a_few_megabytes_peaks_below_eager():
+    x, head = torch.randn(256, 64, requires_grad=True), torch.randn(16384, 64, requires_grad=True)
+    args = x, head, torch.randint(16384, (256,))
+    compiled = torch.compile(checkpointed_loss, backend="fxfuse", options={"on_error": "raise"})
+    step = lambda fn: torch.autograd.grad(fn(*args), (x, head))
+    step(compiled)
+    assert measured_peak(step, [compiled]) < measured_peak(step, [checkpointed_loss])
 
 
 def test_a_slice_is_taken_early_where_the_whole_would_be_held_at_the_peak(device):
