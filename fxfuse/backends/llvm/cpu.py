@@ -99,6 +99,10 @@ class Cpu(Hardware):
         times = moved / self.bandwidth, min(self.cycles(kernel, each) for each in _ways(kernel)) / CLOCK
         return self.launch_seconds + max(times) + UNHIDDEN * min(times)
 
+    def running_cycles(self, kernel: Kernel) -> float:
+        """On one core, once it is launched."""
+        return (self.seconds(kernel) - self.launch_seconds) * CLOCK
+
     def _wasted_bytes(self, kernel: Kernel) -> list[float]:
         """The rest of the lines that an access touches, if it runs along neither of a block's two axes."""
         blocked = [*fast_axes(kernel)[:2], ZERO]

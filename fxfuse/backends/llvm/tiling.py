@@ -26,6 +26,7 @@ TURNED_COLUMNS = 128  # Timed: of a transposed block, whose rows are then long e
 FEWEST_TURNED_ROWS = 32  # Timed: with fewer, too little of each run in memory is read at a time
 BLOCK_ROWS = 64  # Judged: rows of an elementwise kernel that share such values
 WORTH_SHARING = 2.0  # Judged: cycles that a value must cost, to be stored for each column
+SMALLEST_BATCH = 8  # Judged: kernels whose launches cost enough to repay a module of their own
 PARTS_EACH = 2  # Judged: for each core, so that uneven shares matter less
 SHORTEST_PART = 32  # Judged: elements that are reduced to each partial result
 
@@ -41,7 +42,7 @@ class CpuTile(Tiled):
 
 @dataclass(frozen=True)
 class CpuPacker:
-    """A launch costs too little to be worth sharing."""
+    """A launch costs so little that only a batch of many small kernels shares one."""
 
     cpu: Cpu
 
@@ -49,7 +50,16 @@ class CpuPacker:
         self, due: list[Kernel], optional: list[Kernel], worth_a_launch: Callable[[list[Kernel]], bool]
     ) -> list[tuple[Launch, list[Kernel]]]:
         chosen = due + [kernel for kernel in optional if worth_a_launch([kernel])]
-        return [(Launch((choose_tile(kernel, self.cpu),)), [kernel]) for kernel in chosen]
+        batch = [kernel for kernel in chosen if len(chosen) >= SMALLEST_BATCH and self.can_share(kernel)]
+        batched = set(batch) if len(batch) >= SMALLEST_BATCH else set()
+        groups = [[kernel] for kernel in chosen if kernel not in batched] + ([batch] if batched else [])
+        return [(Launch(tuple(choose_tile(each, self.cpu) for each in group)), group) for group in groups]
+
+    def can_share(self, kernel: Kernel) -> bool:
+        """Whether it is always too small for two threads, and has no error to report as its own."""
+        is_static = all(isinstance(extent(each), int) for each in kernel.axes)
+        can_fail = any(x.op == "assert" for x in walk(kernel.roots))
+        return is_static and not can_fail and self.cpu.running_cycles(kernel) < 2 * self.cpu.least_shared
 
 
 def scatters(kernel: Kernel) -> bool:

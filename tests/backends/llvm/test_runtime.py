@@ -88,6 +88,33 @@ def test_threads_share_a_scatter_only_where_its_messages_cannot_meet(threads):
         assert ("@parallel_for" in built.kernels[-1].module) == is_shared
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_many_small_kernels_share_a_launch(count, threads):
+    def fn(rows, scale):
+        for x in rows:
+            x.mul_(scale).add_(1)
+        return [(x * x).amax(0) for x in rows[::2]], [x.t().flip(0).abs() * 2 for x in rows[1::2]]
+
+    threads(count)
+    shapes = [(3 + n, 17 * n + 1) for n in range(24)] + [(600, 700)]
+    ours, scale = [torch.randn(shape) for shape in shapes], torch.tensor(0.3)
+    theirs = [x.clone() for x in ours]
+    with watching() as built:
+        got = compiled(fn)(ours, scale)
+    torch.testing.assert_close((got, ours), (fn(theirs, scale), theirs), rtol=0, atol=0)
+    assert not built.eager_calls and len(built.kernels) <= 5 < len(shapes) <= len(built.tiles)
+
+
+def test_a_bad_index_among_many_small_kernels_raises():
+    fn = compiled(lambda tables, at: [x * 2 + 1 for x in tables] + [tables[0].flip(0)[at] * 2])
+    tables = [torch.randn(5 + n) for n in range(12)]
+    with watching() as built:
+        fn(tables, torch.tensor([4]))
+    assert len(built.kernels) == 2
+    with pytest.raises(IndexError, match="out of range"):
+        fn(tables, torch.tensor([5]))
+
+
 def test_a_kernel_releases_the_gil_and_runs_on_several_threads_at_once():
     run, inputs = compiled(lambda x: x.sin().softmax(-1)), [torch.randn(300, 1000) for _ in range(4)]
     with fusing():

@@ -1,18 +1,21 @@
 """The LLVM module of one launch."""
 
 import functools
+import itertools
 import math
+import statistics
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fxfuse.backends.llvm.codegen.batch import write_batch
 from fxfuse.backends.llvm.codegen.body import Body
 from fxfuse.backends.llvm.codegen.builder import Builder, Val, constant
-from fxfuse.backends.llvm.codegen.module import BEGIN, END, write_module
+from fxfuse.backends.llvm.codegen.module import BEGIN, END, Module, write_module
 from fxfuse.backends.llvm.codegen.parameters import Parameters
 from fxfuse.backends.llvm.codegen.twins import Twin
 from fxfuse.backends.llvm.codegen.values import Values
-from fxfuse.backends.llvm.cpu import CLOCK, MOST_LANES, Cpu
+from fxfuse.backends.llvm.cpu import MOST_LANES, Cpu
 from fxfuse.backends.llvm.statements import Loops
 from fxfuse.backends.llvm.strips import plan_strips
 from fxfuse.backends.llvm.tiling import CpuTile, choose_tile, count_independent_loops, scatters
@@ -41,23 +44,36 @@ class LlvmKernel(RenderedKernel):
 def write_kernel(
     launch: Launch, overwriting: Collection[Value], specialization: Specialization, cpu: Cpu
 ) -> LlvmKernel:
-    (given,) = launch.members
-    assert isinstance(given, CpuTile)
-    twin = Twin.of(given, overwriting, specialization, cpu)
-    code = _write_code(twin)
-    own = dict(zip(code.buffers, twin.buffers))
-    arguments = [Pointer(own[x.buffer], x.offset) if isinstance(x, Pointer) else x for x in code.arguments]
-    name, ops, lines = describe(launch, given.kernel)
-    shape = "x".join(str(dim.block) for dim in given.dims if dim.block > 1)
-    label, moved = f"{given.schedule} {shape}".strip(), _bytes_moved(given)
-    return LlvmKernel(name, tuple(arguments), 1, ops, lines, moved, code.module, code.messages, label)
+    tiles = [tile for tile in launch.members if isinstance(tile, CpuTile)]
+    codes = [_own_code(Twin.of(tile, overwriting, specialization, cpu)) for tile in tiles]
+    main = max(tiles, key=_bytes_moved)
+    name, ops, lines = describe(launch, main.kernel)
+    if len(tiles) == 1:
+        shape = "x".join(str(dim.block) for dim in main.dims if dim.block > 1)
+        module, label = codes[0].module, f"{main.schedule} {shape}".strip()
+    else:
+        assert not any(code.messages for code in codes)
+        starts = list(itertools.accumulate((len(code.arguments) for code in codes), initial=0))
+        cycles_each = statistics.fmean(cpu.running_cycles(tile.kernel) for tile in tiles)
+        grain = math.ceil(cpu.least_shared / max(cycles_each, 1))
+        module, label = write_batch([code.module for code in codes], starts, grain), f"batch of {len(tiles)}"
+    arguments, moved = tuple(x for code in codes for x in code.arguments), sum(map(_bytes_moved, tiles))
+    return LlvmKernel(name, arguments, 1, ops, lines, moved, module.text, codes[0].messages, label)
 
 
 class _Code(NamedTuple):
-    module: str
+    module: Module
     messages: tuple[str, ...]
     arguments: list[Pointer | Scalar]
     buffers: tuple[Buffer, ...]  # of the twin that it was written for
+
+
+def _own_code(twin: Twin) -> _Code:
+    """With its own buffers as the arguments, though the code may have been written for an equal twin."""
+    code = _write_code(twin)
+    own = dict(zip(code.buffers, twin.buffers))
+    arguments = [Pointer(own[x.buffer], x.offset) if isinstance(x, Pointer) else x for x in code.arguments]
+    return code._replace(arguments=arguments, buffers=twin.buffers)
 
 
 @remembered
@@ -99,7 +115,7 @@ def _of_any_length(tile: CpuTile, cpu: Cpu) -> CpuTile:
 def _grain(entry: Body, steps: Val, tile: CpuTile, cpu: Cpu) -> Val:
     """The fewest steps that are worth a thread."""
     b, kernel = entry.b, tile.kernel
-    cycles_each = (cpu.seconds(kernel) - cpu.launch_seconds) * CLOCK / volume(kernel.axes)
+    cycles_each = cpu.running_cycles(kernel) / volume(kernel.axes)
     least = power_of_two_above(math.ceil(cpu.least_shared / cycles_each))  # elements
     elements = b.intrinsic("smax", entry.values.size(product(map(extent, kernel.axes))), 1)
     return b.binary("add", b.binary("udiv", b.binary("mul", steps, least), elements), 1)

@@ -50,7 +50,7 @@ def matmul_module() -> str:
     body, entry = _Writer(Builder(declarations)), _Writer(Builder(declarations))
     body.share()
     steps = entry.mul(entry.panels(), entry.ceil_div(entry.given.rows, entry.given.part_rows))
-    return write_module(body.b, entry.b, steps, grain=constant(1))
+    return write_module(body.b, entry.b, steps, grain=constant(1)).text
 
 
 class _Writer:

@@ -1,5 +1,7 @@
 """The frame of every module: `body` takes a range of steps, and `run` shares the steps out among threads."""
 
+from typing import NamedTuple
+
 from fxfuse.backends.llvm.codegen.builder import Builder, Val, constant
 
 BEGIN, END = Val("%begin", "i64"), Val("%end", "i64")  # the body's range
@@ -12,7 +14,16 @@ _ATTRIBUTES = 'attributes #0 = { nounwind "probe-stack"="inline-asm" }'
 _PROBE_FIRST = ["%first = alloca i8", "store volatile i8 0, ptr %first"]
 
 
-def write_module(body: Builder, entry: Builder, steps: Val, grain: Val | None) -> str:
+class Module(NamedTuple):
+    functions: str
+    declarations: tuple[str, ...]
+
+    @property
+    def text(self) -> str:
+        return "\n".join([self.functions, *self.declarations, _ATTRIBUTES, ""])
+
+
+def write_module(body: Builder, entry: Builder, steps: Val, grain: Val | None) -> Module:
     """`steps` and `grain` are values of the `entry`. A thread gets `grain` steps or more; with None, all."""
     b = entry
     context = b.allocate("[2 x i64]")
@@ -38,4 +49,4 @@ def write_module(body: Builder, entry: Builder, steps: Val, grain: Val | None) -
         body.text(f"private void @body({BEGIN}, {END}, ptr %context) noinline"),
         b.text(f"i32 @run({ARGUMENTS})", str(b.load(status, "i32"))),
     ]
-    return "\n".join([*functions, *b.declarations, _ATTRIBUTES, ""])
+    return Module("\n".join(functions), tuple(b.declarations))
