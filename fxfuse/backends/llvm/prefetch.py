@@ -17,17 +17,16 @@ AHEAD = 4096  # Timed: bytes. Half as many or twice as many gain less
 NEAR = 2 * AHEAD  # Timed: bytes ahead, up to which a line goes to the L1 cache
 LONG_RUN = 4 * AHEAD  # Judged: bytes, past whose end a few prefetches may go to waste
 LEAST_BYTES = 1 << 18  # Judged: a smaller tensor is likely to be in the L2 cache
+LEAST_IF_TRANSPOSED = 1 << 24  # Timed: from the L3 cache, a transposed block is faster without prefetches
 
 Loop = Range | Expr  # or an axis that is looped over
 
 
 def distance(buffer: Buffer, address: Expr, along: Expr, around: Sequence[Loop], runs: int) -> Size:
-    """In elements, or 0 for no prefetch. The access runs `along` an axis, inside the loops `around` it.
+    """In elements. The access runs `along` an axis, inside the loops `around` it.
 
     At each of their steps, the kernel loads so many `runs` of this buffer.
     """
-    if buffer.nbytes < LEAST_BYTES:
-        return 0
     ahead, run = AHEAD // buffer.dtype.itemsize, max(hint(extent(along)), 1)
     if run * buffer.dtype.itemsize >= LONG_RUN:
         return ahead

@@ -197,7 +197,7 @@ class Body:
         def lines(buffer: Buffer, first: Val, address: Expr, axis: Expr) -> Sequence[Val]:
             stride = strides_of(address)[axis]
             found = [b.offset(first, source.element, self.values.size(stride * line)) for line in range(side)]
-            if side > 1 and buffer not in self.values.scratch and buffer.nbytes >= prefetch.LEAST_BYTES:
+            if side > 1 and self.values.prefetches(buffer):
                 for pointer in found:  # the same place in the next row of squares
                     self.values.prefetch(buffer, pointer, stride * side, 1)
             return found

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fxfuse.backends.llvm import prefetch
 from fxfuse.backends.llvm.codegen.batch import write_batch
 from fxfuse.backends.llvm.codegen.body import Body
 from fxfuse.backends.llvm.codegen.builder import Builder, Val, constant
@@ -86,10 +87,12 @@ def _write_code(twin: Twin) -> _Code:
         grid = Loops(grid.ranges[:shared], (Loops(grid.ranges[shared:], grid.body),))
     declarations: dict[str, None] = {}
     arguments: list[Pointer | Scalar] = []
+    least = prefetch.LEAST_IF_TRANSPOSED if tile.schedule == "transposed" else prefetch.LEAST_BYTES
 
     def function(buffers: dict[Buffer, int]) -> Body:
         b = Builder(declarations)
-        return Body(Values(b, Parameters(b, tile.kernel, arguments), cpu.instructions, buffers, narrow))
+        parameters = Parameters(b, tile.kernel, arguments)
+        return Body(Values(b, parameters, cpu.instructions, buffers, narrow, least))
 
     body, entry = function(scratch), function({})
     body.share(grid, BEGIN, END)

@@ -35,11 +35,13 @@ class Values:
         instructions: InstructionSet,
         scratch: Mapping[Buffer, int],
         narrow: bool,
+        least_prefetched: int = prefetch.LEAST_BYTES,
     ) -> None:
         self.b, self.parameters, self.instructions = b, parameters, instructions
         self.arithmetic, self.accesses = Arithmetic(b, instructions), Accesses(b, instructions)
         self.scratch = {each: b.allocate(f"[{n} x {memory_type(each.dtype)}]") for each, n in scratch.items()}
         self.vector_index = "i32" if narrow else "i64"  # a scalar index is always an i64
+        self.least_prefetched = least_prefetched  # bytes of a tensor
         self.messages: list[str] = []  # of the asserts. The status is a position in this, counted from 1
         self.positions: dict[Expr | Symbol, Val] = {}  # of each open loop: for a vector, of its first lane
         self.variables: dict[Expr, tuple[Val, int]] = {}  # their slots and lanes
@@ -251,8 +253,11 @@ class Values:
         values = [self.arithmetic.to_memory(self[store.value], buffer.dtype) for store in stores]
         self.accesses.store_woven(values, self.place(buffer, address))
 
+    def prefetches(self, buffer: Buffer) -> bool:
+        return buffer not in self.scratch and buffer.nbytes >= self.least_prefetched
+
     def stream(self, buffer: Buffer, address: Expr, place: Place) -> None:
-        if place.stride == 1 and buffer not in self.scratch:
+        if place.stride == 1 and self.prefetches(buffer):
             lanes = self.count if isinstance(self.count, int) else place.lanes
             ahead = prefetch.distance(buffer, address, self.vector_axis, self.around, self.runs[buffer] or 1)
             self.prefetch(buffer, place.pointer, ahead, lanes)
