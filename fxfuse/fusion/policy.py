@@ -33,10 +33,9 @@ class Arbiter:
 
     def _summary(self, kernel: Kernel) -> KernelSummary:
         origins = sorted(kernel.origins)
+        calls = dict.fromkeys((each.op, each.call) for each in origins)
         return KernelSummary(
-            ops=tuple(
-                "mul" if op == "scale" else op for op in {each.call: each.op for each in origins}.values()
-            ),
+            ops=tuple("mul" if op == "scale" else op for op, _ in calls),
             lines=tuple(dict.fromkeys(origin.line for origin in origins if origin.line)),
             reads=_shapes(kernel.reads),
             writes=_shapes(kernel.writes),

@@ -14,6 +14,8 @@ from fxfuse.ir.steps import Call, Kernel
 
 # Ops traced under `torch.fx.traceback.annotate({WORTH_A_KERNEL: True})` ignore `fusion_threshold`.
 WORTH_A_KERNEL = "fxfuse_worth_a_kernel"
+# Ops that have one value for this mark stand for a single op of the user's, as a decomposition's parts do.
+SAME_OP = "fxfuse_same_op"
 Boxed = Callable[[list[Any]], Any]  # takes a list of arguments, and empties it
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fxfuse._compat.aten import name_of
+from fxfuse.ir.backend import SAME_OP
 from fxfuse.ir.steps import Origin
 
 PART_OF = "fxfuse_part_of"  # in a node's meta: the op that it was decomposed from, and which call of it
@@ -21,6 +22,7 @@ def origin_of(node: fx.Node, position: int) -> Origin:
     if name == "mul" and len(node.all_input_nodes) == 1 and node.args[0] is not node.args[1]:
         name = "scale"
     name, call = node.meta.get(PART_OF, (name, node.name))
+    call = node.meta.get("custom", {}).get(SAME_OP, call)
     return Origin(position, name, call, user_line(node.meta.get("stack_trace") or ""))
 
 

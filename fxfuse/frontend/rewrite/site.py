@@ -28,6 +28,12 @@ class Site:
         assert self.match is not None
         return next(node for node in self.match.inputs() if value_of(node) is tensor)
 
+    def mark(self, key: str, value: object) -> None:
+        """Annotate the replacement's nodes, which inherit from the root of the match."""
+        assert self.match is not None
+        meta = self.match.root.meta
+        meta["custom"] = {**meta.get("custom", {}), key: value}
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         token = _current.set(self)

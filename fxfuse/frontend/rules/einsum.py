@@ -92,8 +92,8 @@ def plan_einsum(
     result = after.run(product(tensors))
     same_strides = statically_known_true(sym_eq(result.stride(), like.stride()))
     worthwhile(lambda _: bound or same_strides, "eager's strides would take a copy")
-    if root and bound:  # the new nodes inherit this
-        root.meta["custom"] = {**root.meta.get("custom", {}), WORTH_A_KERNEL: True}
+    if site and root and bound:
+        site.mark(WORTH_A_KERNEL, True)
     return result
 
 

@@ -15,6 +15,7 @@ from fxfuse._compat.cuda_autocast import autocast_device
 from fxfuse.frontend.rewrite.guards import require
 from fxfuse.frontend.rewrite.ops import with_gradient_of
 from fxfuse.frontend.rewrite.site import current_site, is_fast, on_cuda
+from fxfuse.ir.backend import SAME_OP
 from fxfuse.ir.dtypes import HALVES
 
 Pairs = Sequence[Sequence[Tensor]]  # the two operands of each product
@@ -56,6 +57,9 @@ def add_products(
         return _add_in_blas(pairs, bias, beta, alpha)
     if summation is Summation.APART:
         return _add_apart([a @ b for a, b in pairs], bias, beta, alpha)
+    if (site := current_site()) and site.match:
+        # The products take less memory than the cat did, so their sum needn't be split to save any.
+        site.mark(SAME_OP, site.match.root.name)
     dtype = product_dtype(pairs[0][0])
     plain = lambda x: x.detach() if x.dtype == dtype else x.detach().to(dtype)
     # Not a chain of addmm, whose `out_dtype` torch 2.11 can't trace, and which would move as many bytes.

@@ -35,6 +35,14 @@ def test_the_cat_is_never_built(dtype, numerics, launches, traffic):
     assert ["mm" in str(call.op) for call in report.eager_calls] == [True] * 3
 
 
+@pytest.mark.parametrize("rows", [4096, 65536])
+def test_the_products_are_added_in_one_kernel_and_still_peak_below_eager(rows):
+    args = operands([2048, 1024, 1024], rows=rows, dtype=torch.bfloat16)
+    report = fxfuse.explain(product, args)
+    assert "cat_matmul" in report.rewrites and len(report.kernels) == 1
+    assert report.peak_bytes < fxfuse.explain(product, args, options={"fuse": False}).peak_bytes
+
+
 def test_it_is_left_alone_where_splitting_loses():
     assert not splits(product, *operands([64, 64], columns=4096))
     assert not splits(product, *operands([256] * 3, columns=8, rows=16))
