@@ -17,7 +17,7 @@ AHEAD = 4096  # Timed: bytes. Half as many or twice as many gain less
 NEAR = 2 * AHEAD  # Timed: bytes ahead, up to which a line goes to the L1 cache
 LONG_RUN = 4 * AHEAD  # Judged: bytes, past whose end a few prefetches may go to waste
 LEAST_BYTES = 1 << 18  # Judged: a smaller tensor is likely to be in the L2 cache
-LEAST_IF_TRANSPOSED = 1 << 24  # Timed: from the L3 cache, a transposed block is faster without prefetches
+LARGE_IF_TRANSPOSED = 3 << 20  # Timed: bytes, from which long blocks with prefetches beat short ones without
 
 Loop = Range | Expr  # or an axis that is looped over
 

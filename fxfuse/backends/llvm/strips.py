@@ -15,6 +15,7 @@ import torch
 
 from fxfuse.backends.llvm.cpu import Cpu
 from fxfuse.backends.llvm.interleaving import short_axis, written_out
+from fxfuse.backends.llvm.prefetch import LINE
 from fxfuse.backends.llvm.reductions import (
     SHORT_CHAIN,
     quick_update,
@@ -78,9 +79,15 @@ class _Planner:
         is_blocked = symbols_of(size) <= self.widths.keys()
         return evaluate(size, self.widths) if is_blocked else self.specialization.bound(size)
 
-    def stored(self, value: Expr, axes: Sequence[Expr]) -> Store:
-        """To a new scratch buffer. Each axis must have a limit."""
+    def stored(self, value: Expr, axes: Sequence[Expr], staggered: bool = False) -> Store:
+        """To a new scratch buffer. Each axis must have a limit.
+
+        `staggered` rows take an odd number of cache lines, so a column is spread over the cache's sets.
+        """
         sizes = [self.limit(each) or 0 for each in axes]
+        if staggered:
+            line = LINE // value.dtype.itemsize
+            sizes[-1] = (math.ceil(sizes[-1] / line) | 1) * line
         buffer = packed(f"scratch{len(self.scratch)}", sizes, value.dtype, torch.device("cpu"))
         self.scratch[buffer] = math.prod(sizes)
         return Store(buffer, flatten(axes, sizes), value, frozenset())
@@ -128,9 +135,10 @@ class _Planner:
 
     def transposed(self, kernel: Kernel, across: Expr, vector: Expr) -> list[Statement]:
         turned = lambda address: is_transposed(address, across, vector)
-        loaded = {load: self.stored(load, (across, vector)) for load in kernel.loads if turned(load.args[0])}
+        in_block = lambda value: self.stored(value, (across, vector), staggered=True)
+        loaded = {load: in_block(load) for load in kernel.loads if turned(load.args[0])}
         kernel = kernel.with_roots(replaced(kernel.roots, {x: store.load for x, store in loaded.items()}))
-        staged = {s: self.stored(s.value, (across, vector)) for s in kernel.stores if turned(s.address)}
+        staged = {store: in_block(store.value) for store in kernel.stores if turned(store.address)}
         rows, row, _ = self.blocks(Dim((across,), 1))
         body = Kernel(tuple(staged.get(store, store) for store in kernel.stores)).substituted({across: row})
         return [

@@ -12,7 +12,9 @@ from itertools import takewhile
 from typing import Literal
 
 from fxfuse.backends.llvm.cpu import FEWEST_ROWS, SHUFFLED, Cpu, column_bytes, lane_stride, vector_run
+from fxfuse.backends.llvm.prefetch import LARGE_IF_TRANSPOSED
 from fxfuse.fusion.forms import frontier, reduced_axes
+from fxfuse.ir.buffers import Buffer
 from fxfuse.ir.expr import INDEX, Expr, walk
 from fxfuse.ir.index import ZERO, extent, is_strided, strides_of
 from fxfuse.ir.launches import Dim, Launch, Tiled
@@ -24,6 +26,7 @@ from fxfuse.ir.traffic import fast_axes
 LONGEST_STRIP = 4096  # Judged: elements of a row that one step takes, so that threads can share a long one
 TURNED_COLUMNS = 128  # Timed: of a transposed block, whose rows are then long enough to prefetch
 FEWEST_TURNED_ROWS = 32  # Timed: with fewer, too little of each run in memory is read at a time
+LONG_TURNED_BLOCK = 64, 1024  # Timed: rows and columns, for a tensor that comes from beyond the L2 cache
 BLOCK_ROWS = 64  # Judged: rows of an elementwise kernel that share such values
 WORTH_SHARING = 2.0  # Judged: cycles that a value must cost, to be stored for each column
 SMALLEST_BATCH = 8  # Judged: kernels whose launches cost enough to repay a module of their own
@@ -164,15 +167,20 @@ def _transposed(kernel: Kernel, order: list[Expr], cpu: Cpu) -> CpuTile | None:
     for across in fast_axes(kernel):
         turned = [buffer for buffer, at in kernel.accesses if is_transposed(at, across, vector)]
         if turned and across is not vector and hint(extent(across)) > SHUFFLED:
-            rows, columns = _turned_block(sum(buffer.dtype.itemsize for buffer in turned), cpu)
+            rows, columns = _turned_block(turned, cpu)
             outer = _loops([each for each in order[:-1] if each is not across])
             dims = *outer, Dim((across,), rows), Dim((vector,), columns)
             return CpuTile(kernel, dims, "transposed", vector)
     return None
 
 
-def _turned_block(nbytes: int, cpu: Cpu) -> tuple[int, int]:
-    """Its rows and columns, for so many bytes each. It fits in the L1 cache if it can, and else in the L2."""
+def _turned_block(turned: Sequence[Buffer], cpu: Cpu) -> tuple[int, int]:
+    """Its rows and columns. A small tensor's fits in the L1 cache if it can, and any other in the L2."""
+    nbytes = sum(buffer.dtype.itemsize for buffer in turned)
+    rows, columns = LONG_TURNED_BLOCK
+    columns = min(columns, power_of_two_below(cpu.row_bytes / (nbytes * rows)))
+    if columns > TURNED_COLUMNS and max(buffer.nbytes for buffer in turned) >= LARGE_IF_TRANSPOSED:
+        return rows, columns
     columns = min(TURNED_COLUMNS, power_of_two_below((cpu.row_bytes / nbytes) ** 0.5))
     rows = max(power_of_two_below(2 * cpu.block_bytes / (nbytes * columns)), FEWEST_TURNED_ROWS)
     return min(rows, columns), columns

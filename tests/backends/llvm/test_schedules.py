@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from fxfuse.backends.llvm import jit
 from fxfuse.backends.llvm.cpu import AVX512, NEON
+from fxfuse.backends.llvm.tiling import TURNED_COLUMNS
 from fxfuse.ir.steps import volume
 from tests.support.agree import STRICT, assert_agrees, assert_same, fusing, observe, watching
 from tests.support.cpus import HOST, RUNNABLE, allocating_with_fences, compiling_for, fence, small
@@ -94,6 +95,19 @@ def test_kernels_build_for_other_cpus(name, instructions, register, monkeypatch)
     with watching() as built, compiling_for(replace(HOST, instructions=instructions)), torch.no_grad():
         torch.compile(fn, backend="fxfuse", options=STRICT)(*make())
     assert register in "".join(jit.assembly(kernel.module, instructions) for kernel in built.kernels)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("instructions", RUNNABLE, ids=lambda each: each.name)
+def test_a_large_tensor_is_transposed_in_long_blocks(instructions, dtype):
+    fn = lambda x, y: x + y.t()
+    args = [torch.randint(-60, 60, sizes, dtype=dtype) for sizes in [(1499, 2111), (2111, 1499)]]
+    cpu = replace(HOST, instructions=instructions)
+    with watching() as built, compiling_for(cpu), allocating_with_fences(at_end=True):
+        got = torch.compile(fn, backend="fxfuse", options=STRICT)(*fence(args, at_end=True))
+    assert torch.equal(got, fn(*args))
+    (tile,) = built.tiles
+    assert tile.schedule == "transposed" and tile.dims[-1].block > TURNED_COLUMNS
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

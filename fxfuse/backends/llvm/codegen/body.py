@@ -4,10 +4,11 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+import torch
+
 from fxfuse.backends.llvm import prefetch
 from fxfuse.backends.llvm.codegen.builder import Val, constant
 from fxfuse.backends.llvm.codegen.values import Values
-from fxfuse.backends.llvm.cpu import AVX512
 from fxfuse.backends.llvm.interleaving import weaves
 from fxfuse.backends.llvm.reductions import quick_update
 from fxfuse.backends.llvm.statements import Loops, Range, Statement, Strip, Transpose
@@ -20,7 +21,6 @@ from fxfuse.ir.sizes import Size, hint, known_factor, symbols_of
 from fxfuse.ir.steps import Store
 
 ONE_SHUFFLE = 16  # Fact: the bytes within which any CPU interleaves two registers in one instruction
-WHOLE_SHUFFLE = 64  # Fact: likewise with AVX-512, but for single bytes
 LONGEST_SIDE = 16  # Fact: a larger square doesn't fit in the registers
 
 
@@ -175,8 +175,8 @@ class Body:
     def transpose(self, copy: Transpose) -> None:
         """In squares that are turned over in registers. The edges go an element at a time."""
         itemsize, length = copy.store.buffer.dtype.itemsize, lambda axis: self.values.size(extent(axis))
-        shuffled = WHOLE_SHUFFLE if self.values.instructions == AVX512 and itemsize > 1 else ONE_SHUFFLE
-        side = min(shuffled // itemsize, LONGEST_SIDE)
+        register_bytes = self.values.instructions.lanes * torch.float32.itemsize
+        side = min(register_bytes // itemsize, LONGEST_SIDE)
         # The tensor in memory is walked along its rows. The scratch buffer is in the cache either way.
         is_loaded = copy.store.buffer in self.values.scratch
         outer, inner = (copy.along, copy.across) if is_loaded else (copy.across, copy.along)
@@ -204,7 +204,6 @@ class Body:
 
         sources = lines(load.attr, source.pointer, load.args[0], copy.along)
         rows = [b.load(at, source.element, side) for at in sources]
-        for row, at in zip(
-            b.transposed(rows), lines(store.buffer, target.pointer, store.address, copy.across)
-        ):
+        turned = b.transposed(rows, ONE_SHUFFLE // store.buffer.dtype.itemsize)
+        for row, at in zip(turned, lines(store.buffer, target.pointer, store.address, copy.across)):
             b.store(row, at)

@@ -146,13 +146,31 @@ class Builder:
         low, high = self.join(parts[: (len(parts) + 1) // 2]), self.join(parts[(len(parts) + 1) // 2 :])
         return self.shuffle(low, self.take(high, 0, low.lanes), range(low.lanes + high.lanes))
 
-    def transposed(self, rows: Sequence[Val]) -> Sequence[Val]:
-        """Of a square. Each round interleaves the top half of the rows with the bottom half."""
-        side, half = len(rows), len(rows) // 2
-        low = [lane + offset for lane in range(half) for offset in (0, side)]
+    def transposed(self, rows: Sequence[Val], part: int) -> Sequence[Val]:
+        """Of a square, as shuffles are cheapest: within each `part` of so many lanes, or of whole parts."""
+        part = min(part, len(rows))
+        bands = [self._each_part_transposed(rows[top : top + part]) for top in range(0, len(rows), part)]
+        groups = [self._parts_transposed(same_row_of_each) for same_row_of_each in zip(*bands)]
+        return [row for band in zip(*groups) for row in band]
+
+    def _each_part_transposed(self, rows: Sequence[Val]) -> Sequence[Val]:
+        """Each round interleaves the top half of the rows with the bottom half."""
+        part, half, side = len(rows), len(rows) // 2, rows[0].lanes
+        low = [lane + offset for lane in range(side) if lane % part < half for offset in (0, side)]
         high = [lane + half for lane in low]
-        for _ in range(side.bit_length() - 1):
+        for _ in range(part.bit_length() - 1):
             rows = [self.shuffle(*pair, lanes) for pair in zip(rows, rows[half:]) for lanes in (low, high)]
+        return rows
+
+    def _parts_transposed(self, rows: Sequence[Val]) -> Sequence[Val]:
+        """Each round takes the even parts of each two rows, and then the odd ones."""
+        side = rows[0].lanes
+        part = side // len(rows)
+        even = [lane for lane in range(2 * side) if lane // part % 2 == 0]
+        odd = [lane + part for lane in even]
+        for _ in range(len(rows).bit_length() - 1):
+            pairs = list(zip(rows[::2], rows[1::2]))
+            rows = [self.shuffle(*pair, lanes) for lanes in (even, odd) for pair in pairs]
         return rows
 
     def lane(self, x: Val, position: int) -> Val:

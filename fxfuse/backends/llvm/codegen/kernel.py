@@ -87,7 +87,7 @@ def _write_code(twin: Twin) -> _Code:
         grid = Loops(grid.ranges[:shared], (Loops(grid.ranges[shared:], grid.body),))
     declarations: dict[str, None] = {}
     arguments: list[Pointer | Scalar] = []
-    least = prefetch.LEAST_IF_TRANSPOSED if tile.schedule == "transposed" else prefetch.LEAST_BYTES
+    least = prefetch.LARGE_IF_TRANSPOSED if tile.schedule == "transposed" else prefetch.LEAST_BYTES
 
     def function(buffers: dict[Buffer, int]) -> Body:
         b = Builder(declarations)
