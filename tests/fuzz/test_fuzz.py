@@ -115,6 +115,8 @@ def draw_cpu(random):
 
 
 def check_natively(program, options, gpu, _, cpu, at_end):
+    if cpu.instructions.has_fma != HOST.instructions.has_fma:  # `verify` wants the bits of this CPU's eager
+        options = {**options, "verify": False}
     fences = contextlib.nullcontext() if at_end is None else allocating_with_fences(at_end)
     with compiling_for(cpu), fences:
         return check(program, options, gpu, None, at_end=at_end)

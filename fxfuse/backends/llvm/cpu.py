@@ -53,6 +53,10 @@ class InstructionSet:
     converts_float16: bool = True
     narrowest_masked: int | None = None  # the bytes of the narrowest element that an access can skip
 
+    @property
+    def register_bytes(self) -> int:
+        return self.lanes * torch.float32.itemsize
+
 
 AVX2 = InstructionSet("AVX2", "x86_64", "+avx2,+fma,+f16c", 8, 16, narrowest_masked=4)
 AVX512 = InstructionSet(

@@ -22,6 +22,11 @@ LARGE_IF_TRANSPOSED = 3 << 20  # Timed: bytes, from which long blocks with prefe
 Loop = Range | Expr  # or an axis that is looped over
 
 
+def least_bytes(schedule: str) -> float:
+    """Of a tensor that is prefetched. The CPU follows a square's rows itself, as each has its own load."""
+    return {"transposed": LARGE_IF_TRANSPOSED, "squares": math.inf}.get(schedule, LEAST_BYTES)
+
+
 def distance(buffer: Buffer, address: Expr, along: Expr, around: Sequence[Loop], runs: int) -> Size:
     """In elements. The access runs `along` an axis, inside the loops `around` it.
 

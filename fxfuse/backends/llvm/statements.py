@@ -19,6 +19,7 @@ class Range:
     block: int = 1
     width: Poly | None = None
     unit: int = 1
+    start: Poly | None = None  # of the current block, if the last one is moved back so that it is whole too
 
     @property
     def steps(self) -> Size:
@@ -29,6 +30,7 @@ class Range:
 class Loops:
     ranges: tuple[Range, ...]  # the outermost first
     body: tuple[Statement, ...]
+    unrolled: bool = False  # then it has one range, of a fixed size
 
 
 @dataclass(frozen=True)

@@ -100,17 +100,19 @@ class _Planner:
         if tile.schedule == "rows" and (short := short_axis(tile.kernel, tile.vector_axis)):
             others = tuple(dim for dim in tile.dims if short not in dim.axes)
             tile = replace(tile, kernel=written_out(tile.kernel, short), dims=others)
+        blocks = self.whole_blocks if tile.schedule == "squares" else self.blocks
         ranges, indices = [], {}
         inner: list[Expr] = []  # the axes within blocks
         for dim in tile.dims:
             if dim.role == "grid":
-                each, indices[dim.axes[0]], within_block = self.blocks(dim)
+                each, indices[dim.axes[0]], within_block = blocks(dim)
                 ranges.append(each)
                 inner += within_block.axes
         kernel = tile.kernel.substituted(indices)
         looped, columns = tile.axes("looped"), [*inner, *tile.axes("persistent")]
-        if tile.schedule == "transposed":
-            body = self.transposed(kernel, *inner)
+        if tile.schedule in ("transposed", "squares"):
+            across, vector = inner
+            body = self.transposed(kernel, across, vector, unrolled=tile.schedule == "squares")
         elif tile.schedule == "columns":
             rows = looped or (columns.pop(0),)  # an elementwise kernel's are its first block
             body = self.columns(kernel, rows, columns)
@@ -133,9 +135,17 @@ class _Planner:
         self.widths |= dict.fromkeys(symbols_of(width or 0), block // unit)
         return Range(index, size, block, width, unit), shifted(within_block, index * block), within_block
 
-    def transposed(self, kernel: Kernel, across: Expr, vector: Expr) -> list[Statement]:
+    def whole_blocks(self, dim: Dim) -> tuple[Range, Expr, Expr]:
+        """As `blocks`, but the last one overlaps the one before, where it would be short."""
+        if known_factor(dim.size) % dim.block == 0:
+            return self.blocks(dim)
+        number, within_block = next(self.numbers), axis(dim.block)
+        index, start = symbol(f"%i{number}", 0), symbol(f"%start{number}", 0)
+        return Range(index, dim.size, dim.block, start=start), shifted(within_block, start), within_block
+
+    def transposed(self, kernel: Kernel, across: Expr, vector: Expr, unrolled: bool) -> list[Statement]:
         turned = lambda address: is_transposed(address, across, vector)
-        in_block = lambda value: self.stored(value, (across, vector), staggered=True)
+        in_block = lambda value: self.stored(value, (across, vector), staggered=not unrolled)
         loaded = {load: in_block(load) for load in kernel.loads if turned(load.args[0])}
         kernel = kernel.with_roots(replaced(kernel.roots, {x: store.load for x, store in loaded.items()}))
         staged = {store: in_block(store.value) for store in kernel.stores if turned(store.address)}
@@ -143,7 +153,7 @@ class _Planner:
         body = Kernel(tuple(staged.get(store, store) for store in kernel.stores)).substituted({across: row})
         return [
             *(Transpose(store, vector, across) for store in loaded.values()),
-            Loops((rows,), (self.strip(body, (vector,)),)),
+            Loops((rows,), (self.strip(body, (vector,)),), unrolled),
             *(Transpose(replace(store, value=stage.load), across, vector) for store, stage in staged.items()),
         ]
 

@@ -36,7 +36,7 @@ SHORTEST_PART = 32  # Judged: elements that are reduced to each partial result
 
 @dataclass(frozen=True)
 class CpuTile(Tiled):
-    schedule: Literal["rows", "columns", "transposed"]
+    schedule: Literal["rows", "columns", "transposed", "squares"]
     vector_axis: Expr
 
     def axes(self, role: str) -> tuple[Expr, ...]:

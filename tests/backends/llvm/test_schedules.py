@@ -101,13 +101,47 @@ def test_kernels_build_for_other_cpus(name, instructions, register, monkeypatch)
 @pytest.mark.parametrize("instructions", RUNNABLE, ids=lambda each: each.name)
 def test_a_large_tensor_is_transposed_in_long_blocks(instructions, dtype):
     fn = lambda x, y: x + y.t()
-    args = [torch.randint(-60, 60, sizes, dtype=dtype) for sizes in [(1499, 2111), (2111, 1499)]]
+    args = [torch.randint(-60, 60, sizes, dtype=dtype) for sizes in [(2099, 2111), (2111, 2099)]]
     cpu = replace(HOST, instructions=instructions)
     with watching() as built, compiling_for(cpu), allocating_with_fences(at_end=True):
         got = torch.compile(fn, backend="fxfuse", options=STRICT)(*fence(args, at_end=True))
     assert torch.equal(got, fn(*args))
-    (tile,) = built.tiles
-    assert tile.schedule == "transposed" and tile.dims[-1].block > TURNED_COLUMNS
+    (tile,), (kernel,) = built.tiles, built.kernels
+    assert kernel.tile.startswith("transposed") and tile.dims[-1].block > TURNED_COLUMNS
+
+
+def reuses_a_product(x, y):
+    return (x @ torch.eye(x.shape[1], dtype=x.dtype)).add_(y.t()) * 2
+
+
+TRANSPOSES = {
+    "load": lambda x, y: x + y.t(),
+    "store": lambda x, y: (x * x[:1] + x.flip(0)).t().contiguous(),
+    "either": lambda x, y: (x * x[:, :1]).t().contiguous(),
+    "two results": lambda x, y: (x * y.t(), x > y.t()),
+    "in place": lambda x, y: x.add_(y.t() * 2),
+    "overwriting": reuses_a_product,
+}
+
+
+@pytest.mark.parametrize("name", TRANSPOSES)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "columns"),
+    [(torch.float32, 16, 48), (torch.float32, 37, 21), (torch.float64, 8, 83)],
+    ids=str,
+)
+def test_squares_overlap_unless_the_kernel_is_in_place(name, dtype, rows, columns):
+    """Any CPU can run code that is planned for registers of 64 bytes."""
+    cpu = replace(HOST, instructions=replace(HOST.instructions, lanes=AVX512.lanes))
+    args = [R(rows, columns, dtype=dtype), R(columns, rows, dtype=dtype)]
+    want = observe(TRANSPOSES[name], copy.deepcopy(args))
+    with watching() as built, compiling_for(cpu):
+        compiled = torch.compile(TRANSPOSES[name], backend="fxfuse", options=STRICT)
+        for at_end in (True, False):
+            with allocating_with_fences(at_end):
+                assert_same(observe(compiled, fence(copy.deepcopy(args), at_end)), want, exact=True)
+    would_repeat = name in ("in place", "overwriting") and columns % 16 != 0
+    assert built.kernels[-1].tile.startswith("transposed" if would_repeat else "squares")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

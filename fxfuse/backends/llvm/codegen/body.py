@@ -4,8 +4,6 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-import torch
-
 from fxfuse.backends.llvm import prefetch
 from fxfuse.backends.llvm.codegen.builder import Val, constant
 from fxfuse.backends.llvm.codegen.values import Values
@@ -20,7 +18,6 @@ from fxfuse.ir.index import ZERO, extent, strides_of
 from fxfuse.ir.sizes import Size, hint, known_factor, symbols_of
 from fxfuse.ir.steps import Store
 
-ONE_SHUFFLE = 16  # Fact: the bytes within which any CPU interleaves two registers in one instruction
 LONGEST_SIDE = 16  # Fact: a larger square doesn't fit in the registers
 
 
@@ -37,6 +34,10 @@ class Body:
     def enter(self, each: Range, index: Val) -> None:
         b, positions = self.b, self.values.positions
         positions |= dict.fromkeys(symbols_of(each.index), index)
+        if each.start:
+            last = self.values.size(each.size - each.block)
+            start = b.intrinsic("smin", b.binary("mul", index, each.block), last)
+            positions |= dict.fromkeys(symbols_of(each.start), start)
         if each.width:
             left = b.binary("sub", self.values.size(each.size), b.binary("mul", index, each.block))
             width = b.binary("udiv", b.intrinsic("smin", left, each.block), each.unit)
@@ -68,7 +69,12 @@ class Body:
     def statements(self, statements: Iterable[Statement]) -> None:
         for statement in statements:
             with self.b.scope(), contextlib.ExitStack() as loops:
-                if isinstance(statement, Loops):
+                if isinstance(statement, Loops) and statement.unrolled:
+                    (only,) = statement.ranges
+                    for index in range(hint(only.steps)):
+                        self.enter(only, constant(index))
+                        self.statements(statement.body)
+                elif isinstance(statement, Loops):
                     for each in statement.ranges:
                         self.enter(each, loops.enter_context(self.b.loop(constant(0), self.steps(each))))
                     self.inside(statement.ranges, statement.body)
@@ -175,8 +181,7 @@ class Body:
     def transpose(self, copy: Transpose) -> None:
         """In squares that are turned over in registers. The edges go an element at a time."""
         itemsize, length = copy.store.buffer.dtype.itemsize, lambda axis: self.values.size(extent(axis))
-        register_bytes = self.values.instructions.lanes * torch.float32.itemsize
-        side = min(register_bytes // itemsize, LONGEST_SIDE)
+        side = min(self.values.instructions.register_bytes // itemsize, LONGEST_SIDE)
         # The tensor in memory is walked along its rows. The scratch buffer is in the cache either way.
         is_loaded = copy.store.buffer in self.values.scratch
         outer, inner = (copy.along, copy.across) if is_loaded else (copy.across, copy.along)
@@ -204,6 +209,6 @@ class Body:
 
         sources = lines(load.attr, source.pointer, load.args[0], copy.along)
         rows = [b.load(at, source.element, side) for at in sources]
-        turned = b.transposed(rows, ONE_SHUFFLE // store.buffer.dtype.itemsize)
+        turned = b.transposed(rows, store.buffer.dtype.itemsize)
         for row, at in zip(turned, lines(store.buffer, target.pointer, store.address, copy.across)):
             b.store(row, at)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 import struct
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 SCALAR = 0  # the lanes of a value that is no vector
+PART_BYTES = 16  # Fact: within so many, any CPU interleaves two registers in one instruction
 FLOAT_TYPES = {"half": "f16", "float": "f32", "double": "f64"}  # and their names in an intrinsic's
+# LLVM keeps an array in registers only if its indices are plain numbers.
+_FOLDED = {"add": operator.add, "mul": operator.mul}
 
 
 class Val(NamedTuple):
@@ -82,6 +86,8 @@ class Builder:
     def binary(self, op: str, left: Operand, right: Operand) -> Val:
         """`op` may be a comparison, such as "icmp slt"."""
         a, b = self.alike(left, right)
+        if op in _FOLDED and a.element == "i64" and a.text.isdigit() and b.text.isdigit():
+            return constant(_FOLDED[op](int(a.text), int(b.text)))
         if (op, b.text) in (("add", "0"), ("mul", "1")):
             return a
         if (op, a.text) in (("add", "0"), ("mul", "1")):
@@ -146,9 +152,9 @@ class Builder:
         low, high = self.join(parts[: (len(parts) + 1) // 2]), self.join(parts[(len(parts) + 1) // 2 :])
         return self.shuffle(low, self.take(high, 0, low.lanes), range(low.lanes + high.lanes))
 
-    def transposed(self, rows: Sequence[Val], part: int) -> Sequence[Val]:
-        """Of a square, as shuffles are cheapest: within each `part` of so many lanes, or of whole parts."""
-        part = min(part, len(rows))
+    def transposed(self, rows: Sequence[Val], itemsize: int) -> Sequence[Val]:
+        """Of a square. The cheapest shuffles stay within each part of a register, or move whole parts."""
+        part = min(PART_BYTES // itemsize, len(rows))
         bands = [self._each_part_transposed(rows[top : top + part]) for top in range(0, len(rows), part)]
         groups = [self._parts_transposed(same_row_of_each) for same_row_of_each in zip(*bands)]
         return [row for band in zip(*groups) for row in band]
@@ -250,6 +256,10 @@ class Builder:
 
     @contextlib.contextmanager
     def loop(self, start: Val, stop: Val, step: int = 1) -> Iterator[Val]:
+        if start.text == "0" and stop.text == str(step):  # one step, whose index is then a plain number
+            with self.scope():
+                yield start
+            return
         counter = self.variable(start)
         with self.while_below(counter, stop) as index:
             yield index

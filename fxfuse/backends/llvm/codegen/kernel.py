@@ -17,6 +17,7 @@ from fxfuse.backends.llvm.codegen.parameters import Parameters
 from fxfuse.backends.llvm.codegen.twins import Twin
 from fxfuse.backends.llvm.codegen.values import Values
 from fxfuse.backends.llvm.cpu import MOST_LANES, Cpu
+from fxfuse.backends.llvm.squares import in_squares
 from fxfuse.backends.llvm.statements import Loops
 from fxfuse.backends.llvm.strips import plan_strips
 from fxfuse.backends.llvm.tiling import CpuTile, choose_tile, count_independent_loops, scatters
@@ -45,7 +46,7 @@ class LlvmKernel(RenderedKernel):
 def write_kernel(
     launch: Launch, overwriting: Collection[Value], specialization: Specialization, cpu: Cpu
 ) -> LlvmKernel:
-    tiles = [tile for tile in launch.members if isinstance(tile, CpuTile)]
+    tiles = [in_squares(tile, overwriting, cpu) for tile in launch.members if isinstance(tile, CpuTile)]
     codes = [_own_code(Twin.of(tile, overwriting, specialization, cpu)) for tile in tiles]
     main = max(tiles, key=_bytes_moved)
     name, ops, lines = describe(launch, main.kernel)
@@ -87,7 +88,7 @@ def _write_code(twin: Twin) -> _Code:
         grid = Loops(grid.ranges[:shared], (Loops(grid.ranges[shared:], grid.body),))
     declarations: dict[str, None] = {}
     arguments: list[Pointer | Scalar] = []
-    least = prefetch.LARGE_IF_TRANSPOSED if tile.schedule == "transposed" else prefetch.LEAST_BYTES
+    least = prefetch.least_bytes(tile.schedule)
 
     def function(buffers: dict[Buffer, int]) -> Body:
         b = Builder(declarations)

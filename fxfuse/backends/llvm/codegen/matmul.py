@@ -177,7 +177,7 @@ class _Writer:
             lines = [self.at(source, (index, self.given.b_column)) for index in indices]
             with b.loop(constant(0), depth, LANES) as k:
                 places = [self.some(self.at(line, (k, 1)), self.sub(depth, k)) for line in lines]
-                for n, terms in enumerate(b.transposed([*map(self.accesses.load, places)])):
+                for n, terms in enumerate(b.transposed([*map(self.accesses.load, places)], itemsize=4)):
                     b.store(terms, self.at(target, (k, PANEL), (n, PANEL)))
 
     def tile(self, lines: list[Val], stride: Val, panel: Val, depth: Val, prefetched: list[Val]) -> list[Val]:

@@ -35,7 +35,7 @@ class Values:
         instructions: InstructionSet,
         scratch: Mapping[Buffer, int],
         narrow: bool,
-        least_prefetched: int = prefetch.LEAST_BYTES,
+        least_prefetched: float = prefetch.LEAST_BYTES,
     ) -> None:
         self.b, self.parameters, self.instructions = b, parameters, instructions
         self.arithmetic, self.accesses = Arithmetic(b, instructions), Accesses(b, instructions)
