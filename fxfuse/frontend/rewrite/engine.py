@@ -161,10 +161,10 @@ class Engine:
             patch = Patch(rule, match, site.facts, self.backend)
             with replace(site, match=match).entered():
                 patch.build()
-            self._check_device(patch)
-            if rejection := first_error(match.nodes, site.facts, self.backend):
-                patch.discard()
-                raise Miss(f"eager rejects the matched calls: {rejection}")
+            with patch.discarded_on_error():
+                self._check_device(patch)
+                if rejection := first_error(match.nodes, site.facts, self.backend):
+                    raise Miss(f"eager rejects the matched calls: {rejection}")
         except Exception as error:
             reason = str(error).partition("\n")[0]
             if not isinstance(error, Miss | GuardOnDataDependentSymNode):
@@ -190,7 +190,6 @@ class Engine:
             and device.type != "cuda"
             and not (self.backend.runs_triton and self.backend.fuses_on(device))
         ):
-            patch.discard()
             raise Miss('it launches a Triton kernel: that needs CUDA tensors, or {"interpret": True}')
 
     def _descent_of(self, match: Match) -> _Descent | None:

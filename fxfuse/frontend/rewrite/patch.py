@@ -1,7 +1,8 @@
 """Putting a replacement in a match's place: whole, or not at all."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -52,11 +53,16 @@ class Patch:
         self._check_match()
         self._late = late_inputs(self.match, self.anchor, self.facts)
         like = value_of(self.last)
-        try:
+        with self.discarded_on_error():
             with self.facts.graph.inserting_before(self.last), self.region.entered(), compat.faking(like):
                 self._record()
             self._check_autocast()
             self._check_promotion()
+
+    @contextlib.contextmanager
+    def discarded_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             self.discard()
             raise

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from fxfuse._compat.rewriting import faking
-from fxfuse._compat.storage import Watch
+from fxfuse._compat.storage import Watch, tree_map_only
 from fxfuse.frontend.nodes import run_node, tensors_in, value_of
 from fxfuse.frontend.rewrite.facts import Facts, Kind
 from fxfuse.ir.backend import Backend
@@ -41,6 +41,9 @@ def first_error(nodes: Iterable[fx.Node], facts: Facts, backend: Backend) -> str
 
 def _aten_calls(node: fx.Node, facts: Facts, like: Any) -> list[tuple[Any, ...]]:
     calls = []
-    with facts.info[node].region.entered(), faking(like), Watch(lambda *call: calls.append(call)):
-        run_node(node, value_of)
+    with facts.info[node].region.entered(), faking(like):
+        # Examples are as the graph leaves them, and autograd refuses a chunk whose base was written later.
+        operands = tree_map_only(Tensor, Tensor.detach, {x: value_of(x) for x in node.all_input_nodes})
+        with Watch(lambda *call: calls.append(call)):
+            run_node(node, operands.__getitem__)
     return calls

@@ -1,4 +1,5 @@
 import operator
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,8 @@ import torch
 import fxfuse
 from fxfuse import Pass, require, rule
 from fxfuse.errors import RuleWarning, VerifyError
+from fxfuse.frontend.rewrite import engine
+from fxfuse.frontend.rewrite.guards import Miss
 from tests.frontend.rewrite.support import LIKE_CUDA, fired, leaf, rewritten
 from tests.frontend.rewrite.test_match import relu_twice
 
@@ -174,3 +177,19 @@ def test_a_changed_rule_is_never_served_from_a_cache(options):
         got = torch.compile(fn, backend="fxfuse", options={"rules": [scaled], **options})(x)
         torch.testing.assert_close(got, x.cos() * factor + 1)
         torch.testing.assert_close(torch.autograd.grad(got.sum(), x)[0], -x.sin() * factor)
+
+
+def joined_before_a_write(x):
+    y = x * 2
+    return torch.cat(y.chunk(2)), y.mul_(-2)
+
+
+def test_matched_calls_are_tried_although_their_operands_are_written_later():
+    assert "cat_of_split" in fired(joined_before_a_write, leaf(4, 3))
+
+
+def test_a_trial_that_raises_leaves_no_replacement_in_the_graph(monkeypatch):
+    monkeypatch.setattr(engine, "first_error", mock.Mock(side_effect=Miss("refused")))
+    result = rewritten(joined_before_a_write, torch.randn(4, 3))
+    assert engine.first_error.called and not result.fired
+    assert "clone" not in [node.target for node in result.graphs[0].graph.nodes]
