@@ -37,6 +37,42 @@ def test_views_of_a_copy_or_of_an_equal_value_are_never_overwritten(compile, dev
     return compile(fn)(random(device, 4, 4).mul(4).round())
 
 
+PARTS = {
+    "start": lambda base: base[:4],
+    "middle": lambda base: base[2:6],
+    "columns": lambda base: base[:4, :5],
+    "steps": lambda base: base[1::2],
+}
+AROUND_A_WRITE = {
+    "offset": lambda x: x.mul_(2).as_strided((3, 3), (5, 1), 1) + 1,
+    "inside": lambda x: x.mul_(2).as_strided((3, 3), (5, 1)) + 1,
+    "past the end": lambda x: x.mul_(2).as_strided((30,), (1,)) + 1,
+    "copy": lambda x: torch.as_strided_copy(x.mul_(2), (3, 3), (5, 1), storage_offset=13) + 1,
+    "write through": lambda x: x.as_strided((3, 3), (5, 1), 13).mul_(2) + 1,
+    "scatter": lambda x: x.mul_(2).select_scatter(x[0] + 1, 0, 1),
+    "written scatter": lambda x: x.select_scatter(x[0] + 1, 0, 1).mul_(2).as_strided((2, 2), (1, 2), 13) + 1,
+    "made with gaps": lambda x: x.new_empty_strided((4, 3), (8, 2)).copy_(x[:, :3]).mul_(2),
+}
+
+
+@pytest.mark.parametrize("case", AROUND_A_WRITE)
+def test_a_write_keeps_a_tensors_gaps_and_its_place_in_the_storage(case, device):
+    def scenario(compile, device):
+        fn, seen = compile(AROUND_A_WRITE[case], dynamic=False), []
+        for part in PARTS.values():
+            result = fn(part(base := random(device, 8, 6)))
+            seen.append((result, result.stride(), base))
+        return seen
+
+    assert_plays_alike(scenario, device, backend="fxfuse", options=PATHS["plain"])
+
+
+@like_eager
+def test_a_strided_view_inside_a_written_argument_compiles_at_any_offset(compile, device):
+    fn, bases = compile(AROUND_A_WRITE["inside"]), [random(device, 8, 6) for _ in range(2)]
+    return fn(bases[0][:4]), fn(bases[1][2:6]), bases
+
+
 # Arguments that share memory but no storage
 
 WRAPPERS = torch.from_numpy, torch.from_dlpack, lambda array: torch.frombuffer(array, dtype=torch.float32)

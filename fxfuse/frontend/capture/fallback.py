@@ -13,6 +13,7 @@ from fxfuse._compat import tensors
 from fxfuse._compat.custom_ops import TRITON_LAUNCH
 from fxfuse.frontend.capture.custom_ops import hides_a_write, overwrites_its_operand
 from fxfuse.frontend.capture.derivatives import has_product_of_one
+from fxfuse.frontend.capture.gaps import sees_around_a_write
 from fxfuse.frontend.capture.misshapen import has_misshapen_result
 from fxfuse.frontend.capture.overlap import Overlap, overlap_test, overlaps, storages_in
 from fxfuse.frontend.capture.rejected_writes import may_reject_a_write
@@ -34,6 +35,8 @@ def needs_eager(gm: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     if may_reject_a_write(gm) or overwrites_its_operand(gm) or has_misshapen_result(gm):
         return True
     if hides_a_write(gm) or any(map(has_product_of_one, graph_modules(gm))):
+        return True
+    if (targets := _targets(gm)) and sees_around_a_write(gm, targets):
         return True
     arguments = gm.graph.find_nodes(op="placeholder")
     if not ((written := _written(gm, arguments)) and _traced_overlaps(inputs, written)):
@@ -73,7 +76,12 @@ def _written(gm: fx.GraphModule, sources: Sequence[fx.Node]) -> set[int]:
 
     Versions miss some writes: those through `.data`, a batch norm's, and those of a user's op or kernel.
     """
-    operands = lambda node: node.all_input_nodes if node.target is TRITON_LAUNCH else written_by(node)
-    targets = storages_in(list(map(operands, gm.graph.nodes)))
+    targets = _targets(gm)
     is_written = lambda node: tensors.was_written(value_of(node)) or not targets.isdisjoint(storages_in(node))
     return {at for at, node in enumerate(sources) if is_written(node)}
+
+
+def _targets(gm: fx.GraphModule) -> set[int]:
+    """The storages that the graph's calls may write to."""
+    operands = lambda node: node.all_input_nodes if node.target is TRITON_LAUNCH else written_by(node)
+    return storages_in(list(map(operands, gm.graph.nodes)))

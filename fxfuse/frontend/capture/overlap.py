@@ -67,7 +67,7 @@ def _meeting(
 def _extent(x: Tensor, position: int) -> _ByteRange:
     storage, offset = storage_of(x), hint(x.storage_offset()) * x.itemsize
     space, start = (_REAL, address_of(x)) if tensors.has_data(x) else (storage, offset)
-    return _ByteRange(space, start, start + _traced_length(x), position, storage, offset)
+    return _ByteRange(space, start, start + traced_length(x), position, storage, offset)
 
 
 def may_overlap(nodes: Sequence[Any], written: Collection[int]) -> set[tuple[int, int]]:
@@ -89,7 +89,7 @@ def overlap_test(traced: Sequence[Any], written: Collection[int]) -> Callable[[S
     dynamic = [at for at in watched if symbols_in(traced[at])]
     static = [at for at in watched if not symbols_in(traced[at])]
     pick = operator.itemgetter(*static, *dynamic)
-    static_lengths = [_traced_length(traced[at]) for at in static]
+    static_lengths = [traced_length(traced[at]) for at in static]
     harmless: set[tuple[int, ...]] = set()
 
     def test(args: Sequence[Any]) -> bool:
@@ -114,6 +114,6 @@ def _length(x: Tensor) -> int:
     return x.nbytes if x.is_contiguous() else span(x.shape, x.stride()) * x.itemsize
 
 
-def _traced_length(x: Tensor) -> int:
-    """The same for a tensor whose sizes may be symbolic, as they stay even once tracing has fixed them."""
+def traced_length(x: Tensor) -> int:
+    """Its bytes from the first to the last, if its sizes may be symbolic, as they stay after tracing."""
     return span(list(map(hint, x.shape)), list(map(hint, x.stride()))) * x.itemsize
