@@ -13,6 +13,7 @@ import torch.nn.functional as F
 SIZES = [1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 32, 48, 64, 70, 300, 1024]
 DTYPES = ["float32", "float32", "bfloat16", "float16", "float64", "int64", "int32", "int8", "uint8", "bool"]
 MOST_ELEMENTS = 9000
+MOST_WHEN_BROADCAST = 1 << 26  # eager tries each line before its result's size is judged
 # Machine code is quick enough for sizes at which rows fill the stack, and threads start.
 LARGE_SIZES, MOST_WHEN_LARGE = [2, 3, 4, 5, 16, 24, 33, 64, 64, 100, 128, 257, 512, 4096, 9001], 400_000
 EAGERS_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError)
@@ -260,8 +261,15 @@ def _adds_exactly(x):
     return bool((x == x.round()).all()) and x.abs().sum() < 2**24
 
 
+def _broadcast_elements(tensors):
+    try:
+        return math.prod(torch.broadcast_shapes(*(x.shape for x in tensors)))
+    except RuntimeError:
+        return 0
+
+
 def _statement(random, program, kind, runs):
-    """A line that makes the next value, or None if it could add inexactly."""
+    """A line that makes the next value, or None if it could add inexactly or fill the machine's memory."""
     count = len(program.arguments) + len(program.lines)
     a, b, c = (random.choice([count - 1, random.randrange(count), random.randrange(count)]) for _ in range(3))
     rank = max(runs[0][a].ndim, 1)
@@ -277,6 +285,9 @@ def _statement(random, program, kind, runs):
     numbers = {"d": random.randrange(rank), "e": random.randrange(rank), "n": random.randint(1, 4)}
     numbers |= {"k": random.randint(-2, 3), "t": f"torch.{random.choice(DTYPES)}"}
     numbers |= {"m": random.choice([4, 8, 16, 48, 128, 512]), "w": random.choice([3, 4, 12, 12, 24, -8])}
+    operands = [at for name, at in zip("abc", (a, b, c)) if f"{{{name}}}" in template]
+    if any(_broadcast_elements([run[at] for at in operands]) > MOST_WHEN_BROADCAST for run in runs):
+        return None
     return f"v{count} = " + template.format(a=f"v{a}", b=f"v{b}", c=f"v{c}", **numbers)
 
 
