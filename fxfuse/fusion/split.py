@@ -15,7 +15,7 @@ from fxfuse.ir.backend import Backend
 from fxfuse.ir.buffers import Value
 from fxfuse.ir.dtypes import DTYPES
 from fxfuse.ir.expr import TRUE, Expr, apply, in_order, reduce, walk
-from fxfuse.ir.index import affine, axis, extent, inside, number, substitute, within
+from fxfuse.ir.index import affine, axis, extent, guards, inside, number, strides_of, substitute, within
 from fxfuse.ir.layouts import memory_order
 from fxfuse.ir.reductions import COMBINE, centred, corrected_mean, floored, row_length, squared_distances
 from fxfuse.ir.sizes import Size, ceil_div, hint, is_early, power_of_two_below, product, symbol
@@ -164,6 +164,16 @@ def _divide(size: Size, parts: int) -> tuple[Size, Size]:
     return symbol(text, -(-hint(size) // max(hint(length), 1)), 0, is_early(size)), length
 
 
+def _only_where(present: Expr, store: Store) -> Store:
+    """A scatter's address is a value, so it doesn't take on the guard of a ragged chunk by itself."""
+    if present.axes.isdisjoint(store.axes) or present in guards(store.address):
+        return store
+    guarded = lambda term: within(term.args[0], extent(term), term.args[1] & present)
+    strides = strides_of(store.address)
+    terms = [(guarded(term) if term.op == "within" else term, stride) for term, stride in strides.items()]
+    return replace(store, address=affine(store.address.attr[0], terms))
+
+
 def _in_chunks(
     kernel: Kernel, first: list[Store], finish: Kernel, over: frozenset[Expr], parts: int
 ) -> tuple[Kernel, Kernel]:
@@ -205,6 +215,7 @@ def _in_chunks(
         return apply("minimum", left, number(extent(last), like.dtype)) * others
 
     totals = {x: combined(x) for x in in_order(finish.reductions) if x.attr[1] == over}
-    stores = Kernel(tuple(first)).substituted(chunked).stores + tuple(partials.values())
+    elementwise = (_only_where(present, store) for store in Kernel(tuple(first)).substituted(chunked).stores)
+    stores = (*elementwise, *partials.values())
     fresh = {each: axis(extent(each)) for each in order}  # two kernels never share an axis
     return Kernel(stores, partial=True), finish.with_roots(replaced(finish.roots, totals)).substituted(fresh)

@@ -56,6 +56,19 @@ def test_few_long_rows_and_columns_are_split_and_repeatable(size, device):
     assert "atomic" not in "".join(kernel.source.text for kernel in built.kernels)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scatter_beside_a_ragged_split_stores_nothing_past_the_end(dynamic, device):
+    """With `%`, whatever a masked load gives is a valid index."""
+    fn = lambda out, at, x: (out.index_copy_(0, at % 3001, x * 2), x.sum((0, 1)))
+    args = (
+        randn(3001, 3, 3, device=device),
+        torch.randperm(3001, device=device),
+        randn(3001, 3, 3, device=device),
+    )
+    built = assert_agrees(fn, args, dynamic=dynamic, launches=2)
+    assert any(tiled.kernel.partial for tiled in built.tiles)
+
+
 def test_a_dynamic_column_is_split_at_every_length(device):
     calls = [(randn(rows, 8, device=device),) for rows in (900, 2, 37, 2001)]
     built = assert_agrees(lambda x: (x.sum(0), x.var(0), x.logsumexp(0)), calls, dynamic=None)

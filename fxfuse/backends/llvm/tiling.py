@@ -20,7 +20,7 @@ from fxfuse.ir.index import ZERO, extent, is_strided, strides_of
 from fxfuse.ir.launches import Dim, Launch, Tiled
 from fxfuse.ir.layouts import by_stride, memory_order
 from fxfuse.ir.sizes import Size, at_most, ceil_div, hint, power_of_two_below
-from fxfuse.ir.steps import Kernel, volume
+from fxfuse.ir.steps import Kernel, Store, volume
 from fxfuse.ir.traffic import fast_axes
 
 LONGEST_STRIP = 4096  # Judged: elements of a row that one step takes, so that threads can share a long one
@@ -67,7 +67,13 @@ class CpuPacker:
 
 def scatters(kernel: Kernel) -> bool:
     """Then indices may repeat, and as in eager the last must win."""
-    return kernel.combines or any(store.address.loads for store in kernel.stores)
+    return kernel.combines or any(map(_may_repeat, kernel.stores))
+
+
+def _may_repeat(store: Store) -> bool:
+    """Its index is a value, loaded or computed, or one that was folded to a constant."""
+    has_a_value = any(x.op == "within" and x.args[0].dtype != INDEX for x in walk([store.address]))
+    return has_a_value or bool(store.address.loads) or not store.value.axes <= store.address.axes
 
 
 def count_independent_loops(tile: CpuTile) -> int:

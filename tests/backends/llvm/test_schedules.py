@@ -162,6 +162,32 @@ def test_the_last_of_repeated_indices_wins():
         assert torch.equal(torch.compile(fn, backend="fxfuse")(x, at, values), fn(x, at, values))
 
 
+@pytest.mark.parametrize("places", [1, 7])
+@pytest.mark.parametrize("total", [torch.sum, torch.numel])
+def test_the_last_of_repeated_computed_indices_wins(places, total):
+    def fn(out, x):
+        at = torch.arange(len(x)) % places if places > 1 else torch.zeros(len(x), dtype=torch.int64)
+        return out.scatter_(0, at[:, None].expand_as(x), x * 2), total(x)
+
+    x = R(400_003, 3)
+    with fusing():
+        compiled = torch.compile(fn, backend="fxfuse")
+        for _ in range(20):
+            assert torch.equal(compiled(torch.zeros(7, 3), x)[0], fn(torch.zeros(7, 3), x)[0])
+
+
+@pytest.mark.parametrize("places", [9001, 7])
+def test_a_scatter_beside_a_split_sum_stores_each_row_in_order(places):
+    args = R(places, 3, 3), torch.randperm(9001) % places, R(9001, 3, 6)[..., 1:-2]
+    fn = lambda out, at, x: (out.index_copy_(0, at, x.clone()), x.sum((0, 1)))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # with more, eager's own order is open
+    want = observe(fn, copy.deepcopy(args))
+    torch.set_num_threads(threads)
+    with fusing():
+        assert_same(observe(torch.compile(fn, backend="fxfuse"), args), want, rtol=1e-4, atol=1e-3)
+
+
 def test_probing_a_large_stack_frame_disturbs_no_value():
     """The backward keeps a channel's gradient on the stack. LLVM 22 probed it with a register in use."""
     fn = lambda x, w, b: F.max_pool2d(F.batch_norm(x * 2, None, None, w, b, True).relu(), 3, 2, 1)
