@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fxfuse._compat.rewriting import triton_launches
 from fxfuse.ir.backend import Backend
+from fxfuse.ir.symbolic import traced_value
 
 _library = torch.library.Library("fxfuse", "FRAGMENT")
 
@@ -22,7 +23,10 @@ class _WithGradientOf(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, source: Tensor) -> Tensor:
         # Not `detach`, whose views AOTAutograd would hand back with no gradient.
-        return torch.ops.aten._unsafe_view.default(value, value.shape)
+        same = torch.ops.aten._unsafe_view.default(value, value.shape)
+        # A view may change the stride of a dimension of size 1, by which later ops choose their layouts.
+        keeps_strides = list(map(traced_value, same.stride())) == list(map(traced_value, value.stride()))
+        return same if keeps_strides or value._base is not None else value.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:

@@ -57,3 +57,10 @@ def test_a_written_argument_keeps_its_layout_for_later_ops(compile, device):
 
     xs = [torch.randn(4, 3, 2).to(device).permute(2, 1, 0) for _ in range(6)]
     return xs, compile(fn)(xs, torch.randn(2, 3, 4).to(device), torch.tensor([1, 0], device=device))
+
+
+def test_a_rewritten_value_with_a_gradient_keeps_the_stride_of_a_dimension_of_size_1():
+    fn = lambda x: ((square := x.expand(3, *x.shape) ** 2), square.roll(2, 0))
+    x = torch.randn(12, 1, 64).permute(2, 1, 0).requires_grad_()
+    got = torch.compile(fn, backend="fxfuse", options={"fusion_threshold": 4})(x)
+    assert [each.stride() for each in got] == [each.stride() for each in fn(x)]
