@@ -22,6 +22,8 @@ from tests.support.gpus import SMALL, planning_for
 BUILT = 16  # one program in this many is compiled all the way, which takes longer than the rest of the check
 LARGE = 4  # one program in this many is large, if it runs as machine code
 LEAST_FUSED = 0.6  # of the programs that may have kernels; the rest are views, lone ops or eager calls
+# The last is autograd's own assertion, for a view that a `_foreach` wrote to twice.
+REFUSES_A_REFILL = "modified by an inplace operation", "modified inplace", "fn_edge.is_valid()"
 OPTIONS = {
     "interpret": [True],
     "fusion_threshold": [1, 1, 2, 4],
@@ -75,7 +77,7 @@ def compare(program, device, at_end=None, **keywords):
             try:
                 refilled = observe(eager, program, shape, device, refill="openly")
             except RuntimeError as error:  # eager's backward holds an argument, so a refill is no option
-                assert "modified by an inplace operation" in str(error) or "modified inplace" in str(error)
+                assert any(refusal in str(error) for refusal in REFUSES_A_REFILL)
                 continue
             # All outputs share one backward, which checks even what only an unused one has saved.
             refill = "secretly" if program.unused else "openly"

@@ -7,7 +7,7 @@ import torch
 
 from fxfuse.ir.buffers import Buffer, Value, View, versions
 from fxfuse.ir.expr import INDEX, Expr, walk
-from fxfuse.ir.index import ZERO, bounds, extent, is_strided, substitute, transform
+from fxfuse.ir.index import ZERO, always_inside, bounds, extent, is_strided, substitute, transform
 from fxfuse.ir.primitives import PRIMITIVES
 from fxfuse.ir.sizes import hint, is_early
 from fxfuse.ir.steps import Graph, Kernel, values_in
@@ -78,6 +78,8 @@ def _is_well_typed(x: Expr) -> bool:
 
 def _can_stray(buffer: Buffer, address: Expr) -> bool:
     """At the traced sizes. A guarded index counts for its range, as the access is skipped outside that."""
+    if always_inside(address, buffer.span):  # an expression that is shared with an older graph has its hints
+        return False
     low, high = bounds(address)
     is_made = all(hint(extent(term)) > 0 for term in address.args)
     is_known = all(map(is_early, (low, high, buffer.span)))  # other sizes' hints are guesses
