@@ -19,7 +19,7 @@ from fxfuse.frontend.capture.cleanup import clean_up
 from fxfuse.frontend.capture.constants import Constants, take_constants
 from fxfuse.frontend.capture.decompose import decompose
 from fxfuse.frontend.capture.exposure import AS_TRACED, BeforeRules, Unread
-from fxfuse.frontend.capture.fallback import guarding_overlap
+from fxfuse.frontend.capture.fallback import guarding_arguments
 from fxfuse.frontend.rewrite import rewrite
 from fxfuse.frontend.rewrite.definitions import Pass, Rule
 from fxfuse.frontend.rewrite.engine import Engine
@@ -61,7 +61,7 @@ class Compiler:
 
     def compile(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         """Dynamo's graph, to a function."""
-        guarded = guarding_overlap(gm, inputs)
+        guarded = guarding_arguments(gm, inputs)
         _, unread = self.rewrite(gm, inputs)
         late = self.backward_engine(gm)
         # The graph now holds all that the other rules did, and they can't be pickled.

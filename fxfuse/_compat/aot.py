@@ -11,6 +11,8 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
+from torch._functorch._aot_autograd import collect_metadata_analysis
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload
@@ -78,6 +80,7 @@ def trace(
         adapting_functions(),
         without_aliasing_check(inputs),
         _remaking_written_views(gm),
+        _detaching_outputs(),
     ):
         return backend(gm, inputs)
 
@@ -101,6 +104,18 @@ def _remaking_written_views(gm: fx.GraphModule) -> contextlib.AbstractContextMan
     is_written = torch._functionalize_has_data_mutation  # type: ignore[attr-defined]
     unless_written = lambda original, view: original(view) and not is_written(view)
     return wrapping(torch, "_functionalize_is_multi_output_view", unless_written)
+
+
+def _detaching_outputs() -> contextlib.AbstractContextManager[None]:
+    """For `return view, view.detach()`, AOTAutograd would apply the view's ops to the view once more."""
+
+    def without_replay(original: Any, **fields: Any) -> Any:
+        is_of_an_output = fields["output_type"] is OutputType.alias_of_intermediate_base_is_user_output
+        if is_of_an_output and not fields["requires_grad"]:
+            fields["view_meta_sequence"] = None
+        return original(**fields)
+
+    return wrapping(collect_metadata_analysis, "OutputAliasInfo", without_replay)
 
 
 @contextlib.contextmanager

@@ -135,3 +135,13 @@ def test_a_part_of_a_written_argument_is_made_again(monkeypatch):
     assert is_a_view(), no_effect("`_remaking_written_views`")
     with unpatched(monkeypatch, "_functionalize_is_multi_output_view"):
         assert not is_a_view(), not_needed("`_remaking_written_views`")
+
+
+def test_a_view_and_its_detached_twin_are_alike(monkeypatch):
+    def are_alike():
+        twins = lambda x: ((view := (x * 2).t()), view.detach())
+        return torch.equal(*torch.compile(twins, backend="fxfuse")(torch.randn(4, 4, requires_grad=True)))
+
+    assert are_alike(), no_effect("`_detaching_outputs`")
+    with unpatched(monkeypatch, "OutputAliasInfo"):
+        assert not are_alike(), not_needed("`_detaching_outputs`")

@@ -29,7 +29,8 @@ aten = torch.ops.aten
 CONFIGS = config, torch._dynamo.config, torch._inductor.config
 # Each attribute that a compile patches, and the file that tests it against torch.
 TESTED_IN = {
-    "test_aot": {"py_kernels", "_dispatch_cache", "is_impure", "_functionalize_is_multi_output_view"},
+    "test_aot": {"py_kernels", "_dispatch_cache", "is_impure", "_functionalize_is_multi_output_view"}
+    | {"OutputAliasInfo"},
     "test_aot_cache": {"autograd_cache_key", "_lookup", "save", "SerializableCompiledFunction"},
     "test_autograd": {"post_compile", "setup_stacktrace_preservation_hooks"},
     "test_dynamo": {"get_code_state"},

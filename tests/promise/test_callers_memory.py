@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from fxfuse.frontend.capture.writes import order_foreach_writes
+from tests.support.agree import assert_agrees
 from tests.support.scenarios import PATHS, assert_plays_alike, like_eager, random, with_gradients
 
 # Views of written arguments
@@ -71,6 +72,33 @@ def test_a_write_keeps_a_tensors_gaps_and_its_place_in_the_storage(case, device)
 def test_a_strided_view_inside_a_written_argument_compiles_at_any_offset(compile, device):
     fn, bases = compile(AROUND_A_WRITE["inside"]), [random(device, 8, 6) for _ in range(2)]
     return fn(bases[0][:4]), fn(bases[1][2:6]), bases
+
+
+VIEWS_OF_A_WRITE = {
+    "expanded": lambda x: x.mul_(2).expand(2, *x.shape),
+    "last row": lambda x: x.mul_(2)[x.size(0) - 1],
+    "half": lambda x: x.mul_(2).narrow(1, 1, x.size(1) // 2),
+}
+
+
+@pytest.mark.parametrize("first", PARTS)
+@pytest.mark.parametrize("case", VIEWS_OF_A_WRITE)
+def test_a_dynamic_view_of_a_written_argument_starts_where_that_does(case, first, device):
+    def scenario(compile, device):
+        fn, seen = compile(VIEWS_OF_A_WRITE[case], dynamic=True), []
+        for part in PARTS[first], *PARTS.values():
+            result = fn(part(base := random(device, 8, 6)))
+            seen.append((result, result.storage_offset(), base))
+        return seen
+
+    assert_plays_alike(scenario, device, backend="fxfuse", options=PATHS["plain"])
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda x: x[1::2], lambda x: x[1:].t()])
+@pytest.mark.parametrize("with_base", [False, True])
+def test_a_returned_view_may_also_be_returned_detached(view, with_base, device):
+    fn = lambda x: (*[base := x * 2 + 1][:with_base], part := view(base), part.detach())
+    assert_agrees(fn, (random(device, 6, 6).requires_grad_(),))
 
 
 # Arguments that share memory but no storage

@@ -25,6 +25,8 @@ def sees_around_a_write(gm: fx.GraphModule, written: Collection[int]) -> bool:
                 origins.setdefault(storage_of(x), (node, x))
     if any(_has_gaps(x) and not _is_given(node) for node, x in origins.values()):
         return True
+    if any(_has_gaps(x) for node in viewed_through_a_copy(gm, written) for x in parts_in(node)):
+        return True
     for module in graph_modules(gm):
         for node in module.graph.nodes:
             if node.all_input_nodes and name_of(node.target) in (*_STRIDED, *_SCATTERS):
@@ -32,6 +34,20 @@ def sees_around_a_write(gm: fx.GraphModule, written: Collection[int]) -> bool:
                 if any(_sees_around(node, *origins[storage]) for storage in read):
                     return True
     return False
+
+
+def viewed_through_a_copy(gm: fx.GraphModule, written: Collection[int]) -> list[fx.Node]:
+    """The written arguments that have a returned view, in a graph with dynamic sizes.
+
+    AOTAutograd then gives the view the strides and offset that it had in the new tensor.
+    """
+    arguments = gm.graph.find_nodes(op="placeholder")
+    is_argument = lambda node: any(value_of(node) is value_of(each) for each in arguments)
+    views = [node for node in gm.graph.output_node().all_input_nodes if not is_argument(node)]
+    viewed = storages_in(views).intersection(written)
+    if not (viewed and any(symbols_in(value_of(node)) for node in gm.graph.nodes)):
+        return []
+    return [node for node in arguments if not viewed.isdisjoint(storages_in(node))]
 
 
 def _sees_around(node: fx.Node, origin: fx.Node, whole: Tensor) -> bool:
