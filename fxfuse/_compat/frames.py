@@ -17,7 +17,7 @@ from fxfuse._compat.patching import wrapping
 # For a function, or the name of a tensor's method: the parameter that eager takes as a number, and the
 # function to trace in the call's place when it is given a tensor.
 Forms = Mapping[Callable[..., Any] | str, tuple[str, Callable[..., Any]]]
-ENDS_PARTS_WITH_FMA = torch.__version__ >= "2.14"  # 2.12 and 2.13 are unread
+ENDS_PARTS_WITH_FMA = torch.__version__ >= "2.12"
 _RETRACED = "fxfuse_retraced"  # an attribute of the speculation log, which lasts as long as a frame's compile
 
 

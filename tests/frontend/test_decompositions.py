@@ -150,6 +150,14 @@ def test_in_place_ops_that_dynamo_takes_apart_round_once(dtype, device):
     assert_agrees(fn, args, exact=True, eager={"add"} if (device, dtype) == ("cpu", torch.bfloat16) else ())
 
 
+@pytest.mark.parametrize("weight", [0.3, 0.8], ids=["from the start", "from the end"])
+def test_a_foreach_lerp_by_a_number_rounds_once(weight, device):
+    def fn(a, b, x):
+        torch._foreach_lerp_([a, b], [x, x], weight)
+
+    assert_agrees(fn, tuple(torch.randn(256, device=device).bfloat16() for _ in range(3)), exact=True)
+
+
 @pytest.mark.parametrize("kind", ["AdamW", "SGD", "RMSprop"])
 @pytest.mark.parametrize("foreach", [True, False])
 def test_an_optimizer_step_is_a_few_launches(kind, foreach, device):

@@ -53,7 +53,7 @@ def _may_end_parts(node: fx.Node) -> bool:
     if node.target is torch._foreach_add_ and not ENDS_PARTS_WITH_FMA:  # _foreach_lerp_
         return _calls(second, operator.getitem, torch._foreach_mul, operator.getitem, torch._foreach_sub)
     if node.target is torch._foreach_addcmul_:  # _foreach_lerp_
-        return _calls(first, torch.where)
+        return _calls(_operand(node, 2), operator.getitem, torch._foreach_sub)
     if node.target is torch.add:  # addcdiv
         return _calls(second, torch.mul, torch.div)
     if node.target is torch._foreach_pow:

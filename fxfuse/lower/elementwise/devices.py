@@ -82,7 +82,7 @@ PLAIN_POWERS = Difference[tuple[torch.dtype, ...]](cpu=(torch.bfloat16, *WIDE_FL
 
 # Whether -0.0 counts as less than 0.0. If not, a bound that is a tensor wins a tie, and a number loses it.
 EXTREMUM_ORDERS_ZEROS = Difference(cpu=False, cuda=True)
-CLAMP_ORDERS_ZEROS = Difference(cpu=False, cuda=torch.__version__ < "2.14")  # 2.12 and 2.13 are unread
+CLAMP_ORDERS_ZEROS = Difference(cpu=False, cuda=torch.__version__ < "2.14")
 
 # Whether a NaN input counts as below the bound that a piecewise gradient tests it against.
 NAN_IS_BELOW = Difference(cpu=True, cuda=False)
