@@ -290,6 +290,9 @@ def test_a_callers_own_capture_takes_the_launches():
 def test_many_shapes_share_bounded_memory(monkeypatch, caplog):
     monkeypatch.setattr(replay, "MOST_RECORDINGS", 4)
     call, x = wrap(lambda x: (x * 2 + 1,)), randn(3 << 20)
+    other = torch.cuda.CUDAGraph()  # while any graph lives, torch 2.11 holds a block for the generator
+    with torch.cuda.graph(other):
+        x.add_(1)
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
     for _ in range(3):

@@ -63,7 +63,7 @@ def gate(x):
 
 def writes(x):
     x.mul_(2).add_(1)
-    return x[1:], x.t().softmax(0)
+    return x.t().softmax(0)
 
 
 def constant(x):
@@ -102,9 +102,13 @@ def test_a_second_start_plans_nothing(fn, train):
     assert [start(fn, x).cold for _ in range(2)] == [True, False]
 
 
-def test_returned_views_are_cached_only_where_torch_can_pickle_them():
-    fn = lambda x: ((y := x**2 + 1), y[1:3], y.view(-1))
-    x = torch.randn(6, 4, requires_grad=True)
+@pytest.mark.parametrize(
+    ("fn", "train"),
+    [(lambda x: ((y := x**2 + 1), y[1:3], y.view(-1)), True), (lambda x: (writes(x), x[1:]), False)],
+    ids=["of a result", "of a written argument"],
+)
+def test_returned_views_are_cached_only_where_torch_can_pickle_them(fn, train):
+    x = torch.randn(6, 4, requires_grad=train)
     assert [start(fn, x).cold for _ in range(2)] == [True, torch.__version__ < (2, 14)]
 
 
