@@ -138,26 +138,6 @@ def test_results_have_eagers_strides_where_fake_kernels_differ(device):
     assert_agrees(fn, (torch.randn(2, 6, 4, device=device).transpose(1, 2), image))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_in_place_ops_that_dynamo_takes_apart_round_once(dtype, device):
-    def fn(a, b, c, d, x, y):
-        a.addcmul_(x, y, value=0.3)
-        b.addcdiv_(x, y, value=0.3)
-        c.add_(x, alpha=0.3)
-        torch._foreach_lerp_([d], [x], 0.3)
-
-    args = tuple(torch.randn(256, device=device).to(dtype) for _ in range(6))
-    assert_agrees(fn, args, exact=True, eager={"add"} if (device, dtype) == ("cpu", torch.bfloat16) else ())
-
-
-@pytest.mark.parametrize("weight", [0.3, 0.8], ids=["from the start", "from the end"])
-def test_a_foreach_lerp_by_a_number_rounds_once(weight, device):
-    def fn(a, b, x):
-        torch._foreach_lerp_([a, b], [x, x], weight)
-
-    assert_agrees(fn, tuple(torch.randn(256, device=device).bfloat16() for _ in range(3)), exact=True)
-
-
 @pytest.mark.parametrize("kind", ["AdamW", "SGD", "RMSprop"])
 @pytest.mark.parametrize("foreach", [True, False])
 def test_an_optimizer_step_is_a_few_launches(kind, foreach, device):

@@ -26,6 +26,26 @@ def operands(count, dtype, device):
     return tuple(torch.randn(256, device=device).to(dtype) for _ in range(count))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_in_place_ops_that_dynamo_takes_apart_round_once(dtype, device):
+    def fn(a, b, c, d, x, y):
+        a.addcmul_(x, y, value=0.3)
+        b.addcdiv_(x, y, value=0.3)
+        c.add_(x, alpha=0.3)
+        torch._foreach_lerp_([d], [x], 0.3)
+
+    args = operands(6, dtype, device)
+    assert_agrees(fn, args, exact=True, eager={"add"} if (device, dtype) == ("cpu", torch.bfloat16) else ())
+
+
+@pytest.mark.parametrize("weight", [0.3, 0.8], ids=["from the start", "from the end"])
+def test_a_foreach_lerp_by_a_number_rounds_once(weight, device):
+    def fn(a, b, x):
+        torch._foreach_lerp_([a, b], [x, x], weight)
+
+    assert_agrees(fn, operands(3, torch.bfloat16, device), exact=True)
+
+
 @pytest.mark.parametrize(("dtype", "has_source"), [(torch.float32, True), (torch.bfloat16, False)])
 def test_results_depend_on_neither_names_nor_lines_nor_source(dtype, has_source, device, tmp_path):
     path, names = tmp_path / "program.py", {"torch": torch}
